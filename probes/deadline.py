@@ -1,0 +1,84 @@
+"""Runs probes so that none can hang its caller."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+
+class Unavailable(Exception):
+    """A fact that couldn't be had. The message is the reason."""
+
+
+class Probing:
+    """Probes that run side by side under one deadline. `gaps` says which gave nothing, and why."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.gaps: dict[str, str] = {}
+        self._timeout_s = timeout_s
+        self._deadline = time.monotonic() + timeout_s
+
+    def start(self, name: str, probe: Callable[[], Result]) -> Callable[[], Result | None]:
+        """Returns a function that waits for the result."""
+        future = abandonable(probe)
+
+        def collect() -> Result | None:
+            if not wait([future], max(self._deadline - time.monotonic(), 0)).done:
+                self.gaps[name] = f"no answer within {self._timeout_s:g} s"
+            elif error := future.exception():
+                self.gaps[name] = str(error) if isinstance(error, Unavailable) else repr(error)
+            else:
+                return future.result()
+            return None
+
+        return collect
+
+
+def abandonable(work: Callable[[], Result]) -> Future[Result]:
+    """Runs on a thread that nobody has to wait for, not even at exit."""
+    future: Future[Result] = Future()
+    threading.Thread(target=settle, args=(future, work), daemon=True).start()
+    return future
+
+
+def settle(future: Future[Result], work: Callable[[], Result]) -> None:
+    try:
+        future.set_result(work())
+    except Exception as error:
+        future.set_exception(error)
+
+
+def run_tool(command: Sequence[str], timeout_s: float) -> str:
+    """Its output. A child that overruns is killed but not awaited: inside a driver it may never die."""
+    try:
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            start_new_session=True,  # out of Ctrl-C's reach
+        )
+    except OSError as error:
+        raise Unavailable(f"{command[0]} can't be run ({error.strerror})") from None
+    try:
+        output, complaint = child.communicate(timeout=timeout_s)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        abandonable(child.communicate)
+        raise Unavailable(f"no answer within {timeout_s:g} s") from None
+    if child.returncode != 0:
+        raise Unavailable(" ".join(complaint.split())[-300:] or f"it ended with status {child.returncode}")
+    return output
+
+
+def python_module(name: str, *arguments: str) -> list[str]:
+    """The command that runs a module of ours. Files in the current folder mustn't shadow its imports."""
+    return [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", name, *arguments]

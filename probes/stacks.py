@@ -1,0 +1,99 @@
+"""Python stacks of another process, without pausing it and without its variables."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import signal
+import sysconfig
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from stallwatch.probes.counters import read_counters
+from stallwatch.probes.deadline import Unavailable, run_tool
+
+_ATTEMPTS = 3  # a read of a running process can be torn
+_DUMP_WAIT_S = 0.5
+_DUMPED_FRAME = re.compile(r'  File "(?P<file>.*)", line (?P<line>\d+|\?+) in (?P<function>.*)')
+
+
+@dataclass(frozen=True)
+class Frame:
+    function: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class ThreadStack:
+    name: str
+    frames: list[Frame]
+    """Innermost first."""
+
+
+def read_stacks(pid: int, timeout_s: float, dump_file: str | None = None) -> list[ThreadStack]:
+    """The main thread comes first. `dump_file` is where the process's faulthandler writes on SIGURG."""
+    try:
+        return _ask_py_spy(pid, timeout_s - _DUMP_WAIT_S if dump_file else timeout_s)
+    except Unavailable as error:
+        if dump_file and (threads := _ask_faulthandler(pid, Path(dump_file))):
+            return threads
+        denied = re.search(r"(?i)permission|not permitted", str(error))
+        remedy = " Allow ptrace: `--cap-add SYS_PTRACE` in Docker, or that capability in Kubernetes."
+        raise Unavailable(f"py-spy: {error}{remedy if denied else ''}") from None
+
+
+def parse_py_spy(dump: str) -> list[ThreadStack]:
+    threads = [
+        ThreadStack(
+            thread.get("thread_name") or f"thread {thread['thread_id']:#x}",
+            [Frame(frame["name"], frame["filename"], frame["line"]) for frame in thread["frames"]],
+        )
+        for thread in reversed(json.loads(dump))  # oldest first, for when no thread has a name
+    ]
+    return sorted(threads, key=lambda thread: thread.name != "MainThread")
+
+
+def parse_faulthandler(dump: str) -> list[ThreadStack]:
+    threads: list[ThreadStack] = []
+    for line in dump.splitlines():
+        if header := re.match(r"(?:Current t|T)hread (0x[0-9a-f]+)", line):
+            threads.append(ThreadStack(f"thread {header[1]}", []))
+        elif threads and (frame := _DUMPED_FRAME.fullmatch(line)):
+            number = int(frame["line"]) if frame["line"].isdecimal() else 0
+            threads[-1].frames.append(Frame(frame["function"], frame["file"], number))
+    return threads[::-1]
+
+
+def _ask_py_spy(pid: int, timeout_s: float) -> list[ThreadStack]:
+    # Beside this interpreter first: a venv that isn't activated isn't on the PATH.
+    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
+    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    deadline = time.monotonic() + timeout_s
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return parse_py_spy(run_tool(command, round(deadline - time.monotonic(), 1)))
+        except Unavailable:
+            if deadline - time.monotonic() < 0.2:
+                raise
+    return parse_py_spy(run_tool(command, round(deadline - time.monotonic(), 1)))
+
+
+def _ask_faulthandler(pid: int, dump_file: Path) -> list[ThreadStack]:
+    counters = read_counters(pid)
+    if counters is None or counters.is_stopped or not dump_file.exists():
+        return []
+    with dump_file.open(errors="replace") as file:
+        file.seek(0, os.SEEK_END)
+        os.kill(pid, signal.SIGURG)
+        dump, deadline = "", time.monotonic() + _DUMP_WAIT_S
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            more = file.read()
+            if dump and not more:
+                break
+            dump += more
+    return parse_faulthandler(dump)

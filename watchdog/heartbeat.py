@@ -1,0 +1,158 @@
+"""Tells a listening watchdog that work advanced, and does nothing when none listens.
+
+    with stage("weight_load", total=len(tensors)) as loading:
+        for tensor in tensors:
+            load(tensor)
+            loading.advance()
+
+`stage` is public; the rest serves stallwatch's own engine. Sending never blocks and never raises.
+Every message is the sender's whole state, so the next one makes good a lost one.
+Standard library only: this runs inside every rank.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import socket
+import struct
+import threading
+import time
+from typing import Any
+
+__all__ = ["stage"]
+
+ADDRESS_VARIABLE = "STALLWATCH_HEARTBEAT"
+MAX_MESSAGE_BYTES = 64 * 1024
+_MIN_INTERVAL_S = 0.1
+
+
+class Stage:
+    """One stretch of a process's life. Stages may nest or overlap."""
+
+    def __init__(self, name: str, total: float | None, unit: str) -> None:
+        self.name = name
+        self.total = total
+        self.unit = unit
+        self.done: float = 0
+
+    def advance(self, amount: float = 1) -> None:
+        """Count finished work. `advance(0)` says that work moved, though no whole unit is done."""
+        with _sender.lock:
+            self.done += amount
+            _sender.work += 1
+            _sender.send(may_skip=self.done != self.total)
+
+    def __enter__(self) -> Stage:
+        with _sender.lock:
+            _sender.stages.append(self)
+            _sender.work += 1
+            _sender.send()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        with _sender.lock:
+            _sender.send()  # the final count
+            if self in _sender.stages:
+                _sender.stages.remove(self)
+            if error_type is None:
+                _sender.work += 1
+                _sender.send()
+
+
+def stage(name: str, total: float | None = None, unit: str = "") -> Stage:
+    """A context manager that marks a stage, such as `download` or `weight_load`, of this process."""
+    return Stage(name, total, unit)
+
+
+def describe(**fields: object) -> None:
+    """Set fields of `channel.Heartbeat`. This shows that the caller is alive, not that it progresses."""
+    with _sender.lock:
+        _sender.fields.update(fields)
+        _sender.send()
+
+
+def add_facts(**facts: str) -> None:
+    """Record what can't be seen from outside, such as settings made after the process started."""
+    with _sender.lock:
+        describe(facts={**_sender.fields.get("facts", {}), **facts})
+
+
+def watchdog_pid() -> int | None:
+    """None when no watchdog listens."""
+    with _sender.lock:
+        connection = _sender.connect()
+        return peer_pid(connection) if connection else None
+
+
+def peer_pid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return int(struct.unpack("3i", credentials)[0])
+
+
+def latest_notice() -> dict[str, Any] | None:
+    """The watchdog's newest word on the whole job (see `status.Notice`), if it has sent any."""
+    with _sender.lock:
+        return _sender.receive()
+
+
+class _Sender:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # held only around calls that don't wait
+        self.stages: list[Stage] = []
+        self.work = 0
+        self.fields: dict[str, Any] = {}
+        self.connection: socket.socket | None = None
+        self._notice: dict[str, Any] | None = None
+        self._sent_at = 0.0
+
+    def connect(self) -> socket.socket | None:
+        address = os.environ.get(ADDRESS_VARIABLE)
+        if self.connection is None and address and hasattr(socket, "AF_UNIX"):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
+                connection = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+                connection.setblocking(False)
+                connection.connect(address)
+                on_failure.pop_all()
+                self.connection = connection
+        return self.connection
+
+    def send(self, may_skip: bool = False) -> None:
+        now = time.monotonic()
+        if may_skip and now - self._sent_at < _MIN_INTERVAL_S:
+            return
+        self._sent_at = now
+        connection = self.connect()
+        if connection is None:
+            return
+        rank = os.environ.get("RANK", "")  # as torchrun sets it
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            state = {
+                "rank": int(rank) if rank.isdecimal() else None,
+                "work": self.work,
+                "stages": [{"name": s.name, "done": s.done, "total": s.total, "unit": s.unit} for s in self.stages],
+                **self.fields,
+            }
+            # `default` admits numpy's and torch's scalars as counts.
+            connection.send(json.dumps(state, default=float).encode(), socket.MSG_NOSIGNAL)
+
+    def receive(self) -> dict[str, Any] | None:
+        if self.connection is not None:
+            with contextlib.suppress(OSError, ValueError):
+                while message := self.connection.recv(MAX_MESSAGE_BYTES):
+                    self._notice = json.loads(message)
+        return self._notice
+
+
+def _start_afresh() -> None:
+    """A forked child speaks for itself, on a connection of its own."""
+    global _sender
+    if _sender.connection is not None:
+        _sender.connection.close()
+    _sender = _Sender()
+
+
+_sender = _Sender()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

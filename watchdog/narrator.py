@@ -1,0 +1,51 @@
+"""`serve` without `--watch`: shows the stages and keeps the probe routes honest, from inside the front."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Iterator
+
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
+from stallwatch.watchdog.monitor import Monitor
+from stallwatch.watchdog.observer import Observer
+from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.report import report_at_a_glance
+from stallwatch.watchdog.status import notice_for
+
+
+@contextlib.contextmanager
+def narrated(listener: socket.socket, observer: Observer) -> Iterator[None]:
+    monitor = Monitor(listener, Patience())
+    monitor.expect_front(os.getpid())
+    os.environ[ADDRESS_VARIABLE] = monitor.address
+    over = threading.Event()
+    thread = threading.Thread(target=_narrate, args=(monitor, observer, over), name="narrator", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        monitor.close()
+
+
+def _narrate(monitor: Monitor, observer: Observer, over: threading.Event) -> None:
+    was_ready = was_stuck = False
+    while not over.is_set():
+        progress = monitor.turn()
+        report = report_at_a_glance(progress)
+        monitor.publish(notice_for(progress, report))
+        if not was_ready:
+            observer.starting(progress)
+            if was_ready := progress.condition == "ready":
+                observer.ready(progress)
+        is_stuck = progress.condition in ("silent", "stopped")
+        if is_stuck and not was_stuck:
+            observer.note(
+                f"No progress for {progress.quiet_s:.0f} s in {progress.stage}. {report.summary} "
+                "With --watch, stallwatch would name the cause."
+            )
+        was_stuck = is_stuck

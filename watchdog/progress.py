@@ -1,0 +1,101 @@
+"""Where a job stands at one moment, as far as heartbeats and counters can tell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+STAGES = (
+    "spawn",
+    "import",
+    "download",
+    "rendezvous",
+    "comm_init",
+    "weight_load",
+    "kv_cache",
+    "compile",
+    "graph_capture",
+    "warmup",
+    "serving",
+)
+
+Condition = Literal["starting", "ready", "silent", "stopped", "dead", "stopping"]
+"""`silent`: work is due and none has been seen for too long. `stopped` and `dead`: some process is."""
+TROUBLES: tuple[Condition, ...] = ("silent", "stopped", "dead")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why the engine says that it can't go on."""
+
+    message: str
+    traceback: str = ""
+    rank: int | None = None
+    exit_code: int | None = None
+    is_bad_input: bool = False
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process of the job."""
+
+    pid: int
+    role: str = "rank"
+    rank: int | None = None
+    stage: str | None = None
+    """None between stages, and while the front only waits for the ranks."""
+    done: float = 0
+    total: float | None = None
+    unit: str = ""
+    rate: float | None = None
+    """Units a second, lately."""
+    is_responsive: bool = False
+    """It serves HTTP, and has shown just now that its event loop turns."""
+    stopped_s: float | None = None
+    is_dead: bool = False
+    exit_code: int | None = None
+    facts: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return label_of(self.role, self.rank)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return max(self.total - self.done, 0) / self.rate if self.total and self.rate else None
+
+
+@dataclass(frozen=True)
+class Span:
+    rank: int | None
+    stage: str
+    start_s: float
+    end_s: float | None
+    role: str = "rank"
+
+    @property
+    def label(self) -> str:
+        return label_of(self.role, self.rank)
+
+
+@dataclass(frozen=True)
+class Progress:
+    condition: Condition
+    stage: str | None
+    elapsed_s: float
+    quiet_s: float
+    """For how long work has been due and none was seen."""
+    members: list[Member]
+    timeline: list[Span]
+    failure: Failure | None = None
+
+    @property
+    def front(self) -> Member | None:
+        return next((member for member in self.members if member.role == "front"), None)
+
+    def fact(self, name: str) -> str | None:
+        return next((member.facts[name] for member in self.members if name in member.facts), None)
+
+
+def label_of(role: str, rank: int | None) -> str:
+    return role if rank is None else f"rank {rank}"

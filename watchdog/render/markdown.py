@@ -1,0 +1,61 @@
+"""report.md, ready to paste into a bug report. Text from the job stays text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.render.sections import Table, headline, stack_groups, tables
+from stallwatch.watchdog.report import Finding, Fix, Report
+
+_MAX_FRAMES = 15
+_OUTPUT_LINES = 30
+
+
+def render_markdown(report: Report, evidence: Evidence) -> str:
+    blocks = [f"# {_text(headline(report))}", _text(report.summary)]
+    for finding in report.findings:
+        blocks += _finding(finding)
+    if groups := stack_groups(report, evidence):
+        blocks.append("## Stacks")
+        for group in groups:
+            blocks += [f"{_text(group.title)}:", _fenced("\n".join(group.frames[:_MAX_FRAMES]))]
+    for table in tables(evidence):
+        blocks += [f"## {table.title}", _table(table)]
+    if evidence.output_tail:
+        blocks += ["## Last output", _fenced("\n".join(evidence.output_tail[-_OUTPUT_LINES:]))]
+    return "\n\n".join(blocks) + "\n"
+
+
+def fix_list(fixes: Sequence[Fix]) -> str:
+    """Fixes are our own sentences, in which backticks mark commands."""
+    return "\n".join(
+        f"{number}. {fix.summary}" + (f" `{fix.spelling}`" if fix.spelling else "")
+        for number, fix in enumerate(fixes, 1)
+    )
+
+
+def _finding(finding: Finding) -> list[str]:
+    return [
+        f"## {finding.cause} ({finding.confidence})",
+        "\n".join(f"- {_text(fact)}" for fact in finding.evidence if "\n" not in fact),
+        *(_fenced(fact) for fact in finding.evidence if "\n" in fact),
+        "What to change:",
+        fix_list(finding.fixes),
+    ]
+
+
+def _table(table: Table) -> str:
+    rows = [table.header, ["---"] * len(table.header), *([_text(cell) for cell in row] for row in table.rows)]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _text(text: str) -> str:
+    # An underscore within a word is harmless, and names like NCCL_P2P_DISABLE should stay readable.
+    return re.sub(r"[\\`*\[\]<>|&~#@$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"

@@ -1,0 +1,93 @@
+"""The report: stuck or slow, where, why, and what to change. `report.json` is this, field for field."""
+
+from __future__ import annotations
+
+import json
+import socket
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from stallwatch.watchdog.progress import Condition, Member, Progress, Span
+
+SCHEMA = 1
+Verdict = Literal["ready", "progressing", "stalled", "crashed", "unknown"]
+Confidence = Literal["confirmed", "likely", "possible"]
+Action = Literal["wait", "restart", "reconfigure", "replace-host"]
+
+
+@dataclass(frozen=True)
+class Fix:
+    summary: str
+    env: dict[str, str | None] = field(default_factory=dict)
+    """None means: unset it."""
+    args: list[str] = field(default_factory=list)
+    verified: bool | None = None
+
+    @property
+    def spelling(self) -> str:
+        settings = [f"unset {name}" if value is None else f"{name}={value}" for name, value in self.env.items()]
+        return " ".join([*settings, *self.args])
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    confidence: Confidence
+    summary: str
+    action: Action
+    evidence: list[str]
+    fixes: list[Fix]
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    rank: int | None
+    pid: int
+    host: str
+    role: str
+
+    @classmethod
+    def of(cls, member: Member, host: str) -> ProcessId:
+        return cls(member.rank, member.pid, host, member.role)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    schema: int = SCHEMA
+    verdict: Verdict
+    stage: str | None
+    summary: str
+    culprits: list[ProcessId] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    processes: list[ProcessId]
+    timeline: list[Span]
+    bundle: str | None = None
+    """The incident's zip, by name, in the folder of `report.json`."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+
+_AT_A_GLANCE: dict[Condition, tuple[Verdict, str]] = {
+    "starting": ("progressing", "The server is starting, and work is advancing."),
+    "ready": ("ready", "The server is ready."),
+    "silent": ("unknown", "Work is due, and none is visible."),
+    "stopped": ("stalled", "A process is stopped."),
+    "dead": ("crashed", "A process has failed."),
+}
+
+
+def report_at_a_glance(progress: Progress) -> Report:
+    """From progress alone, without probes. That is all there is to say while a job is well."""
+    condition = progress.condition
+    if condition == "stopping":
+        condition = "ready" if progress.stage == "serving" else "starting"
+    verdict, summary = _AT_A_GLANCE[condition]
+    host = socket.gethostname()
+    return Report(
+        verdict=verdict,
+        stage=progress.stage,
+        summary=summary,
+        processes=[ProcessId.of(member, host) for member in progress.members],
+        timeline=progress.timeline,
+    )

@@ -1,0 +1,187 @@
+"""Tells stuck from slow. A pure state machine: the caller brings the readings and the clock."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+from stallwatch.probes.counters import Counters
+from stallwatch.watchdog.channel import Heartbeat, StageCount
+from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.progress import STAGES, Condition, Failure, Member, Progress, Span
+
+STOP_PROOF_S = 2.0  # a shorter stop may be a profiler taking a sample
+DEATH_GRACE_S = 1.0  # for the front to say how a rank ended, or that it was meant to
+UNRESPONSIVE_S = 5.0
+_READ_STEP_BYTES = 64 * 1024  # more than polling a store or reading a log line amounts to
+_MEMORY_STEP_BYTES = 4 << 20
+_RATE_SAMPLES = 50
+_MAX_SPANS = 10_000
+
+
+@dataclass
+class _Process:
+    pid: int
+    beat: Heartbeat
+    heard_at: float
+    open_spans: dict[str, int] = field(default_factory=dict)  # stage to its place in the timeline
+    counts: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_RATE_SAMPLES))
+    counters: Counters | None = None
+    resident_mark: int = 0
+    stopped_at: float | None = None
+    died_at: float | None = None
+    exit_code: int | None = None
+
+    @property
+    def current(self) -> StageCount | None:
+        return self.beat.stages[-1] if self.beat.stages else None
+
+
+class Tracker:
+    def __init__(self, patience: Patience) -> None:
+        self._patience = patience
+        self._processes: dict[int, _Process] = {}
+        self._timeline: list[Span] = []
+        self._moved_at = 0.0
+        self._failure: Failure | None = None
+
+    def expect(self, pid: int, role: str, rank: int | None, now: float) -> None:
+        """A process was started. It is in `spawn` until it speaks."""
+        if pid not in self._processes:
+            self.hear(pid, Heartbeat(stages=[StageCount("spawn")], role=role, rank=rank), now)
+
+    def hear(self, pid: int, beat: Heartbeat, now: float) -> None:
+        process = self._processes.setdefault(pid, _Process(pid, Heartbeat(work=-1), now))
+        before, process.heard_at = process.beat, now
+        if beat.failure or before.failure:  # its stages stay as they were when it failed
+            self._failure = self._failure or beat.failure
+            process.beat = replace(before, failure=self._failure)
+            return
+        if beat.work != before.work or (beat.has_requests and not before.has_requests):
+            self._moved_at = now  # the wait for tokens begins with the first request
+        process.beat = beat
+        self._record_stages(process, before, now)
+        for rank, rank_pid in enumerate(beat.rank_pids):
+            self.expect(rank_pid, "rank", rank, now)
+
+    def observe(self, pid: int, counters: Counters | None, now: float) -> None:
+        process = self._processes[pid]
+        before, process.counters = process.counters, counters
+        if counters is None or counters.state == "Z":
+            self.note_exit(pid, counters.exit_code if counters else None, now)
+        elif before and counters.started_at_tick != before.started_at_tick:  # the pid is another's now
+            self.note_exit(pid, None, now)
+        elif before:
+            if not counters.is_stopped or counters.cpu_s != before.cpu_s:
+                if process.stopped_at is not None and now - process.stopped_at >= STOP_PROOF_S:
+                    self._moved_at = process.heard_at = now  # it gets its full time to catch up
+                process.stopped_at = None
+            elif process.stopped_at is None:
+                process.stopped_at = now
+            if self._did_io(process, before, counters) and not self._is_up():
+                self._moved_at = now
+
+    def note_exit(self, pid: int, exit_code: int | None, now: float) -> None:
+        process = self._processes[pid]
+        process.died_at = now if process.died_at is None else process.died_at
+        process.exit_code = process.exit_code if exit_code is None else exit_code
+
+    def note_movement(self, now: float) -> None:
+        """Progress that no heartbeat shows: bytes from the hub, or a compiler at work."""
+        self._moved_at = now
+
+    def live_pids(self) -> list[int]:
+        return [pid for pid, process in self._processes.items() if process.died_at is None]
+
+    def progress(self, now: float) -> Progress:
+        processes = sorted(self._processes.values(), key=lambda each: -1 if each.beat.rank is None else each.beat.rank)
+        members = [self._member(process, now) for process in processes]
+        stage = self._job_stage(members)
+        quiet_s = max([self._silence_s(now), *(member.stopped_s or 0 for member in members)])
+        condition: Condition
+        if self._failure:
+            condition = "dead"
+        elif any(process.beat.stopping for process in processes):
+            condition = "stopping"
+        elif any(member.is_dead for member in members):
+            condition = "dead"
+        elif any(member.stopped_s for member in members):
+            condition = "stopped"
+        elif quiet_s >= self._patience.for_stage(stage):
+            condition = "silent"
+        else:
+            condition = "ready" if self._is_up() else "starting"
+        return Progress(condition, stage, now, quiet_s, members, list(self._timeline), self._failure)
+
+    def _front(self) -> _Process | None:
+        return next((process for process in self._processes.values() if process.beat.role == "front"), None)
+
+    def _is_up(self) -> bool:
+        front = self._front()
+        return front is not None and front.beat.answers_http
+
+    def _silence_s(self, now: float) -> float:
+        front = self._front()
+        if front is None or not front.beat.answers_http:
+            return now - self._moved_at
+        mute_s = now - front.heard_at
+        if mute_s >= UNRESPONSIVE_S:
+            return mute_s
+        return now - self._moved_at if front.beat.has_requests else 0
+
+    def _job_stage(self, members: list[Member]) -> str | None:
+        """The stage of whoever is furthest behind."""
+        stages = [member.stage for member in members if member.stage]
+        if self._is_up():
+            return "serving"
+        if not stages:
+            return self._timeline[-1].stage if self._timeline else None
+        return min(stages, key=lambda stage: STAGES.index(stage) if stage in STAGES else len(STAGES))
+
+    def _member(self, process: _Process, now: float) -> Member:
+        beat, current = process.beat, process.current or StageCount("")
+        since, done_then = process.counts[0] if process.counts else (now, 0)
+        stopped_s = now - process.stopped_at if process.stopped_at is not None else 0
+        is_stopped = stopped_s >= STOP_PROOF_S and process.died_at is None
+        is_blamed = self._failure is not None and beat.rank is not None and beat.rank == self._failure.rank
+        told_code = self._failure.exit_code if self._failure and is_blamed else None
+        return Member(
+            pid=process.pid,
+            role=beat.role,
+            rank=beat.rank,
+            stage=current.name or None,
+            done=current.done,
+            total=current.total,
+            unit=current.unit,
+            rate=(current.done - done_then) / (now - since) if now - since > 0.2 else None,
+            is_responsive=beat.answers_http
+            and now - process.heard_at < UNRESPONSIVE_S
+            and not (is_stopped or beat.stopping or beat.failure or process.died_at is not None),
+            stopped_s=stopped_s if is_stopped else None,
+            is_dead=told_code is not None or (process.died_at is not None and now - process.died_at >= DEATH_GRACE_S),
+            exit_code=process.exit_code if told_code is None else told_code,
+            facts=beat.facts,
+        )
+
+    def _record_stages(self, process: _Process, before: Heartbeat, now: float) -> None:
+        beat, names = process.beat, [stage.name for stage in process.beat.stages]
+        for name in [name for name in process.open_spans if name not in names]:
+            place = process.open_spans.pop(name)
+            self._timeline[place] = replace(self._timeline[place], end_s=round(now, 3))
+        for name in names:
+            if name not in process.open_spans and len(self._timeline) < _MAX_SPANS:
+                process.open_spans[name] = len(self._timeline)
+                self._timeline.append(Span(beat.rank, name, round(now, 3), None, beat.role))
+        if names[-1:] != [stage.name for stage in before.stages[-1:]]:
+            process.counts.clear()
+        if process.current:
+            process.counts.append((now, process.current.done))
+
+    @staticmethod
+    def _did_io(process: _Process, before: Counters, after: Counters) -> bool:
+        """CPU time is no part of this: the ranks that spin are the ones that wait."""
+        grew = after.resident_bytes >= process.resident_mark + _MEMORY_STEP_BYTES
+        if grew:
+            process.resident_mark = after.resident_bytes
+        read = (after.read_bytes or 0) - before.read_bytes if before.read_bytes is not None else 0
+        return grew or read >= _READ_STEP_BYTES or after.major_faults > before.major_faults
