@@ -1,0 +1,78 @@
+"""Serves HTTP on a socket that is bound already, until a signal or a crash."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import signal
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import uvicorn
+
+from stallwatch.engine.api.dispatcher import Dispatcher
+from stallwatch.engine.api.errors import ApiError
+from stallwatch.engine.api.routes import build_app
+from stallwatch.engine.front.engine import Engine
+from stallwatch.watchdog import heartbeat
+
+_PULSE_S = 0.5
+_DRAIN_S = 3
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn's own handling would end the process by the signal, not with status 0
+
+
+async def serve_http(
+    engine: Engine, listener: socket.socket, model_names: Sequence[str], on_crash: Callable[[Exception], None]
+) -> None:
+    """Returns when asked to stop. After a crash, raises it once the open requests have been told."""
+    dispatcher = Dispatcher(engine)
+    app = build_app(dispatcher, model_names)
+    server = _Server(
+        uvicorn.Config(
+            app, lifespan="off", log_level="warning", access_log=False, timeout_graceful_shutdown=_DRAIN_S + 1
+        )
+    )
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    serving: asyncio.Future[Any] = asyncio.ensure_future(server.serve([listener]))
+    stopping: asyncio.Future[Any] = asyncio.ensure_future(stop.wait())
+    with heartbeat.stage("serving"):
+        pulsing = asyncio.ensure_future(_pulse(dispatcher))
+        await asyncio.wait([serving, stopping, dispatcher.crash], return_when=asyncio.FIRST_COMPLETED)
+        pulsing.cancel()
+        server.should_exit = True
+        if dispatcher.crash.done() and not stop.is_set():
+            crash = dispatcher.crash.result()
+            on_crash(crash)
+            dispatcher.refuse(ApiError(503, f"The engine crashed (worker-crashed): {crash}", code="worker-crashed"))
+            await serving
+            raise crash
+        heartbeat.describe(stopping=True)
+    _heed_watchdog(dispatcher)
+    await asyncio.wait([serving, dispatcher.crash], timeout=_DRAIN_S, return_when=asyncio.FIRST_COMPLETED)
+    dispatcher.refuse(ApiError(503, "The server is shutting down."))
+    await serving
+
+
+async def _pulse(dispatcher: Dispatcher) -> None:
+    """Shows that the event loop turns, which is all that the front's health means. It is not progress."""
+    while True:
+        heartbeat.describe(answers_http=True)
+        _heed_watchdog(dispatcher)
+        await asyncio.sleep(_PULSE_S)
+
+
+def _heed_watchdog(dispatcher: Dispatcher) -> None:
+    """Requests wait out a stall, which may pass, until action is due."""
+    notice = heartbeat.latest_notice()
+    if notice and notice["action_due"]:
+        dispatcher.refuse(ApiError(503, notice["refusal"], code=notice["cause"]))
+    else:
+        dispatcher.refusal = None

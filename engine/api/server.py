@@ -1,0 +1,86 @@
+"""The life of the front process when it is a server."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+import socket
+import time
+import traceback
+
+from stallwatch.engine.config import ServerConfig
+from stallwatch.engine.errors import EngineCrashed, EngineError, SetupError
+from stallwatch.engine.front.engine import Engine
+from stallwatch.engine.presence import announce
+from stallwatch.watchdog import heartbeat
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_EVIDENCE_WAIT_S = 15
+_MAX_TEXT = 4000
+
+
+class _StopRequested(BaseException):
+    pass
+
+
+def serve(config: ServerConfig, listener: socket.socket, watched: bool) -> None:
+    """Returns when asked to stop, and otherwise raises. Either way no rank is left."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    engine = Engine(config.engine)
+    try:
+        _on_stop_signal(_raise_stop)
+        announce("front")
+        try:
+            engine.start(also_import=["stallwatch.engine.api.http"])
+            from stallwatch.engine.api.http import serve_http
+
+            names = config.served_model_names or (config.engine.model,)
+            asyncio.run(serve_http(engine, listener, names, on_crash=_report))
+        except Exception as error:
+            _report(error)
+            if watched:  # the surviving ranks are evidence; they stay until the watchdog has looked
+                _await_watchdog()
+            raise
+    except _StopRequested:
+        heartbeat.describe(stopping=True)
+    finally:
+        _on_stop_signal(signal.SIG_IGN)
+        engine.close()
+
+
+def exit_status(error: Exception) -> int:
+    return 2 if isinstance(error, SetupError) else 1
+
+
+def _report(error: Exception) -> None:
+    on_purpose = isinstance(error, EngineError)
+    failure: dict[str, object] = {
+        "message": (str(error) if on_purpose else f"The front raised {type(error).__name__}: {error}")[:_MAX_TEXT],
+        "traceback": "" if on_purpose else "".join(traceback.format_exception(error))[-_MAX_TEXT:],
+        "is_bad_input": isinstance(error, SetupError),
+    }
+    if isinstance(error, EngineCrashed):
+        failure |= {
+            "rank": error.rank,
+            "exit_code": error.exit_code,
+            "traceback": error.traceback[-_MAX_TEXT:],
+        }
+    heartbeat.describe(failure=failure)
+
+
+def _await_watchdog() -> None:
+    deadline = time.monotonic() + _EVIDENCE_WAIT_S
+    _on_stop_signal(signal.SIG_IGN)
+    while time.monotonic() < deadline and not (heartbeat.latest_notice() or {}).get("ending"):
+        time.sleep(0.05)
+
+
+def _on_stop_signal(handler: signal._HANDLER) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, handler)
+
+
+def _raise_stop(*_: object) -> None:
+    _on_stop_signal(signal.SIG_IGN)
+    raise _StopRequested

@@ -1,0 +1,1 @@
+"""What runs in the front process, without torch: text in, ranks coordinated, text out."""

@@ -1,0 +1,99 @@
+"""The ranks as the front sees them: whatever it waits for, it notices at once if one fails."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+from collections.abc import Sequence
+from concurrent.futures import Future
+from multiprocessing.connection import wait
+from typing import Any, TypeVar
+
+from stallwatch.engine.errors import EngineCrashed, EngineError, SetupError
+from stallwatch.engine.ranks.launch import RankProcess, launch_ranks
+from stallwatch.engine.ranks.messages import Failed, Message
+from stallwatch.watchdog import heartbeat
+
+Expected = TypeVar("Expected")
+_POLL_S = 0.02
+_FIRST_CAUSE_WAIT_S = 0.3
+_EXIT_WAIT_S = 5.0
+
+
+class Crew:
+    def __init__(self, num_ranks: int, start_method: str) -> None:
+        self._ranks = launch_ranks(num_ranks, start_method)
+        self.leader = self._ranks[0].link
+        heartbeat.describe(rank_pids=[rank.pid for rank in self._ranks])
+        heartbeat.add_facts(start_method=start_method)
+
+    def tell_all(self, message: Message) -> None:
+        for rank in self._ranks:
+            with contextlib.suppress(OSError):  # the next wait finds out why
+                rank.link.send(message)
+
+    def hear_all(self, kind: type[Expected], beside: Sequence[Future[Any]] = ()) -> list[Expected]:
+        """One message from each rank, in rank order. An error in the work `beside` ends the wait too."""
+        heard: dict[int, Expected] = {}
+        while len(heard) < len(self._ranks):
+            for rank, message in self.listen(_POLL_S):
+                assert isinstance(message, kind), f"expected {kind.__name__}, got {type(message).__name__}"
+                heard[rank] = message
+            for work in beside:
+                if work.done():
+                    work.result()
+        return [heard[rank] for rank in sorted(heard)]
+
+    def await_work(self, work: Future[Expected]) -> Expected:
+        while not work.done():
+            self.listen(_POLL_S)
+        return work.result()
+
+    def listen(self, timeout_s: float | None) -> list[tuple[int, Message]]:
+        messages: list[tuple[int, Message]] = []
+        for rank in self._readable(self._ranks, timeout_s):
+            message = _receive(rank)
+            if isinstance(message, Failed):
+                raise self._first_cause(rank, message)
+            messages.append((rank.rank, message))
+        return messages
+
+    def end(self) -> None:
+        for rank in self._ranks:
+            rank.kill()
+        for rank in self._ranks:
+            rank.exit_code(_EXIT_WAIT_S)
+
+    def _first_cause(self, complainer: RankProcess, failure: Failed) -> EngineError:
+        """A rank that complains may only have lost a peer. If one has died, that is raised instead."""
+        if failure.traceback is None:
+            return SetupError(failure.message)
+        others = [rank for rank in self._ranks if rank is not complainer]
+        while others and (readable := self._readable(others, _FIRST_CAUSE_WAIT_S)):
+            for rank in readable:
+                if isinstance(_receive(rank), Failed):
+                    others.remove(rank)
+        return EngineCrashed(
+            f"Rank {complainer.rank} (pid {complainer.pid}) raised {failure.message}",
+            rank=complainer.rank,
+            traceback=failure.traceback,
+        )
+
+    @staticmethod
+    def _readable(ranks: list[RankProcess], timeout_s: float | None) -> list[RankProcess]:
+        ready = wait([rank.link.connection for rank in ranks], timeout_s)
+        return [rank for rank in ranks if rank.link.connection in ready]
+
+
+def _receive(rank: RankProcess) -> Message:
+    try:
+        return rank.link.receive()
+    except (EOFError, OSError):
+        code = rank.exit_code(_EXIT_WAIT_S)
+    if code is None:
+        ending = "closed its connection"
+    elif code < 0:
+        ending = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    else:
+        ending = f"exited with status {code}"
+    raise EngineCrashed(f"Rank {rank.rank} (pid {rank.pid}) {ending}.", rank=rank.rank, exit_code=code)

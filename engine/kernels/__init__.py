@@ -1,0 +1,1 @@
+"""Attention and sampling: a short reference, a torch path and a Triton path of each."""

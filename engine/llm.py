@@ -1,0 +1,108 @@
+"""The engine without a server, shaped like vLLM's class of the same name."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.errors import EngineCrashed, EngineError, RequestError
+from stallwatch.engine.front.engine import Engine
+from stallwatch.engine.front.generation import Generation
+from stallwatch.engine.sampling_params import SamplingParams
+
+__all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
+
+Prompt = str | Sequence[int] | dict[str, Sequence[int]]
+Chat = Sequence[dict[str, object]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    num_preemptions: int
+
+
+class LLM:
+    """Options are the flags of `stallwatch serve`, with underscores. Use an instance from one thread at a time.
+
+    The ranks end with `close`, a `with` block, garbage collection or this process, whichever comes first.
+    """
+
+    def __init__(self, model: str, **options: Any) -> None:
+        self._engine = Engine(EngineConfig(str(model), **options))
+        self._close = weakref.finalize(self, self._engine.close)
+        try:
+            self._engine.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
+        """A prompt is text, token ids, or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
+        is_one = isinstance(prompts, str | dict) or (len(prompts) > 0 and isinstance(prompts[0], int))
+        listed = cast(Sequence[Prompt], [prompts] if is_one else prompts)
+        token_ids = [self._engine.encode(p["prompt_token_ids"] if isinstance(p, dict) else p) for p in listed]
+        generations = self._run(token_ids, sampling_params)
+        return [_result(p if isinstance(p, str) else None, g) for p, g in zip(listed, generations, strict=True)]
+
+    def chat(self, messages: Chat | Sequence[Chat], sampling_params: Params = None) -> list[RequestOutput]:
+        """One conversation, or a list of them."""
+        chats = cast(Sequence[Chat], [messages] if messages and isinstance(messages[0], dict) else messages)
+        generations = self._run([self._engine.encode_chat(chat) for chat in chats], sampling_params)
+        return [_result(None, generation) for generation in generations]
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, prompts: list[list[int]], params: Params) -> list[Generation]:
+        if not self._close.alive:
+            raise EngineError("This LLM is closed. Make a new one.")
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        if len(each) != len(prompts):
+            raise RequestError(f"{len(each)} SamplingParams for {len(prompts)} prompts. Give one, or one for each.")
+        generations = [self._engine.prepare(*request) for request in zip(prompts, each, strict=True)]
+        try:
+            for generation in generations:
+                self._engine.submit(generation)
+            for generation in generations:
+                while generation.finish_reason is None:
+                    self._engine.apply(self._engine.receive())
+        except EngineCrashed:
+            self.close()
+            raise
+        finally:
+            for generation in generations:  # after Ctrl-C, the ranks shouldn't go on with these
+                self._engine.abort(generation)
+        return generations
+
+
+def _result(prompt: str | None, generation: Generation) -> RequestOutput:
+    assert generation.finish_reason is not None
+    completion = CompletionOutput(generation.text, generation.token_ids, generation.finish_reason)
+    return RequestOutput(
+        prompt,
+        generation.order.prompt,
+        [completion],
+        generation.num_cached_tokens,
+        generation.num_preemptions,
+    )

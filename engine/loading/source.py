@@ -1,0 +1,42 @@
+"""Where a model's files come from: a folder, or the hub by way of its cache."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Protocol
+
+from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.errors import SetupError
+from stallwatch.engine.loading.checkpoint import CONFIG_FILE
+
+
+class ModelSource(Protocol):
+    def fetch_config(self) -> Path:
+        """The model's folder, with config.json in it. Starts no thread, because ranks may fork next."""
+
+    def fetch_rest(self, folder: Path) -> None:
+        """Add the tokenizer and, if they are needed, the weights."""
+
+
+class FolderSource:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def fetch_config(self) -> Path:
+        if not (self._folder / CONFIG_FILE).exists():
+            raise SetupError(f"{self._folder} has no {CONFIG_FILE}. Name the folder that holds it.")
+        return self._folder
+
+    def fetch_rest(self, folder: Path) -> None:
+        """All is in place already."""
+
+
+def find_source(config: EngineConfig) -> ModelSource:
+    path = Path(config.model).expanduser()
+    if path.is_dir():
+        return FolderSource(path.absolute())
+    if path.exists() or config.model.startswith(("/", ".", "~")) or config.model.count("/") > 1:
+        raise SetupError(f"There is no folder {path}. Name a model's folder, or a hub id such as org/name.")
+    from stallwatch.engine.loading.hub import HubSource  # slow to import, and a folder doesn't need it
+
+    return HubSource(config)

@@ -1,0 +1,1 @@
+"""The rank processes: how they start, talk, run steps and end."""

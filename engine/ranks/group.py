@@ -1,0 +1,96 @@
+"""The ranks' collectives: NCCL on GPUs, gloo on the CPU."""
+
+from __future__ import annotations
+
+import os
+import socket
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
+
+from stallwatch.engine.errors import EngineError
+from stallwatch.engine.models.sharding import even_part
+from stallwatch.watchdog import heartbeat
+
+LOOPBACK = "127.0.0.1"
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
+
+
+class Group:
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
+        self.rank = rank
+        self.size = size
+
+    def sum(self, partial: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(partial)
+        return partial
+
+    def join_columns(self, columns: Tensor, total: int) -> Tensor:
+        """Each rank has its `even_part` of `total` columns; all get the whole."""
+        if self.size == 1:
+            return columns
+        widths = [len(even_part(total, rank, self.size)) for rank in range(self.size)]
+        padded = F.pad(columns, (0, max(widths) - columns.shape[1]))
+        gathered = [torch.empty_like(padded) for _ in widths]
+        dist.all_gather(gathered, padded)
+        return torch.cat([part[:, :width] for part, width in zip(gathered, widths, strict=True)], dim=1)
+
+
+def meet(rank: int, size: int, port: int, listener: socket.socket | None) -> Store:
+    """Rank 0 brings a loopback listener. Left to itself, the store would bind every interface."""
+    return TCPStore(
+        LOOPBACK,
+        port,
+        size,
+        is_master=rank == 0,
+        timeout=_RENDEZVOUS_TIMEOUT,
+        master_listen_fd=listener.detach() if listener else None,
+    )
+
+
+def connect(store: Store, rank: int, size: int, device: torch.device) -> Group:
+    """Connections are made lazily and drivers drop writes, so only a checked result proves the group."""
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=rank,
+        world_size=size,
+        device_id=device if on_gpu else None,
+    )
+    group = Group(rank, size)
+    pattern = torch.arange(1024, dtype=torch.float32, device=device)
+    if not torch.equal(group.sum(pattern * (rank + 1)), pattern * (size * (size + 1) // 2)):
+        raise EngineError(
+            "The first all-reduce gave a wrong result, so data between the ranks is being corrupted. "
+            "Try NCCL_P2P_DISABLE=1, and check the host's ACS and IOMMU settings."
+        )
+    return group
+
+
+def apply_default_settings(rank: int, ras_port: int, shares_gpu: bool) -> None:
+    """Keep the ranks' traffic on loopback, wherever the user hasn't chosen otherwise."""
+    defaults = {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_RAS_ADDR": f"{LOOPBACK}:{ras_port}",  # the fixed default port would mix up two servers
+    }
+    if shares_gpu:  # NCCL refuses two ranks on one GPU unless they seem to be on different hosts
+        defaults["NCCL_HOSTID"] = f"stallwatch-rank-{rank}"
+    chosen = os.environ.keys() | _names_in_nccl_conf_files()
+    added = {name: value for name, value in defaults.items() if name not in chosen}
+    os.environ.update(added)
+    heartbeat.add_facts(**{f"env:{name}": value for name, value in added.items()})
+
+
+def _names_in_nccl_conf_files() -> set[str]:
+    """A variable would override these."""
+    user_file = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")  # noqa: PTH111
+    paths = [Path(name) for name in (user_file, "/etc/nccl.conf") if os.access(name, os.R_OK)]
+    return {line.partition("=")[0] for path in paths for line in path.read_text(errors="replace").splitlines()}

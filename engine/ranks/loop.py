@@ -1,0 +1,55 @@
+"""The serving loop: receive, plan, launch, collect."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from stallwatch.engine.ranks.messages import Abort, Link, Outputs
+from stallwatch.engine.ranks.runner import PendingTokens, Runner
+from stallwatch.engine.scheduler.plan import StepPlan, Submit
+from stallwatch.engine.scheduler.scheduler import Scheduler, Step
+from stallwatch.watchdog.heartbeat import Stage
+
+
+def lead(
+    front: Link, followers: list[Link], scheduler: Scheduler, runner: Runner, overlaps: bool, steps: Stage
+) -> NoReturn:
+    """Rank 0. With overlap, step N+1 is launched before step N's tokens are read."""
+    in_flight: tuple[Step, PendingTokens] | None = None
+    while True:
+        outputs = []
+        for message in front.receive_all(wait=in_flight is None and not scheduler.has_requests):
+            if isinstance(message, Submit):
+                scheduler.add(message)
+            elif isinstance(message, Abort) and (aborted := scheduler.abort(message.request_id)):
+                outputs.append(aborted)
+
+        launched = None
+        if step := scheduler.schedule():
+            for follower in followers:
+                follower.send(step.plan)
+            launched = step, _launch(runner, step.plan, steps)
+
+        due, in_flight = (in_flight, launched) if overlaps else (launched, None)
+        if due:
+            outputs += scheduler.complete(due[0], due[1].wait())
+            steps.advance()
+        # Only now are aborts confirmed, so a hung step keeps its requests open and the watchdog alert.
+        if outputs:
+            front.send(Outputs(outputs))
+
+
+def follow(leader: Link, runner: Runner, steps: Stage) -> NoReturn:
+    """The other ranks. They sample the same tokens as rank 0, so only plans need to travel."""
+    in_flight = None
+    while True:
+        launched = _launch(runner, leader.expect(StepPlan), steps)
+        due, in_flight = (in_flight, launched) if launched.arrived else (launched, None)
+        if due:
+            due.wait()
+            steps.advance()
+
+
+def _launch(runner: Runner, plan: StepPlan, steps: Stage) -> PendingTokens:
+    # Layers count as progress, because one step of a large model on a CPU can take minutes.
+    return runner.launch(plan, on_layer=lambda: steps.advance(0))

@@ -1,0 +1,50 @@
+"""A rank's entry point. It imports little, so that its first heartbeat precedes torch."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import signal
+import traceback
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+from stallwatch.engine.errors import SetupError
+from stallwatch.engine.presence import announce, importing
+from stallwatch.engine.ranks.messages import Failed, Link
+
+
+def run(rank: int, connections: list[Connection], inherited: list[Connection]) -> NoReturn:
+    """`connections`: the lifeline, which only has to stay open, the front, then the peers."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    for connection in inherited:
+        connection.close()
+    announce("rank", rank)
+    front, *peers = (Link(connection) for connection in connections[1:])
+    try:
+        with importing():
+            from stallwatch.engine.ranks.lifecycle import start_and_serve
+        start_and_serve(rank, front, peers)
+    except BaseException as error:
+        with contextlib.suppress(EOFError, OSError):
+            front.send(_describe(error))
+            # Stay until ended: leaving would make the peers fail too, and bury the first error.
+            while True:
+                front.receive()
+    os._exit(1)
+
+
+def _describe(error: BaseException) -> Failed:
+    if isinstance(error, SetupError):
+        return Failed(str(error), None)
+    return Failed(f"{type(error).__name__}: {error}", traceback.format_exc())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="One rank. The engine starts this; it isn't for users.")
+    parser.add_argument("--rank", type=int, required=True)
+    parser.add_argument("--fds", type=int, nargs="+", required=True)
+    arguments = parser.parse_args()
+    run(arguments.rank, [Connection(fd) for fd in arguments.fds], [])

@@ -1,0 +1,100 @@
+"""What the front and the ranks say to each other, and the socket that carries it.
+
+    rank:   Hello                Loaded           Fits            Ready    Outputs ...
+    front:         Join    Load          Proceed        Allocate           Submit, Abort ...
+
+The front answers once every rank has spoken. So a slow rank keeps the others waiting here, asleep and
+without a time limit, and never inside a collective, which would spin and then time out.
+"""
+
+from __future__ import annotations
+
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.models.spec import ModelSpec
+from stallwatch.engine.scheduler.plan import Output, StepPlan, Submit
+
+
+class Hello(Struct, tag=True):
+    store_port: int | None  # from rank 0
+    ras_port: int | None
+
+
+class Join(Struct, tag=True):
+    config: EngineConfig
+    spec: ModelSpec
+    max_len: int
+    host: Hello
+
+
+class Load(Struct, tag=True):
+    files: dict[str, str] | None
+
+
+class Loaded(Struct, tag=True):
+    pass
+
+
+class Proceed(Struct, tag=True):
+    pass
+
+
+class Fits(Struct, tag=True):
+    num_pages: int
+
+
+class Allocate(Struct, tag=True):
+    num_pages: int
+
+
+class Ready(Struct, tag=True):
+    hardware: str
+
+
+class Abort(Struct, tag=True):
+    request_id: int
+
+
+class Outputs(Struct, tag=True):
+    items: list[Output]
+
+
+class Failed(Struct, tag=True):
+    message: str
+    traceback: str | None
+    """None for a `SetupError`, whose message says it all."""
+
+
+_StartUp = Hello | Join | Load | Loaded | Proceed | Fits | Allocate | Ready
+Message = _StartUp | Submit | Abort | StepPlan | Outputs | Failed
+Expected = TypeVar("Expected")
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+class Link:
+    """Raises EOFError or OSError once the other end is gone."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def send(self, message: Message) -> None:
+        self.connection.send_bytes(msgspec.msgpack.encode(message))
+
+    def receive(self) -> Message:
+        return _decoder.decode(self.connection.recv_bytes())
+
+    def expect(self, kind: type[Expected]) -> Expected:
+        message = self.receive()
+        assert isinstance(message, kind), f"expected {kind.__name__}, got {type(message).__name__}"
+        return message
+
+    def receive_all(self, wait: bool) -> list[Message]:
+        messages = [self.receive()] if wait else []
+        while self.connection.poll():
+            messages.append(self.receive())
+        return messages

@@ -1,0 +1,116 @@
+"""Turns the options into a device, a dtype and limits that are fast on this machine."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from stallwatch.engine.config import DTYPE_NAMES, EngineConfig
+from stallwatch.engine.errors import SetupError
+from stallwatch.engine.kernels.backend import Kernels, torch_kernels, triton_kernels
+from stallwatch.engine.models.linear import (
+    LinearFactory,
+    can_pack,
+    packed_linear,
+    plain_linear,
+    widening_linear,
+)
+from stallwatch.engine.models.spec import ModelSpec
+from stallwatch.engine.ranks.host import usable_cores
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    num_sharing: int
+    """How many ranks use this device's memory."""
+    dtype: torch.dtype
+    make_linear: LinearFactory
+    kernels: Kernels
+    max_num_seqs: int
+    token_budget: int
+    overlaps: bool
+    description: str
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+
+def place(config: EngineConfig, spec: ModelSpec, rank: int) -> Placement:
+    if config.device == "cuda" and not torch.cuda.is_available():
+        raise SetupError(
+            f"torch {torch.__version__} finds no usable GPU. Check `nvidia-smi`, CUDA_VISIBLE_DEVICES and "
+            "that torch is a CUDA build, or use --device cpu."
+        )
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, usable_cores() // config.tensor_parallel_size))
+    if config.device != "cpu" and torch.cuda.is_available():
+        return _on_gpu(config, spec, rank)
+    return _on_cpu(config, spec)
+
+
+def assign_gpu(config: EngineConfig, rank: int, num_gpus: int) -> tuple[int, int]:
+    """The rank's GPU, and how many ranks use it."""
+    num_ranks = config.tensor_parallel_size
+    if num_ranks > num_gpus and not config.share_gpus:
+        raise SetupError(
+            f"{num_ranks} ranks need {num_ranks} GPUs, and this process sees {num_gpus}. "
+            f"Use --tensor-parallel-size {num_gpus}, or check CUDA_VISIBLE_DEVICES."
+        )
+    index = rank % num_gpus
+    return index, len(range(index, num_ranks, num_gpus))
+
+
+def _on_gpu(config: EngineConfig, spec: ModelSpec, rank: int) -> Placement:
+    index, num_sharing = assign_gpu(config, rank, torch.cuda.device_count())
+    torch.cuda.set_device(index)
+    has_bfloat16 = torch.cuda.get_device_capability() >= (8, 0)
+    dtype_name = DTYPE_NAMES[config.dtype]
+    if dtype_name == "auto":
+        dtype_name = "bfloat16" if has_bfloat16 and spec.checkpoint_dtype != "float16" else "float16"
+    elif dtype_name == "bfloat16" and not has_bfloat16:
+        raise SetupError(f"The {torch.cuda.get_device_name()} has no bfloat16. Use --dtype half.")
+    return Placement(
+        device=torch.device("cuda", index),
+        num_sharing=num_sharing,
+        dtype=getattr(torch, dtype_name),
+        make_linear=plain_linear,
+        kernels=triton_kernels(),
+        max_num_seqs=config.max_num_seqs or 256,
+        token_budget=config.max_num_batched_tokens or 8192,
+        overlaps=config.async_scheduling is not False,
+        description=f"{torch.cuda.get_device_name()}, {dtype_name}",
+    )
+
+
+def _on_cpu(config: EngineConfig, spec: ModelSpec) -> Placement:
+    dtype_name = DTYPE_NAMES[config.dtype]
+    has_bfloat16 = not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    make_linear: LinearFactory = plain_linear
+    if dtype_name == "auto":
+        dtype_name = "bfloat16" if has_bfloat16 and spec.checkpoint_dtype == "bfloat16" else "float32"
+        if dtype_name == "float32" and spec.checkpoint_dtype in ("bfloat16", "float16") and can_pack():
+            make_linear = packed_linear
+    elif dtype_name == "float16" or (dtype_name == "bfloat16" and not has_bfloat16):
+        make_linear = widening_linear
+    threads = torch.get_num_threads()
+    description = f"CPU, {threads} thread{'s' * (threads > 1)} a rank, {dtype_name}"
+    if make_linear is packed_linear:
+        description += " on float16 weights"
+    if config.device == "auto" and Path("/dev/nvidiactl").exists():
+        description += " (this host has an NVIDIA driver, but torch can use no GPU)"
+    return Placement(
+        device=torch.device("cpu"),
+        num_sharing=config.tensor_parallel_size,
+        dtype=getattr(torch, dtype_name),
+        make_linear=make_linear,
+        kernels=torch_kernels(),
+        max_num_seqs=config.max_num_seqs or 64,
+        token_budget=config.max_num_batched_tokens or 512,  # more gains nothing, and holds up decoding
+        overlaps=bool(config.async_scheduling),  # the host is the device, so there is nothing to overlap
+        description=description,
+    )

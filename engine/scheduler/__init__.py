@@ -1,0 +1,1 @@
+"""Decides what each step computes. No torch and no I/O."""

@@ -1,0 +1,204 @@
+"""Continuous batching under one token budget.
+
+Each request has tokens that are computed and tokens that are owed. Prefill, chunking, decoding and
+cache hits are all the same act: pay as many owed tokens as the budget allows.
+
+A step may be planned while the one before it still runs. Its sampled tokens are then *pending*: counted
+here, but known only to the device. Steps run in order on the device, so a row or page that is freed
+while a step is in flight can go to the next step at once.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from stallwatch.engine.scheduler.pages import PagePool, chain_hash
+from stallwatch.engine.scheduler.plan import (
+    LAST_SAMPLED,
+    PAGE_SIZE,
+    FinishReason,
+    Output,
+    StepPlan,
+    Submit,
+    pages_for,
+)
+
+
+@dataclass(eq=False)
+class _Request:
+    order: Submit
+    token_ids: list[int]
+    num_pending: int = 0
+    num_computed: int = 0  # includes the steps in flight
+    num_cached: int = 0
+    num_preemptions: int = 0
+    row: int = 0
+    pages: list[int] = field(default_factory=list)
+    page_hashes: list[bytes] = field(default_factory=list)
+    num_remembered_pages: int = 0
+
+    @property
+    def id(self) -> int:
+        return self.order.request_id
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) + self.num_pending
+
+    @property
+    def max_length(self) -> int:
+        return len(self.order.prompt) + self.order.max_tokens
+
+    def hash_full_pages(self) -> list[bytes]:
+        hashes = self.page_hashes
+        for start in range(len(hashes) * PAGE_SIZE, len(self.token_ids) - PAGE_SIZE + 1, PAGE_SIZE):
+            hashes.append(chain_hash(hashes[-1] if hashes else b"", self.token_ids[start : start + PAGE_SIZE]))
+        return hashes
+
+
+@dataclass(frozen=True)
+class Step:
+    plan: StepPlan
+    sampled_request_ids: list[int]
+
+
+class Scheduler:
+    """The caller makes sure that any one request fits the cache alone."""
+
+    def __init__(self, num_pages: int, max_num_seqs: int, token_budget: int, cache_prefixes: bool) -> None:
+        self.pool = PagePool(num_pages)
+        self._token_budget = token_budget
+        self._cache_prefixes = cache_prefixes
+        self._free_rows = list(reversed(range(max_num_seqs)))
+        self._waiting: OrderedDict[int, _Request] = OrderedDict()
+        self._running: dict[int, _Request] = {}  # oldest first
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, order: Submit) -> None:
+        self._waiting[order.request_id] = _Request(order, list(order.prompt))
+
+    def abort(self, request_id: int) -> Output | None:
+        request = self._find(request_id)
+        return self._finish(request, None, "abort") if request else None
+
+    def schedule(self) -> Step | None:
+        plan = StepPlan()
+        chosen: list[tuple[_Request, int]] = []
+        budget = self._token_budget
+        num_running = len(self._running)
+        for request in list(self._running.values()):
+            if budget == 0 or request.id not in self._running:
+                break
+            if request.length < request.max_length and self._grow(request, plan):
+                chosen.append((request, self._claim(request, budget)))
+                budget -= chosen[-1][1]
+        preempted = len(self._running) < num_running
+        while budget and not preempted and (admitted := self._admit(plan)):
+            chosen.append((admitted, self._claim(admitted, budget)))
+            budget -= chosen[-1][1]
+        return self._write_step(plan, chosen) if chosen else None
+
+    def complete(self, step: Step, token_ids: list[int]) -> list[Output]:
+        outputs = []
+        for request_id, token_id in zip(step.sampled_request_ids, token_ids, strict=True):
+            request = self._find(request_id)
+            if request is None:
+                continue  # it ended while this step was in flight
+            request.num_pending -= 1
+            request.token_ids.append(token_id)
+            if token_id in request.order.stop_token_ids:
+                outputs.append(self._finish(request, token_id, "stop"))
+            elif len(request.token_ids) == request.max_length:
+                outputs.append(self._finish(request, token_id, "length"))
+            else:
+                outputs.append(Output(request_id, token_id, None, request.num_cached, request.num_preemptions))
+        return outputs
+
+    def _find(self, request_id: int) -> _Request | None:
+        return self._running.get(request_id) or self._waiting.get(request_id)
+
+    def _grow(self, request: _Request, plan: StepPlan) -> bool:
+        """Find a page for the request's next token. The newest requests yield theirs, and it may be one."""
+        if pages_for(request.length) > len(request.pages):
+            while self.pool.num_free == 0:
+                newest = next(reversed(self._running.values()))
+                self._preempt(newest)
+                if newest is request:
+                    return False
+            request.pages.append(self.pool.allocate())
+            plan.new_pages.append((request.row, len(request.pages) - 1, request.pages[-1]))
+        return True
+
+    def _admit(self, plan: StepPlan) -> _Request | None:
+        request = next(iter(self._waiting.values()), None)
+        if request is None or request.num_pending or not self._free_rows:
+            return None
+        # The last token is always computed, because its logits are needed.
+        reusable = (request.length - 1) // PAGE_SIZE
+        cached = self.pool.find_prefix(request.hash_full_pages()[:reusable]) if self._cache_prefixes else []
+        needed = pages_for(request.length)
+        room_to_grow = self.pool.capacity // 100 if self._running else 0
+        if needed - self.pool.count_in_use(cached) + room_to_grow > self.pool.num_free:
+            return None
+        self._running[request.id] = self._waiting.pop(request.id)
+        self.pool.share(cached)
+        request.pages = cached + [self.pool.allocate() for _ in range(needed - len(cached))]
+        request.row = self._free_rows.pop()
+        request.num_remembered_pages = len(cached)
+        request.num_computed = len(cached) * PAGE_SIZE
+        if request.num_preemptions == 0:
+            request.num_cached = request.num_computed
+        plan.new_rows.append((request.row, request.order.sampling))
+        plan.new_pages.extend((request.row, place, page) for place, page in enumerate(request.pages))
+        return request
+
+    def _claim(self, request: _Request, budget: int) -> int:
+        """Count tokens as computed from this step on.
+
+        Their pages can be shared at once, even within the step: a layer writes all its keys before it
+        attends, and a request that is in the step is never preempted in it.
+        """
+        count = min(request.length - request.num_computed, budget)
+        request.num_computed += count
+        num_full = min(request.num_computed, len(request.token_ids)) // PAGE_SIZE
+        if self._cache_prefixes and num_full > request.num_remembered_pages:
+            hashes = request.hash_full_pages()
+            for place in range(request.num_remembered_pages, num_full):
+                self.pool.remember(request.pages[place], hashes[place])
+            request.num_remembered_pages = num_full
+        return count
+
+    def _write_step(self, plan: StepPlan, chosen: list[tuple[_Request, int]]) -> Step:
+        sampled_request_ids = []
+        for request, count in sorted(chosen, key=lambda choice: choice[1] > 1):
+            start = request.num_computed - count
+            plan.token_ids += [LAST_SAMPLED] if request.num_pending else request.token_ids[start : start + count]
+            if request.num_computed == request.length:
+                request.num_pending += 1
+                plan.sampled.append(len(plan.rows))
+                sampled_request_ids.append(request.id)
+            plan.rows.append(request.row)
+            plan.starts.append(start)
+            plan.counts.append(count)
+        return Step(plan, sampled_request_ids)
+
+    def _preempt(self, request: _Request) -> None:
+        self._evict(request)
+        request.num_preemptions += 1
+        self._waiting[request.id] = request
+        self._waiting.move_to_end(request.id, last=False)
+
+    def _finish(self, request: _Request, token_id: int | None, reason: FinishReason) -> Output:
+        if self._waiting.pop(request.id, None) is None:
+            self._evict(request)
+        return Output(request.id, token_id, reason, request.num_cached, request.num_preemptions)
+
+    def _evict(self, request: _Request) -> None:
+        del self._running[request.id]
+        self._free_rows.append(request.row)
+        self.pool.release(request.pages)
+        request.pages = []
