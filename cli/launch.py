@@ -1,0 +1,67 @@
+"""Wires the engine, the watchdog and the terminal together for `serve`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shlex
+import sys
+from dataclasses import asdict
+from importlib.util import find_spec
+from typing import NoReturn
+
+from stallwatch.cli.errors import refuse
+from stallwatch.cli.terminal import Terminal
+from stallwatch.engine.config import ServerConfig
+from stallwatch.engine.errors import EngineError
+from stallwatch.probes.deadline import python_module
+from stallwatch.watchdog.narrator import narrated
+from stallwatch.watchdog.options import WatchOptions
+from stallwatch.watchdog.port import bind, url_of
+from stallwatch.watchdog.redact import redact, secrets_in
+from stallwatch.watchdog.supervisor import Supervisor
+
+_ENGINE_MODULES = (
+    "fastapi",
+    "huggingface_hub",
+    "jinja2",
+    "msgspec",
+    "safetensors",
+    "torch",
+    "transformers",
+    "uvicorn",
+)
+
+
+def require_engine() -> None:
+    if sys.platform != "linux":
+        refuse("`serve` needs Linux. Run it there, or in a Linux container.")
+    if missing := [module for module in _ENGINE_MODULES if find_spec(module) is None]:
+        command = shlex.join([sys.executable, "-m", "pip", "install", "stallwatch[engine]"])
+        refuse(f"`serve` needs the engine extra ({', '.join(missing)} missing). Install it with:\n  {command}")
+
+
+def serve_watched(config: ServerConfig, host: str, port: int, options: WatchOptions) -> int:
+    with bind(host, port) as listener, contextlib.closing(Terminal(url_of(listener))) as terminal:
+        arguments = {
+            "--config": json.dumps(asdict(config)),
+            "--listen-fd": listener.fileno(),
+            "--parent-pid": os.getpid(),
+        }
+        command = python_module("stallwatch.engine", *(f"{name}={value}" for name, value in arguments.items()))
+        return Supervisor(command, listener, options, terminal).run()
+
+
+def serve_alone(config: ServerConfig, host: str, port: int) -> NoReturn:
+    from stallwatch.engine.api.server import exit_status, serve
+
+    listener, status = bind(host, port), 0
+    with contextlib.closing(Terminal(url_of(listener))) as terminal:
+        try:
+            with narrated(listener, terminal):
+                serve(config, listener, watched=False)
+        except EngineError as error:
+            terminal.error(redact(getattr(error, "traceback", "") + str(error), secrets_in(os.environ)))
+            status = exit_status(error)
+    os._exit(status)  # an orderly exit would wait for a download's threads

@@ -1,0 +1,107 @@
+"""`stallwatch serve`: its options."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from stallwatch.cli.errors import refuse
+
+_WATCH_ONLY = ("stall_after", "act_after", "ready_timeout", "on_stall", "report_dir", "then")
+
+
+def _server(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Server", **more)
+
+
+def _engine(text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Engine", **more)
+
+
+def _watch(text: str, name: str, metavar: str) -> Any:
+    variable = f"STALLWATCH_{name.removeprefix('--').replace('-', '_').upper()}"
+    return typer.Option(
+        name, help=text, metavar=metavar, envvar=variable, show_envvar=False, rich_help_panel="Watchdog"
+    )
+
+
+def serve(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)],
+    watch: Annotated[
+        bool,
+        typer.Option(
+            "--watch",
+            help="Run under the watchdog. Each option below is also a STALLWATCH_* variable.",
+            rich_help_panel="Watchdog",
+        ),
+    ] = False,
+    stall_after: Annotated[
+        list[str] | None,
+        _watch(
+            "Time without progress that is a stall; 20 by default. STAGE=SECONDS sets one stage.",
+            "--stall-after",
+            "SECONDS",
+        ),
+    ] = None,
+    act_after: Annotated[
+        float,
+        _watch("Time without progress until /livez fails and --on-stall acts.", "--act-after", "SECONDS"),
+    ] = 180,
+    ready_timeout: Annotated[
+        float | None,
+        _watch("End a server that isn't ready by then, progress or no.", "--ready-timeout", "SECONDS"),
+    ] = None,
+    on_stall: Annotated[str, _watch("report, or exit with status 124.", "--on-stall", "ACTION")] = "report",
+    report_dir: Annotated[Path | None, _watch("Where report.json and bundles go.", "--report-dir", "DIR")] = None,
+    then: Annotated[
+        str | None, _watch("Once ready, run this with OPENAI_BASE_URL set, then stop.", "--then", "COMMAND")
+    ] = None,
+    host: Annotated[str, _server("The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _server("0 lets the system choose.", min=0, max=65535, metavar="PORT")] = 8000,
+    served_model_name: Annotated[
+        list[str] | None, _server("The model's name in the API. May be repeated.", metavar="NAME")
+    ] = None,
+    tensor_parallel_size: Annotated[int, _engine("How many ranks.", "--tensor-parallel-size", "-tp")] = 1,
+    device: Annotated[str, _engine("auto, cuda or cpu.")] = "auto",
+    dtype: Annotated[str, _engine("auto, bfloat16, float16 (half) or float32 (float).")] = "auto",
+    max_model_len: Annotated[int | None, _engine("The longest sequence, in tokens.")] = None,
+    gpu_memory_utilization: Annotated[
+        float, _engine("The share of GPU memory to use; on the CPU, of available memory at most.")
+    ] = 0.9,
+    kv_cache_memory_bytes: Annotated[int | None, _engine("The size of each rank's KV cache.")] = None,
+    max_num_seqs: Annotated[int | None, _engine("Requests in a step; 256 on GPUs, 64 on the CPU.")] = None,
+    max_num_batched_tokens: Annotated[int | None, _engine("Tokens in a step; 8192 on GPUs, 512 on the CPU.")] = None,
+    enable_prefix_caching: Annotated[bool, _engine("Reuse the KV cache of shared prompt starts.")] = True,
+    async_scheduling: Annotated[
+        bool | None, _engine("Plan a step while the last one runs. On by default on GPUs.")
+    ] = None,
+    enforce_eager: Annotated[bool, _engine("Use no CUDA graphs.", "--enforce-eager")] = False,
+    load_format: Annotated[str, _engine("auto, safetensors, or dummy for random weights.")] = "auto",
+    download_dir: Annotated[str | None, _engine("The hub cache to use.", metavar="DIR")] = None,
+    revision: Annotated[str | None, _engine("A branch, tag or commit on the hub.")] = None,
+    start_method: Annotated[str, _engine("How ranks start: spawn, fork or forkserver.")] = "spawn",
+    share_gpus: Annotated[bool, _engine("Allow more ranks than GPUs. Slow; meant for tests.", "--share-gpus")] = False,
+) -> None:
+    """Serve a model with an OpenAI-compatible API."""
+    from dataclasses import fields
+
+    from stallwatch.cli import launch
+    from stallwatch.engine.config import EngineConfig, ServerConfig
+    from stallwatch.engine.errors import SetupError
+    from stallwatch.watchdog.options import OptionError, Patience, WatchOptions
+
+    for name in _WATCH_ONLY:
+        source = context.get_parameter_source(name)
+        if not watch and source and source.name == "COMMANDLINE":
+            refuse(f"--{name.replace('_', '-')} is an option of the watchdog. Add --watch.")
+    try:
+        engine = EngineConfig(**{field.name: context.params[field.name] for field in fields(EngineConfig)})
+        config = ServerConfig(engine, tuple(served_model_name or ()))
+        launch.require_engine()
+        if not watch:
+            launch.serve_alone(config, host, port)
+        options = WatchOptions(Patience.parse(stall_after or ()), act_after, ready_timeout, on_stall, report_dir, then)
+        raise typer.Exit(launch.serve_watched(config, host, port, options))
+    except (OptionError, SetupError) as error:
+        refuse(error)

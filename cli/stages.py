@@ -1,0 +1,84 @@
+"""The look of start-up: a live table for a terminal, lines for a pipe, and where the time went."""
+
+from __future__ import annotations
+
+from rich.console import RenderableType
+from rich.filesize import decimal
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from stallwatch.watchdog.progress import STAGES, Member, Progress
+
+_LINE_EVERY_S = 5
+_QUIET_WORTH_SAYING_S = 5
+
+
+def live_table(progress: Progress) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(no_wrap=True, min_width=len("graph_capture"))
+    table.add_column(width=14)
+    table.add_column(no_wrap=True, overflow="ellipsis")
+    for member in progress.members:
+        stage = Text("stopped", "bold red") if member.stopped_s else Text(member.stage or "waiting", "cyan")
+        bar = ProgressBar(member.total, member.done, width=14) if member.total else ""
+        table.add_row(Text(member.label), stage, bar, Text(_counts(member), "dim"))
+    quiet = f"no progress for {progress.quiet_s:.0f} s" if progress.quiet_s >= _QUIET_WORTH_SAYING_S else ""
+    table.add_row(Text(_duration(progress.elapsed_s), "dim"), "", "", Text(quiet, "yellow"))
+    return table
+
+
+class StageLines:
+    """A line for each stage as it begins, and now and then for those that last."""
+
+    def __init__(self) -> None:
+        self._num_spans = 0
+        self._counted_at = 0.0
+
+    def news(self, progress: Progress) -> list[str]:
+        lines = [f"{span.start_s:5.1f} s  {span.label}: {span.stage}" for span in progress.timeline[self._num_spans :]]
+        self._num_spans = len(progress.timeline)
+        if progress.elapsed_s - self._counted_at >= _LINE_EVERY_S and progress.condition == "starting":
+            self._counted_at = progress.elapsed_s
+            lines += [
+                f"{progress.elapsed_s:5.1f} s  {member.label}: {member.stage}, {_counts(member)}"
+                for member in progress.members
+                if member.done or member.total
+            ]
+        return lines
+
+
+def time_spent(progress: Progress) -> str:
+    """Each stage as long as its slowest process took. Processes work side by side, so the sum may exceed the whole."""
+    seconds: dict[tuple[str, str], float] = {}
+    for span in progress.timeline:
+        if span.end_s is not None:
+            seconds[span.stage, span.label] = seconds.get((span.stage, span.label), 0) + span.end_s - span.start_s
+    slowest = {stage: max((s for (name, _), s in seconds.items() if name == stage), default=None) for stage in STAGES}
+    return ", ".join(f"{stage} {taken:.1f} s" for stage, taken in slowest.items() if taken is not None)
+
+
+def _counts(member: Member) -> str:
+    if not (member.done or member.total):
+        return ""
+    amount = _amount(member.done, member.unit, with_unit=not member.total)
+    parts = [f"{amount} of {_amount(member.total, member.unit)}" if member.total else amount]
+    if member.rate:
+        parts.append(f"{_amount(member.rate, member.unit, with_unit=False)}/s")
+    if member.seconds_left:
+        parts.append(f"{_duration(member.seconds_left)} left")
+    return ", ".join(parts)
+
+
+def _amount(count: float, unit: str, with_unit: bool = True) -> str:
+    if unit == "B":
+        return decimal(int(count))
+    number = f"{count:,.0f}" if count >= 10 else f"{round(count, 1):g}"
+    return f"{number} {unit}".strip() if with_unit else number
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
