@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import socket
 from datetime import timedelta
@@ -64,6 +65,8 @@ def connect(store: Store, rank: int, size: int, device: torch.device) -> Group:
         world_size=size,
         device_id=device if on_gpu else None,
     )
+    if not on_gpu:
+        _keep_gloo_from_preempting()
     group = Group(rank, size)
     pattern = torch.arange(1024, dtype=torch.float32, device=device)
     if not torch.equal(group.sum(pattern * (rank + 1)), pattern * (size * (size + 1) // 2)):
@@ -72,6 +75,17 @@ def connect(store: Store, rank: int, size: int, device: torch.device) -> Group:
             "Try NCCL_P2P_DISABLE=1, and check the host's ACS and IOMMU settings."
         )
     return group
+
+
+def _keep_gloo_from_preempting() -> None:
+    """With every core busy, gloo's socket thread preempts the holder of a lock and then spins on it.
+
+    A batch thread doesn't preempt on waking. On 2 cores that makes a small all-reduce 3 times as fast.
+    """
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (thread / "comm").read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def apply_default_settings(rank: int, ras_port: int, shares_gpu: bool) -> None:

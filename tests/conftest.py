@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+for name in [name for name in os.environ if name.startswith("STALLWATCH_")]:
+    del os.environ[name]
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+pytest.register_assert_rewrite("support")
+
+from support.models import SMOLLM, save_tiny_model  # noqa: E402
+from support.server import Servers  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny-llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The real model's id, with its files in the hub cache."""
+    from huggingface_hub import snapshot_download
+
+    snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors", "merges.txt"])
+    return SMOLLM
+
+
+@pytest.fixture
+def serve(tmp_path):
+    with Servers(tmp_path) as servers:
+        yield servers.start

@@ -1,0 +1,111 @@
+"""Each fast path against its reference. Triton runs on the GPU if there is one, else in its interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from stallwatch.engine.kernels import reference
+from stallwatch.engine.kernels.backend import torch_kernels, triton_kernels
+from stallwatch.engine.models.linear import can_pack, packed_linear, plain_linear, widening_linear
+from support.batches import random_batch
+
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MIXED = [(0, 1), (15, 1), (16, 1), (140, 1), (300, 1), (0, 70), (37, 2), (100, 65)]
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    return (torch_kernels(), "cpu") if request.param == "torch" else (triton_kernels(), TRITON_DEVICE)
+
+
+def assert_attention_matches(kernels, device, sequences, shape, window, dtype):
+    layout, queries, keys, values = random_batch(sequences, *shape, dtype, device)
+    expected = reference.attention(layout, queries, keys, values, window)
+    actual = kernels.attention(layout)(queries, keys, values, window)
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("sequences", "shape", "window", "dtype"),
+    [
+        (MIXED, (6, 2, 32), None, torch.float32),
+        (MIXED, (3, 3, 20), 24, torch.float32),
+        (MIXED, (4, 1, 64), 100, torch.float16),
+        ([(2200, 1)], (18, 1, 16), None, torch.float32),
+        ([(5, 3)], (2, 1, 128), 1, torch.float32),
+    ],
+)
+def test_attention_matches_the_reference(backend, sequences, shape, window, dtype):
+    assert_attention_matches(*backend, sequences, shape, window, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("window", [None, 1000])
+def test_attention_matches_the_reference_at_llama_size(dtype, window):
+    sequences = [(17 * place, 1) for place in range(200)] + [(8000, 1), (0, 2048), (3000, 777)]
+    assert_attention_matches(triton_kernels(), "cuda", sequences, (32, 8, 128), window, dtype)
+
+
+def draw(backend, logits, temperature, top_p, seeds, positions):
+    kernels, device = backend
+    count = len(seeds)
+    columns = (logits.expand(count, -1), [float(temperature)] * count, [float(top_p)] * count, seeds, positions)
+    return kernels.sample(*(torch.as_tensor(column, device=device) for column in columns)).cpu()
+
+
+def test_temperature_0_takes_the_first_of_the_best(backend):
+    logits = torch.randn(5000)
+    logits[[4100, 4200, 4999]] = 9
+    assert draw(backend, logits, 0, 0.5, [1, 2], [0, 0]).tolist() == [4100, 4100]
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (2, 0.7), (0.5, 1e-6)])
+def test_samples_follow_the_reference_distribution(backend, temperature, top_p):
+    logits = torch.tensor([0.3, 2.0, -1.0, 1.2, 1.0, -0.2, -torch.inf, 0.1, 0.6])
+    count = 400
+    tokens = draw(backend, logits, temperature, top_p, [n % 20 for n in range(count)], [n // 20 for n in range(count)])
+    expected = reference.sampling_probabilities(logits, temperature, top_p)
+    observed = tokens.bincount(minlength=len(logits)) / count
+    assert ((observed - expected).abs() <= 3.5 * (expected * (1 - expected) / count).sqrt()).all()
+
+
+def test_a_sample_depends_on_seed_and_position_but_not_on_the_batch(backend):
+    logits = torch.zeros(3000)
+    first = draw(backend, logits, 1, 0.9, [7, 7, 8, 2**63 - 1], [0, 1, 0, 5]).tolist()
+    assert len(set(first)) == 4
+    assert draw(backend, logits, 1, 0.9, [8, 7], [0, 1]).tolist() == [first[2], first[1]]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_logits_yield_some_valid_token(backend):
+    assert 0 <= draw(backend, torch.full((10,), torch.nan), 1, 0.5, [0], [0]).item() < 10
+
+
+@pytest.mark.parametrize("case", ["90 bfloat16 128 0", "86 float32 128 4096", "75 float16 80 0"])
+def test_triton_kernels_compile_for_real_gpus_once_whatever_the_batch(case, tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "support.compile_kernels", *case.split()]
+    built = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    assert built["variants"] == {"_decode_kernel": 1, "_merge_kernel": 1, "_chunk_kernel": 1, "_sample_kernel": 1}
+    assert built["shared_bytes"] <= {"90": 227, "86": 99, "75": 64}[case.split()[0]] * 1024
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_widened_products_match_plain_ones(rows):
+    x, weight, bias = torch.randn(rows, 40).bfloat16(), torch.randn(2500, 40).bfloat16(), torch.randn(2500).bfloat16()
+    torch.testing.assert_close(widening_linear(weight, bias)(x), plain_linear(weight, bias)(x))
+
+
+@pytest.mark.skipif(not can_pack(), reason="torch has no FBGEMM here")
+@pytest.mark.parametrize("largest", [1.0, 2.0**20])
+def test_packed_products_match_plain_ones_even_beyond_float16s_range(largest):
+    x, weight, bias = torch.randn(3, 40), torch.randn(33, 40).bfloat16().float(), torch.randn(33)
+    weight[0, 0] = largest
+    torch.testing.assert_close(packed_linear(weight, bias)(x), plain_linear(weight, bias)(x), atol=1e-4, rtol=1e-5)

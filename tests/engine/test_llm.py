@@ -1,0 +1,121 @@
+"""The offline `LLM` class, with real rank processes."""
+
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from stallwatch.engine import LLM, EngineCrashed, EngineError, RequestError, SamplingParams
+from support.models import reference_greedy, reference_model
+from support.ranks import PROMPT
+
+QUESTION = [{"role": "user", "content": "Name three rivers in Europe."}]
+PROMPTS = [PROMPT[:length] for length in (1, 17, 33, 45, 40, 16)]
+PARAMS = [
+    SamplingParams(temperature=number % 2, top_p=0.9, seed=number, max_tokens=40, ignore_eos=True)
+    for number in range(len(PROMPTS))
+]
+
+
+def greedy(count):
+    return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)
+
+
+def tokens_of(results):
+    return [result.outputs[0].token_ids for result in results]
+
+
+@pytest.fixture(scope="module")
+def smollm_truth(smollm):
+    tokenizer, reference = AutoTokenizer.from_pretrained(smollm), reference_model(smollm)
+    chat = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_dict=True)["input_ids"]
+    prompts = [chat, tokenizer.encode("def fibonacci(n):"), tokenizer.encode("The über-café's 🍰 is")]
+    return prompts, [reference_greedy(reference, prompt, 24) for prompt in prompts]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_smollm_in_float32_gives_transformers_greedy_tokens(smollm, smollm_truth, size):
+    prompts, expected = smollm_truth
+    with LLM(smollm, tensor_parallel_size=size, dtype="float32", device="cpu") as llm:
+        assert tokens_of(llm.generate(prompts, greedy(24))) == expected
+        assert llm.chat(QUESTION, greedy(1))[0].prompt_token_ids == prompts[0]
+        assert llm.generate("The über-café's 🍰 is", greedy(1))[0].prompt_token_ids == prompts[2]
+
+
+@pytest.fixture(scope="module")
+def plain_llm(tiny_model):
+    with LLM(tiny_model, device="cpu", enable_prefix_caching=False) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="module")
+def plain_tokens(plain_llm):
+    return [tokens_of(plain_llm.generate(*request))[0] for request in zip(PROMPTS, PARAMS, strict=True)]
+
+
+def test_plain_greedy_runs_equal_transformers(tiny_model, plain_tokens):
+    reference = reference_model(tiny_model)
+    assert plain_tokens[::2] == [reference_greedy(reference, prompt, 40) for prompt in PROMPTS[::2]]
+
+
+def test_a_batched_run_equals_plain_ones(plain_llm, plain_tokens):
+    assert tokens_of(plain_llm.generate(PROMPTS, PARAMS)) == plain_tokens
+
+
+@pytest.mark.parametrize(("size", "overlap"), [(1, False), (2, True)])
+def test_chunked_cached_and_preempted_runs_equal_plain_ones(tiny_model, plain_tokens, size, overlap):
+    page_bytes = 2 * 2 * 16 * (3 if size == 1 else 2) * 8 * 4
+    limits = {"max_num_batched_tokens": 11, "max_model_len": 96, "kv_cache_memory_bytes": 9 * page_bytes}
+    with LLM(tiny_model, device="cpu", tensor_parallel_size=size, async_scheduling=overlap, **limits) as llm:
+        results = llm.generate(PROMPTS, PARAMS)
+    assert tokens_of(results) == plain_tokens
+    assert any(result.num_preemptions for result in results)
+    assert any(result.num_cached_tokens for result in results)
+
+
+def test_dummy_weights_need_only_a_config_and_do_not_depend_on_the_ranks(tiny_model, tmp_path):
+    (tmp_path / "config.json").write_bytes((tiny_model / "config.json").read_bytes())
+    answers = []
+    for size in (1, 2):
+        with LLM(tmp_path, load_format="dummy", device="cpu", tensor_parallel_size=size) as llm:
+            answers += tokens_of(llm.generate({"prompt_token_ids": PROMPT}, greedy(8)))
+            with pytest.raises(RequestError, match="token ids"):
+                llm.generate("text")
+    assert answers[0] == answers[1] and len(set(answers[0])) > 1
+
+
+def test_a_bad_prompt_is_refused_and_the_engine_goes_on(plain_llm):
+    for prompt, message in [([[]], "empty"), ([259], "0 to 258"), ([-1], "0 to 258"), ([1] * 512, "context length")]:
+        with pytest.raises(RequestError, match=message):
+            plain_llm.generate(prompt)
+    full = plain_llm.generate([1] * 500, SamplingParams(max_tokens=None, ignore_eos=True))[0].outputs[0]
+    assert (len(full.token_ids), full.finish_reason) == (12, "length")
+
+
+def test_an_llm_outlives_the_thread_that_made_it_and_raises_when_a_rank_dies(tiny_model):
+    before, made = set(psutil.Process().children()), []
+    thread = threading.Thread(target=lambda: made.append(LLM(tiny_model, device="cpu", tensor_parallel_size=2)))
+    thread.start()
+    thread.join()
+    (llm,) = made
+    assert len(tokens_of(llm.generate("hi", greedy(2)))[0]) == 2
+    ranks = {child.name(): child for child in set(psutil.Process().children()) - before}
+    ranks["stallwatch-r1"].kill()
+    with pytest.raises(EngineCrashed, match=r"Rank 1 .* killed by signal 9"):
+        llm.generate("hi")
+    assert not any(rank.is_running() for rank in ranks.values())
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate("hi")
+
+
+def test_a_script_needs_no_main_guard_and_imports_no_torch(tiny_model, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys\nfrom stallwatch.engine import LLM\n"
+        f"print(len(LLM({str(tiny_model)!r}, device='cpu').generate(['a', 'b'])), 'torch' in sys.modules)\n"
+    )
+    ran = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
+    assert (ran.stdout, ran.stderr, ran.returncode) == ("2 False\n", "", 0)

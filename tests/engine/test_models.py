@@ -1,0 +1,112 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from transformers import AutoConfig
+
+from stallwatch.engine.errors import SetupError
+from stallwatch.engine.models.sharding import shard_for, weight_table
+from stallwatch.engine.models.spec import parse_spec
+from support.models import VARIANTS, reference_model, save_tiny_model
+from support.ranks import PROMPT, logits_along_prompt
+
+BARE = {
+    "vocab_size": 99,
+    "hidden_size": 128,
+    "intermediate_size": 96,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 64,
+}
+
+
+@pytest.fixture(scope="module")
+def expected_logits(tmp_path_factory):
+    """By model folder. The checkpoints are sharded."""
+    logits = {}
+    for variant in VARIANTS:
+        folder = save_tiny_model(tmp_path_factory.mktemp(variant), variant, max_shard_size="60KB")
+        with torch.no_grad():
+            logits[str(folder)] = reference_model(folder)(torch.tensor([PROMPT])).logits[0, 19:]
+    return logits
+
+
+def test_logits_match_transformers(expected_logits):
+    actual = {folder: logits_along_prompt(Path(folder)) for folder in expected_logits}
+    torch.testing.assert_close(actual, expected_logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_logits_match_transformers_on_every_rank(expected_logits, size, tmp_path):
+    options = {"cwd": Path(__file__).parents[1], "env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "support.ranks", str(n), str(size), tmp_path, *expected_logits], **options
+        )
+        for n in range(size)
+    ]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0] * size
+    finally:
+        for rank in ranks:
+            rank.kill()
+    first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(size))
+    torch.testing.assert_close(first, expected_logits, atol=1e-4, rtol=0)
+    for other in others:  # or they would sample different tokens
+        torch.testing.assert_close(other, first, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "given_too",
+    [{}, {"use_sliding_window": True}, {"rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2.0}}],
+)
+def test_defaults_and_old_spellings_mean_what_they_do_in_transformers(model_type, given_too):
+    filled_in = json.loads(
+        AutoConfig.for_model(model_type, **json.loads(json.dumps(BARE | given_too))).to_json_string()
+    )
+    assert parse_spec({"model_type": model_type, **BARE, **given_too}) == parse_spec(filled_in)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architectures": ["BertModel"]}, "BertModel is not supported.*LlamaForCausalLM"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ({"hidden_act": "gelu"}, "activation gelu"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope scaling.*dynamic"),
+        ({"num_key_value_heads": 7}, "multiple of num_key_value_heads"),
+        ({"num_attention_heads": 0}, "can't be used"),
+        ({"vocab_size": "many"}, "can't be used.*vocab_size"),
+    ],
+)
+def test_a_config_that_cannot_be_run_is_refused_by_name(change, message):
+    with pytest.raises(SetupError, match=message):
+        parse_spec({"model_type": "llama", **BARE, **change})
+
+
+@given(st.integers(1, 8), st.integers(1, 7), st.data())
+def test_shards_cover_every_head_once_and_keep_it_with_its_kv_head(num_kv_heads, group_size, data):
+    num_heads = num_kv_heads * group_size
+    spec = replace(parse_spec({"model_type": "llama", **BARE}), num_heads=num_heads, num_kv_heads=num_kv_heads)
+    size = data.draw(st.integers(1, num_heads))
+    shards = [shard_for(spec, rank, size) for rank in range(size)]
+    assert [head for shard in shards for head in shard.heads] == list(range(num_heads))
+    for shard in shards:
+        assert {head // group_size for head in shard.heads} == set(shard.kv_heads) != set()
+
+
+def test_a_rank_reads_only_its_share_of_the_matrices():
+    spec = parse_spec({"model_type": "llama", **BARE, "vocab_size": 100})
+
+    def matrix_values(rank, size):
+        table = weight_table(spec, shard_for(spec, rank, size))
+        return sum(part.num_values for slices in table.values() for part in slices if len(part.shape) == 2)
+
+    assert [matrix_values(rank, 4) for rank in range(4)] == [matrix_values(0, 1) // 4] * 4

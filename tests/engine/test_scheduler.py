@@ -1,0 +1,120 @@
+"""The scheduler against a device whose next token is a checksum of all that its pages really hold."""
+
+import zlib
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stallwatch.engine.scheduler.pages import PagePool
+from stallwatch.engine.scheduler.plan import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Submit, pages_for
+from stallwatch.engine.scheduler.scheduler import Scheduler
+
+STOP = 0
+
+
+def next_token(context):
+    return zlib.crc32(repr(context).encode()) % 30
+
+
+def alone(order):
+    tokens = []
+    while len(tokens) < order.max_tokens and not order.stop_token_ids.intersection(tokens):
+        tokens.append(next_token(order.prompt + tokens))
+    return tokens
+
+
+class Device:
+    def __init__(self):
+        self.table, self.slots, self.last = {}, {}, {}
+
+    def slot(self, row, position):
+        return self.table[row, position // PAGE_SIZE], position % PAGE_SIZE
+
+    def run(self, plan):
+        assert plan.counts == sorted(plan.counts, key=lambda count: count > 1)
+        assert SCRATCH_PAGE not in [page for *_, page in plan.new_pages]
+        self.table.update({(row, place): page for row, place, page in plan.new_pages})
+        fed = iter(plan.token_ids)
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
+            for position, token in zip(range(start, start + count), fed, strict=False):
+                self.slots[self.slot(row, position)] = self.last[row] if token == LAST_SAMPLED else token
+        for sequence in plan.sampled:
+            row, length = plan.rows[sequence], plan.starts[sequence] + plan.counts[sequence]
+            self.last[row] = next_token([self.slots[self.slot(row, position)] for position in range(length)])
+        return [self.last[plan.rows[sequence]] for sequence in plan.sampled]
+
+
+def simulate(scheduler, arrivals, aborts=(), overlap=False):
+    """`arrivals` and `aborts` pair a step number with an order or a request id. Returns outputs and plans."""
+    device, outputs, plans, in_flight = Device(), {order.request_id: [] for _, order in arrivals}, [], None
+    for number in range(100_000):
+        for order in [order for when, order in arrivals if when == number]:
+            scheduler.add(order)
+        news = [scheduler.abort(request_id) for when, request_id in aborts if when == number]
+        step = scheduler.schedule()
+        launched = step and (step, device.run(step.plan))
+        plans += [step.plan] if step else []
+        due, in_flight = (in_flight, launched) if overlap else (launched, None)
+        for output in filter(None, news + (scheduler.complete(*due) if due else [])):
+            outputs[output.request_id].append(output)
+        if not (scheduler.has_requests or in_flight or any(when > number for when, _ in arrivals)):
+            return outputs, plans
+    raise AssertionError("the scheduler never finished")
+
+
+@st.composite
+def workloads(draw):
+    arrivals = []
+    for request_id in range(draw(st.integers(1, 10))):
+        prompt = [1] * draw(st.integers(1, 50)) + [draw(st.integers(1, 3))] * draw(st.integers(0, 20))
+        stops = draw(st.sampled_from([frozenset(), frozenset([STOP])]))
+        arrivals.append((draw(st.integers(0, 20)), Submit(request_id, prompt, draw(st.integers(1, 60)), stops)))
+    return arrivals, draw(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 9)), max_size=3))
+
+
+@settings(max_examples=300)
+@given(workloads(), st.integers(0, 6), st.integers(1, 6), st.integers(1, 80), st.booleans(), st.booleans())
+def test_every_request_gets_the_tokens_it_would_get_alone(workload, spare_pages, rows, budget, cache, overlap):
+    arrivals, aborts = workload
+    num_pages = 1 + spare_pages + max(pages_for(len(order.prompt) + order.max_tokens) for _, order in arrivals)
+    scheduler = Scheduler(num_pages, rows, budget, cache)
+    outputs, plans = simulate(scheduler, arrivals, aborts, overlap)
+    for _, order in arrivals:
+        *early, last = outputs[order.request_id]
+        tokens = [output.token_id for output in early]
+        assert last.finish_reason and not any(output.finish_reason for output in early)
+        if last.finish_reason == "abort":
+            assert tokens == alone(order)[: len(tokens)]
+        else:
+            assert [*tokens, last.token_id] == alone(order)
+            assert (last.finish_reason == "stop") == (last.token_id in order.stop_token_ids)
+    assert all(len(plan.token_ids) <= budget and len(set(plan.rows)) == len(plan.rows) <= rows for plan in plans)
+    assert scheduler.pool.num_free == scheduler.pool.capacity
+
+
+def test_a_long_prompt_is_chunked_around_running_decodes():
+    arrivals = [(0, Submit(0, [1] * 3, 5)), (1, Submit(1, [2] * 20, 1))]
+    _, plans = simulate(Scheduler(20, 4, 10, True), arrivals)
+    assert [plan.counts for plan in plans] == [[3], [1, 9], [1, 9], [1, 2], [1]]
+
+
+def test_a_repeated_prompt_reuses_all_full_pages_but_its_last_token():
+    arrivals = [(0, Submit(0, [5] * 48, 1)), (9, Submit(1, [5] * 48, 1)), (19, Submit(2, [5] * 49, 1))]
+    outputs, _ = simulate(Scheduler(20, 4, 100, True), arrivals)
+    assert [outputs[number][-1].num_cached_tokens for number in range(3)] == [0, 32, 48]
+
+
+def test_the_newest_request_is_preempted():
+    arrivals = [(0, Submit(number, [number + 1] * 10, 50)) for number in range(2)]
+    outputs, _ = simulate(Scheduler(6, 4, 100, True), arrivals, overlap=True)
+    assert [outputs[number][-1].num_preemptions for number in range(2)] == [0, 1]
+
+
+def test_pages_without_a_prefix_are_reused_before_any_prefix_is_evicted():
+    pool = PagePool(4)
+    head, tail, partial = pages = [pool.allocate() for _ in range(3)]
+    pool.remember(head, b"head")
+    pool.remember(tail, b"tail")
+    pool.release(pages)
+    assert [pool.allocate(), pool.allocate()] == [partial, tail]
+    assert pool.find_prefix([b"head", b"tail"]) == [head]

@@ -1,0 +1,55 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stallwatch.engine.front.generation import Generation
+from stallwatch.engine.front.tokenizer import TextStream, Tokenizer
+from stallwatch.engine.scheduler.plan import Output, Submit
+
+
+@pytest.fixture(scope="module")
+def bytewise(tiny_model):
+    return Tokenizer(tiny_model)
+
+
+@pytest.fixture(scope="module")
+def sentencepiece_style(tmp_path_factory):
+    """As Llama 2 and Mistral decode: a leading space is dropped, and rare characters are runs of bytes."""
+    from tokenizers import Tokenizer as Core
+    from tokenizers import decoders, models, normalizers
+
+    symbols = ["▁", "▁a", "a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core = Core(models.BPE({symbol: n for n, symbol in enumerate(symbols)}, [("▁", "a")], byte_fallback=True))
+    core.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    core.decoder = decoders.Sequence(steps)
+    folder = tmp_path_factory.mktemp("sentencepiece")
+    core.save(str(folder / "tokenizer.json"))
+    return Tokenizer(folder)
+
+
+@given(st.text("a 🍰é語", min_size=1, max_size=6), st.text("a 🍰é語", max_size=12))
+def test_streamed_pieces_add_up_and_never_split_a_character(bytewise, sentencepiece_style, prompt, text):
+    for tokenizer in (bytewise, sentencepiece_style):
+        stream = TextStream(tokenizer, tokenizer.encode(prompt))
+        assert "".join(stream.add(token) for token in tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "expected", "reason"),
+    [
+        ("one END two", ("END",), "one ", "stop"),
+        ("one EN EN", ("END",), "one EN EN", "length"),
+        ("abcd", ("cd", "bcd"), "a", "stop"),
+        ("né🍰e", ("🍰",), "né", "stop"),
+    ],
+)
+def test_no_part_of_a_stop_string_is_ever_shown(bytewise, text, stops, expected, reason):
+    tokens = bytewise.encode(text)
+    generation = Generation(Submit(0, [5], len(tokens)), TextStream(bytewise, [5]), stops)
+    for place, token in enumerate(tokens, 1):
+        generation.accept(Output(0, token, "length" if place == len(tokens) else None))
+        assert expected.startswith(generation.text[: generation.settled_length])
+        if generation.finish_reason:
+            break
+    assert (generation.text, generation.finish_reason) == (expected, reason)

@@ -1,0 +1,66 @@
+"""One rank's model and runner, built in this process. As a script, one rank of a logits comparison."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from stallwatch.engine.kernels.backend import Kernels, torch_kernels
+from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
+from stallwatch.engine.loading.reader import WeightReader
+from stallwatch.engine.models.decoder import Decoder, Weights
+from stallwatch.engine.models.linear import plain_linear
+from stallwatch.engine.models.sharding import shard_for, weight_table
+from stallwatch.engine.models.spec import parse_spec
+from stallwatch.engine.ranks.group import Group, connect
+from stallwatch.engine.ranks.runner import Runner
+from stallwatch.engine.scheduler.plan import Submit
+from stallwatch.engine.scheduler.scheduler import Scheduler
+
+PROMPT = [(7 * place * place + 3) % 259 for place in range(45)]
+MAX_LEN = 128
+
+
+def build_runner(folder, kernels, group=None, device="cpu", dtype=torch.float32, make_linear=plain_linear):
+    group = group or Group()
+    spec = parse_spec(read_json(folder / "config.json"))
+    shard = shard_for(spec, group.rank, group.size)
+    files = locate_tensors(folder, spec)
+    reader = WeightReader(weight_table(spec, shard), files, dtype, torch.device(device), lambda: None)
+    runner = Runner(Decoder(spec, shard, group, Weights(reader, make_linear), MAX_LEN), kernels, 8, MAX_LEN)
+    runner.allocate_cache(64)
+    return runner
+
+
+def run_requests(runner, orders, token_budget=32):
+    scheduler = Scheduler(64, 8, token_budget, cache_prefixes=False)
+    tokens = {order.request_id: [] for order in orders}
+    for order in orders:
+        scheduler.add(order)
+    while step := scheduler.schedule():
+        for output in scheduler.complete(step, runner.launch(step.plan).wait()):
+            tokens[output.request_id].append(output.token_id)
+    return list(tokens.values())
+
+
+def logits_along_prompt(folder, **options):
+    """The logits after PROMPT[:20] and after each later token: one chunked prefill, then decodes."""
+    seen = []
+
+    def force_next(logits, _temperatures, _top_ps, _seeds, positions):
+        seen.append(logits.float())
+        return torch.tensor([*PROMPT, 0], device=logits.device)[positions + 1]
+
+    runner = build_runner(folder, Kernels(torch_kernels().attention, force_next), **options)
+    run_requests(runner, [Submit(0, PROMPT[:20], len(PROMPT) - 19)], token_budget=13)
+    return torch.cat(seen)
+
+
+if __name__ == "__main__":
+    rank, size, scratch, *folders = sys.argv[1:]
+    torch.set_num_threads(1)
+    group = connect(dist.FileStore(f"{scratch}/store", int(size)), int(rank), int(size), torch.device("cpu"))
+    torch.save({each: logits_along_prompt(Path(each), group=group) for each in folders}, f"{scratch}/{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
