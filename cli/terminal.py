@@ -51,7 +51,7 @@ class Terminal:
         self._say(plain(f"  Engine: {progress.fact('summary')}\n  Start-up time: {time_spent(progress)}"))
 
     def incident(self, report: Report, evidence: Evidence, whereabouts: str) -> None:
-        self._errands.add(lambda: self._console.print(verdict_screen(report, evidence)))
+        self._errands.add(lambda: self._print_unpadded(verdict_screen(report, evidence)))
         self._say(Text.assemble(("  Bundle", "bold"), "  ", plain(whereabouts)))  # unwrapped, to be copied
 
     def note(self, text: str) -> None:
@@ -78,6 +78,16 @@ class Terminal:
     def _stop_live(self) -> None:
         if self._live:
             self._errands.add(self._live.stop)
+
+    def _print_unpadded(self, table: RenderableType) -> None:
+        """Trailing spaces would follow the text into logs and bug reports."""
+        lines = [
+            Text.assemble(*((segment.text, segment.style or "") for segment in line))
+            for line in self._console.render_lines(table, pad=False)
+        ]
+        for line in lines:
+            line.rstrip()
+        self._console.print(Text("\n").join(lines), soft_wrap=True)
 
     def _say(self, text: Text) -> None:
         self._errands.add(lambda: self._console.print(text, soft_wrap=True))

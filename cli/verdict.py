@@ -13,7 +13,7 @@ from stallwatch.watchdog.report import Report
 _MAX_FACTS = 4
 _MAX_FACT_LINES = 6
 _MAX_GROUPS = 3
-_MAX_FRAMES = 4
+_MAX_FRAMES = 3
 _CONTROL_CHARACTERS = dict.fromkeys([*range(0x0A), *range(0x0B, 0x20), *range(0x7F, 0xA0)], "?")
 
 
@@ -46,7 +46,7 @@ def verdict_screen(report: Report, evidence: Evidence) -> RenderableType:
         add("Also", [plain(f"{finding.cause} ({finding.confidence})") for finding in others[:3]])
     stacks = []
     for group in stack_groups(report, evidence)[:_MAX_GROUPS]:
-        stacks += [plain(group.title), *(plain(f"  {frame}", "dim") for frame in group.frames[:_MAX_FRAMES])]
+        stacks += [plain(group.title), *(plain(f"  {frame}", "dim") for frame in group.outline[:_MAX_FRAMES])]
     add("Stacks", stacks)
     add(
         "Missing",

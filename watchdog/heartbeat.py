@@ -44,6 +44,13 @@ class Stage:
             _sender.work += 1
             _sender.send(may_skip=self.done != self.total)
 
+    def set_total(self, total: float | None) -> None:
+        """For a total that becomes known on the way."""
+        with _sender.lock:
+            self.total = total
+            _sender.work += 1
+            _sender.send()
+
     def __enter__(self) -> Stage:
         with _sender.lock:
             _sender.stages.append(self)

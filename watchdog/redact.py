@@ -7,6 +7,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar, cast
 
+from stallwatch.probes.nccl import Setting
+
 Record = TypeVar("Record")
 REDACTED = "[redacted]"
 _MIN_SECRET_LENGTH = 8  # a shorter value, such as "1", would match all over
@@ -52,11 +54,14 @@ def _clean(value: Any, known: Collection[str]) -> Any:
         return [_clean(item, known) for item in value]
     if isinstance(value, dict):
         return {
-            _clean(key, known): REDACTED
-            if isinstance(item, str) and _IS_SECRET_NAME.search(key)
-            else _clean(item, known)
+            _clean(key, known): _blank(item) if _IS_SECRET_NAME.search(key) else _clean(item, known)
             for key, item in value.items()
         }
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.replace(value, **{name: _clean(item, known) for name, item in vars(value).items()})
     return value
+
+
+def _blank(value: Any) -> Any:
+    """What stands under a secret's name."""
+    return dataclasses.replace(value, value=REDACTED) if isinstance(value, Setting) else REDACTED

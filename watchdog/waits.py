@@ -6,6 +6,7 @@ shows a wait that we know, or code that may be computing.
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from enum import Enum
 
@@ -13,6 +14,7 @@ from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.evidence import Evidence, Process
 
 _BUSY_CPU_PERCENT = 10
+_STANDARD_LIBRARY = re.compile(r"^<frozen|/python3\.\d+/(?!site-packages|dist-packages)")
 
 
 class Wait(Enum):
@@ -33,32 +35,33 @@ class _Sign:
     wait: Wait
     file: str
     functions: tuple[str, ...] = ()  # none: any
-    depth: int | None = None  # how near the top of the stack it must be
+    on_top: bool = True  # else anywhere in the stack
 
     def shown_by(self, frames: list[Frame]) -> bool:
         return any(
             self.file in frame.file and (not self.functions or frame.function.rpartition(".")[2] in self.functions)
-            for frame in frames[: self.depth]
+            for frame in (frames[:1] if self.on_top else frames)
         )
 
 
 _SIGNS = (
-    _Sign(Wait.FILE_LOCK, "/filelock/"),
-    _Sign(Wait.HUB, "/huggingface_hub/file_download.py", ("get_hf_file_metadata", "hf_hub_download")),
-    _Sign(Wait.RENDEZVOUS, "/torch/distributed/rendezvous.py", depth=2),
-    _Sign(Wait.RENDEZVOUS, "/engine/ranks/group.py", ("meet",), depth=1),
-    _Sign(Wait.COLLECTIVE, "/torch/distributed/distributed_c10d.py", depth=1),
-    _Sign(Wait.COLLECTIVE, "/engine/ranks/group.py", ("connect",), depth=1),
-    _Sign(Wait.DEVICE, "/torch/cuda/", ("synchronize", "replay"), depth=1),
-    _Sign(Wait.MESSAGE, "/multiprocessing/connection.py", depth=2),
-    _Sign(Wait.PARKED, "/asyncio/base_events.py", ("_run_once",), depth=2),
-    _Sign(Wait.PARKED, "/concurrent/futures/", ("result", "_worker"), depth=2),
-    _Sign(Wait.PARKED, "/threading.py", ("wait",), depth=1),
-    _Sign(Wait.PARKED, "/engine/front/engine.py", ("_send_outbox",), depth=1),
+    _Sign(Wait.FILE_LOCK, "/filelock/", on_top=False),
+    _Sign(Wait.HUB, "/huggingface_hub/file_download.py", ("get_hf_file_metadata", "hf_hub_download"), on_top=False),
+    _Sign(Wait.RENDEZVOUS, "/torch/distributed/rendezvous.py"),
+    _Sign(Wait.RENDEZVOUS, "/engine/ranks/group.py", ("meet",)),
+    _Sign(Wait.COLLECTIVE, "/torch/distributed/distributed_c10d.py"),
+    _Sign(Wait.COLLECTIVE, "/engine/ranks/group.py", ("connect",)),
+    _Sign(Wait.DEVICE, "/torch/cuda/", ("synchronize", "replay")),
+    _Sign(Wait.MESSAGE, "/multiprocessing/connection.py"),
+    _Sign(Wait.PARKED, "/asyncio/base_events.py", ("_run_once",)),
+    _Sign(Wait.PARKED, "/concurrent/futures/", ("_worker",)),
+    _Sign(Wait.PARKED, "/threading.py", ("wait",)),
+    _Sign(Wait.PARKED, "/engine/front/engine.py", ("_send_outbox",)),
 )
 
 
 def wait_shown_by(frames: list[Frame]) -> Wait | None:
+    frames = [frame for frame in frames if not frame.file.endswith("/selectors.py")]  # its caller tells more
     return next((sign.wait for sign in _SIGNS if sign.shown_by(frames)), None)
 
 
@@ -96,7 +99,10 @@ def unexplained(evidence: Evidence) -> list[Process]:
 def whereabouts(process: Process) -> str:
     frames = telling_frames(process)
     doing = "is busy" if is_busy(process) else "sleeps" if process.state else "is"
-    return f"{doing} in {describe_frame(frames[0])}" if frames else f"{doing} in code that could not be read"
+    if not frames:
+        return f"{doing} in code that could not be read"
+    caller = next((frame for frame in frames if not _STANDARD_LIBRARY.search(frame.file)), frames[0])
+    return f"{doing} in {describe_frame(frames[0])}" + (f", under {describe_frame(caller)}" * (caller is not frames[0]))
 
 
 def describe_frame(frame: Frame) -> str:

@@ -12,6 +12,7 @@ from stallwatch.engine.background import in_background
 from stallwatch.engine.front.engine import Engine
 from stallwatch.engine.front.generation import Generation
 from stallwatch.engine.scheduler.plan import Output
+from stallwatch.watchdog import heartbeat
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,7 @@ class _Waiter:
 class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.refusal: ApiError | None = None
-        """While this is set, new requests get it at once."""
+        self._closed_with: ApiError | None = None
         self._waiters: dict[Generation, _Waiter] = {}
         self._loop = asyncio.get_running_loop()
         self.crash: asyncio.Future[Exception] = self._loop.create_future()
@@ -63,12 +63,19 @@ class Dispatcher:
             disconnect.cancel()
 
     def check_open(self) -> None:
-        if self.refusal:
-            raise self.refusal.with_traceback(None)
+        if refusal := self._closed_with or _stall_refusal():
+            raise refusal.with_traceback(None)
 
-    def refuse(self, error: ApiError) -> None:
+    def heed_watchdog(self) -> None:
+        if refusal := _stall_refusal():
+            self._fail_open_requests(refusal)
+
+    def close(self, error: ApiError) -> None:
         """Fail the open requests and all that follow."""
-        self.refusal = error
+        self._closed_with = error
+        self._fail_open_requests(error)
+
+    def _fail_open_requests(self, error: ApiError) -> None:
         for generation, waiter in self._waiters.items():
             if generation.finish_reason is None:
                 waiter.error = error
@@ -99,3 +106,9 @@ class Dispatcher:
     def _crashed(self, error: Exception) -> None:
         if not self.crash.done():
             self.crash.set_result(error)
+
+
+def _stall_refusal() -> ApiError | None:
+    """Requests wait out a stall, which may pass, until action is due."""
+    notice = heartbeat.latest_notice()
+    return ApiError(503, notice["refusal"], code=notice["cause"]) if notice and notice["action_due"] else None

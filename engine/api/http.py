@@ -41,7 +41,7 @@ async def serve_http(
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    serving: asyncio.Future[Any] = asyncio.ensure_future(server.serve([listener]))
+    serving: asyncio.Future[Any] = asyncio.ensure_future(_take_over(server, listener))
     stopping: asyncio.Future[Any] = asyncio.ensure_future(stop.wait())
     with heartbeat.stage("serving"):
         pulsing = asyncio.ensure_future(_pulse(dispatcher))
@@ -51,28 +51,26 @@ async def serve_http(
         if dispatcher.crash.done() and not stop.is_set():
             crash = dispatcher.crash.result()
             on_crash(crash)
-            dispatcher.refuse(ApiError(503, f"The engine crashed (worker-crashed): {crash}", code="worker-crashed"))
+            dispatcher.close(ApiError(503, f"The engine crashed (worker-crashed): {crash}", code="worker-crashed"))
             await serving
             raise crash
         heartbeat.describe(stopping=True)
-    _heed_watchdog(dispatcher)
+    dispatcher.heed_watchdog()
     await asyncio.wait([serving, dispatcher.crash], timeout=_DRAIN_S, return_when=asyncio.FIRST_COMPLETED)
-    dispatcher.refuse(ApiError(503, "The server is shutting down."))
+    dispatcher.close(ApiError(503, "The server is shutting down."))
     await serving
+
+
+async def _take_over(server: _Server, listener: socket.socket) -> None:
+    """The watchdog answers the port until it has heard our pulse, and its first notice says so."""
+    while heartbeat.latest_notice() is None and heartbeat.watchdog_pid() and not server.should_exit:
+        await asyncio.sleep(0.01)
+    await server.serve([listener])
 
 
 async def _pulse(dispatcher: Dispatcher) -> None:
     """Shows that the event loop turns, which is all that the front's health means. It is not progress."""
     while True:
         heartbeat.describe(answers_http=True)
-        _heed_watchdog(dispatcher)
+        dispatcher.heed_watchdog()
         await asyncio.sleep(_PULSE_S)
-
-
-def _heed_watchdog(dispatcher: Dispatcher) -> None:
-    """Requests wait out a stall, which may pass, until action is due."""
-    notice = heartbeat.latest_notice()
-    if notice and notice["action_due"]:
-        dispatcher.refuse(ApiError(503, notice["refusal"], code=notice["cause"]))
-    else:
-        dispatcher.refusal = None

@@ -36,10 +36,10 @@ def build_app(dispatcher: Dispatcher, model_names: Sequence[str]) -> FastAPI:
         """The watchdog judges; the front only repeats its word."""
         path = http.url.path
         notice = heartbeat.latest_notice()
-        if path in ("/health", "/readyz"):
-            dispatcher.check_open()
         if notice is None:
-            raise ApiError(503, "The server is starting.")
+            raise ApiError(503, "The watchdog has not been heard from.")
+        if path in ("/health", "/readyz") and notice["probe_codes"][path] == 200:
+            dispatcher.check_open()  # of a crash, the front knows first
         return JSONResponse(notice["status"], notice["probe_codes"][path])
 
     @app.get("/v1/models")

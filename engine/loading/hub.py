@@ -89,8 +89,7 @@ class HubSource:
             if not (folder / name).exists()
         }
         sizes = {name: size for name, answer in asked.items() if (size := answer.result()) is not None}
-        progress.total = progress.done + sum(sizes.values())
-        progress.advance(0)
+        progress.set_total(progress.done + sum(sizes.values()))
         for download in [in_background(functools.partial(self._download, n, commit, progress)) for n in sizes]:
             download.result()
 
@@ -156,11 +155,10 @@ class HubSource:
 
 def _bar_feeding(progress: heartbeat.Stage) -> type[Any]:
     class SilentBar(tqdm):  # type: ignore[type-arg]
+        monitor_interval = 0  # or tqdm starts a thread
+
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **{**options, "disable": True})
-
-        def __new__(cls, *_: Any, **__: Any) -> Any:
-            return object.__new__(cls)  # tqdm's own would start a monitor thread
 
         def update(self, n: float | None = 1) -> None:
             progress.advance(n or 0)
@@ -172,6 +170,7 @@ def _bar_feeding(progress: heartbeat.Stage) -> type[Any]:
         def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
             """Nothing is drawn."""
 
+    SilentBar.set_lock(threading.RLock())  # tqdm's own is a semaphore, which would leak
     return SilentBar
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from stallwatch.probes.stacks import Frame
@@ -15,6 +16,8 @@ from stallwatch.watchdog.waits import describe_frame, telling_frames, wait_of
 class StackGroup:
     title: str
     frames: list[str]
+    outline: list[str]
+    """Only the first frame of each run in one file, which gets past a library's layers in few lines."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,16 @@ def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:
     groups: dict[tuple[bool, tuple[Frame, ...]], list[Process]] = {}
     for process in evidence.processes:
         is_culprit = process.member.pid in culprit_pids
-        if (frames := telling_frames(process)) and (is_culprit or not process.member.is_responsive):
+        only_waits = process.member.role == "front" and (evidence.failure or (evidence.ranks and not is_culprit))
+        if (frames := telling_frames(process)) and not only_waits:
             groups.setdefault((not is_culprit, tuple(frames)), []).append(process)
-    ordered = sorted(groups.items(), key=lambda group: (group[0][0], group[1][0].member.rank is None, len(group[1])))
+    ordered = sorted(groups.items(), key=lambda group: (group[0][0], len(group[1])))
     return [
-        StackGroup(_group_title(processes, evidence), [describe_frame(frame) for frame in frames])
+        StackGroup(
+            _group_title(processes, evidence),
+            [describe_frame(frame) for frame in frames],
+            [describe_frame(next(run)) for _, run in itertools.groupby(frames, lambda frame: frame.file)],
+        )
         for (_, frames), processes in ordered
     ]
 
