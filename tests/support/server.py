@@ -74,7 +74,6 @@ class Server:
         return self.request(path)[0]
 
     def status(self):
-        assert self.process.poll() is None, f"the server has ended:\n{self.output}"
         try:
             return self.request("/status")[1]
         except ConnectionError:
@@ -82,17 +81,26 @@ class Server:
 
     def wait_until(self, condition):
         """Returns the first /status of which the condition holds."""
-        return wait_for(lambda: (status := self.status()) and condition(status) and status, lambda: self.output)
+        return self.wait_for(lambda: (status := self.status()) and condition(status) and status)
 
     def wait_ready(self):
         self.wait_until(lambda status: status["ready"])
         return self
 
     def wait_verdict(self, verdict):
-        return wait_for(lambda: (report := self.report()).get("verdict") == verdict and report, lambda: self.output)
+        return self.wait_for(lambda: (report := self.report()).get("verdict") == verdict and report)
+
+    def wait_for(self, condition):
+        def holds():
+            has_ended = self.process.poll() is not None
+            result = condition()
+            assert result or not has_ended, f"the server has ended:\n{self.output}"
+            return result
+
+        return wait_for(holds, lambda: f"the server, which said:\n{self.output}")
 
     def wait_output(self, text):
-        wait_for(lambda: text in self.output, lambda: f"{text!r} in:\n{self.output}")
+        self.wait_for(lambda: text in self.output)
 
     def wait_exit(self):
         """Returns the exit status, once no process of the server is left."""
@@ -100,6 +108,12 @@ class Server:
         status = self.process.wait(PATIENCE_S)
         wait_for(lambda: all(map(is_gone, self._seen)), f"the end of {self._seen}")
         return status
+
+    def refusal(self):
+        """The one message with which the server refused to start."""
+        assert (self.wait_exit(), self.output.count("stallwatch: error:")) == (2, 1), self.output
+        assert "Traceback" not in self.output
+        return self.output.partition("stallwatch: error:")[2]
 
     def report(self):
         path = self.report_dir / "report.json"
@@ -156,7 +170,3 @@ def causes(report):
 
 def culprit_ranks(report):
     return [culprit["rank"] for culprit in report["culprits"]]
-
-
-def stages_of(status):
-    return {each["rank"]: each["stage"] for each in status["processes"]}

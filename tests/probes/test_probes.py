@@ -1,0 +1,158 @@
+"""The probes, on real processes, sockets and locks."""
+
+import fcntl
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+
+from stallwatch.probes import stacks
+from stallwatch.probes.counters import compiler_cpu_s, read_counters
+from stallwatch.probes.deadline import Probing, Unavailable, run_tool
+from stallwatch.probes.gpus import inspect_gpus, read_gpu
+from stallwatch.probes.hub_cache import inspect_hub_cache
+from stallwatch.probes.nccl import Setting, effective_settings
+from stallwatch.probes.processes import inspect_process
+from stallwatch.probes.sockets import tcp_connections
+from support.server import is_gone, wait_for
+
+SLEEPER = """
+import ctypes, faulthandler, os, signal, sys, threading, time
+ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(os.getppid()), 0, 0, 0)  # PR_SET_PTRACER, for Yama
+def in_a_thread(): time.sleep(600)
+def on_the_main_thread(prompt="private words"): print(flush=True); time.sleep(600)
+faulthandler.register(signal.SIGURG, open(sys.argv[1], "a"))
+threading.Thread(target=in_a_thread, daemon=True).start()
+on_the_main_thread()
+"""
+
+
+@pytest.fixture
+def sleeper(tmp_path):
+    environment = {**os.environ, "NCCL_DEBUG": "INFO", "UNRELATED": "1"}
+    with subprocess.Popen([sys.executable, "-c", SLEEPER, tmp_path / "dump"], stdout=-1, env=environment) as child:
+        child.stdout.readline()
+        yield child
+        child.kill()
+
+
+def test_stacks_of_a_stopped_process_come_main_thread_first_and_it_stays_stopped(sleeper):
+    sleeper.send_signal(signal.SIGSTOP)
+    wait_for(lambda: read_counters(sleeper.pid).is_stopped)
+    threads = stacks.read_stacks(sleeper.pid, 60)
+    assert threads[0].frames[0].function == "on_the_main_thread" and len(threads) == 2
+    assert "private words" not in repr(threads)
+    assert read_counters(sleeper.pid).is_stopped
+
+
+def test_where_py_spy_is_denied_faulthandler_serves_or_the_remedy_is_named(sleeper, tmp_path, monkeypatch):
+    denied = tmp_path / "py-spy"
+    denied.write_text("#!/bin/sh\necho 'Permission Denied: Try running again with elevated permissions' >&2\nexit 1")
+    denied.chmod(0o755)
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: str(denied))
+    with pytest.raises(Unavailable, match="SYS_PTRACE"):
+        stacks.read_stacks(sleeper.pid, 60)
+    threads = wait_for(lambda: stacks._ask_faulthandler(sleeper.pid, tmp_path / "dump"))
+    assert threads[0].frames[0].function == "on_the_main_thread" and len(threads) == 2
+
+
+def test_a_process_shows_its_state_and_only_relevant_variables(sleeper):
+    state = inspect_process(sleeper.pid)
+    assert (state.num_threads, state.environment["NCCL_DEBUG"]) == (2, "INFO")
+    assert "UNRELATED" not in state.environment
+
+
+def test_a_zombie_tells_how_it_ended_and_then_is_gone(sleeper):
+    sleeper.terminate()
+    wait_for(lambda: read_counters(sleeper.pid).state == "Z")
+    assert read_counters(sleeper.pid).exit_code == -signal.SIGTERM
+    sleeper.wait()
+    assert read_counters(sleeper.pid) is None
+
+
+def test_only_compilers_count_among_descendants(sleeper, tmp_path):
+    (tmp_path / "ptxas").symlink_to(sys.executable)
+    with subprocess.Popen([tmp_path / "ptxas", "-c", "input()"], stdin=subprocess.PIPE) as compiler:
+        assert list(wait_for(lambda: compiler_cpu_s(os.getpid()))) == [compiler.pid]
+        compiler.kill()
+
+
+def test_bytes_on_a_socket_are_counted_before_anyone_reads_them():
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        peer = f"127.0.0.1:{server.getsockname()[1]}"
+        with server.accept()[0] as accepted:
+            accepted.sendall(b"x" * 1234)
+            (seen,) = wait_for(
+                lambda: [c for c in tcp_connections([os.getpid()]) if c.peer == peer and c.bytes_received]
+            )
+    assert (seen.state, seen.bytes_received) == ("established", 1234)
+
+
+def test_only_a_lock_that_is_held_is_reported(tmp_path):
+    locks, blobs = tmp_path / ".locks/models--a--b", tmp_path / "models--a--b/blobs"
+    for folder in (locks, blobs):
+        folder.mkdir(parents=True)
+    (locks / "left-over.lock").touch()
+    (blobs / "abc.1234.incomplete").write_bytes(b"12345")
+    with (locks / "held.lock").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        cache = inspect_hub_cache(str(blobs.parent), 60)
+    assert [(lock.path, lock.holder_pid) for lock in cache.locks] == [(held.name, os.getpid())]
+    assert list(cache.partial_files.values()) == [5]
+
+
+def test_nccl_settings_follow_nccls_precedence(tmp_path):
+    (tmp_path / ".nccl.conf").write_text("#NCCL_OFF=1\nNCCL_A=user\nNCCL_B=user\n")
+    (tmp_path / "system.conf").write_text("NCCL_B=system\nNCCL_C='system' \n")
+    assert effective_settings({"HOME": str(tmp_path), "NCCL_A": "mine"}, tmp_path / "system.conf") == {
+        "NCCL_A": Setting("mine", "environment"),
+        "NCCL_B": Setting("user", str(tmp_path / ".nccl.conf")),
+        "NCCL_C": Setting("'system' ", str(tmp_path / "system.conf")),
+    }
+
+
+def test_a_probe_that_hangs_or_raises_leaves_a_reason():
+    probing, never = Probing(0.05), threading.Event()
+    assert probing.start("hung", never.wait)() is None
+    patient = Probing(60)
+    assert [patient.start("broken", lambda: 1 / 0)(), patient.start("fine", lambda: 7)()] == [None, 7]
+    assert probing.gaps | patient.gaps == {
+        "hung": "no answer within 0.05 s",
+        "broken": "ZeroDivisionError('division by zero')",
+    }
+    never.set()
+
+
+def test_a_tool_that_hangs_is_killed():
+    before = set(psutil.Process().children())
+    with pytest.raises(Unavailable, match="no answer"):
+        run_tool(["sleep", "600"], 0.05)
+    wait_for(lambda: all(map(is_gone, set(psutil.Process().children()) - before)))
+
+
+def test_one_failing_nvml_call_costs_only_its_own_field(monkeypatch):
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    for name in [name for name in vars(pynvml) if name.startswith(("nvmlDevice", "nvmlSystem"))]:
+        monkeypatch.setattr(pynvml, name, unsupported)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: SimpleNamespace(gpu=100, memory=0))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda _: 121_003)
+    gpu = read_gpu(pynvml, 0)
+    assert (gpu.busy_percent, gpu.memory_busy_percent, gpu.power_w) == (100, 0, 121)
+    assert (gpu.uncorrected_ecc_errors, gpu.gaps["uncorrected_ecc_errors"]) == (None, "Not Supported")
+
+
+@pytest.mark.gpu
+def test_nvml_describes_a_real_gpu():
+    gpu = inspect_gpus(60)[0]
+    assert gpu.uuid.startswith("GPU-") and gpu.memory_total_bytes > gpu.memory_used_bytes

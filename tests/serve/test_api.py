@@ -1,0 +1,151 @@
+"""The real model on two ranks, under the watchdog, through the official client."""
+
+import http.client
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from support.server import Servers, wait_for
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+COUNTING = "1, 2, 3, 4,"
+
+
+@pytest.fixture(scope="module")
+def server(smollm, tmp_path_factory):
+    with Servers(tmp_path_factory.mktemp("api")) as servers:
+        names = ["--served-model-name", "smol", "--served-model-name", "alias"]
+        yield servers.start(smollm, "-tp", 2, "--max-model-len", 4096, "--max-num-seqs", 4, *names).wait_ready()
+
+
+def chat(server, **options):
+    return server.client.chat.completions.create(**{"model": "smol", "messages": QUESTION, "temperature": 0, **options})
+
+
+def test_chat_answers_and_stops_by_itself(server):
+    reply = chat(server)
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (
+        "The capital of France is Paris.",
+        "stop",
+    )
+    assert (reply.model, reply.usage.prompt_tokens, reply.usage.completion_tokens) == ("smol", 37, 8)
+    assert chat(server).usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_a_chat_stream_opens_with_the_role_and_ends_with_usage(server):
+    *chunks, last = chat(server, stream=True, stream_options={"include_usage": True})
+    assert chunks[0].choices[0].delta.role == "assistant"
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "The capital of France is Paris."
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + ["stop"]
+    assert (last.choices, last.usage.total_tokens) == ([], 45)
+
+
+def test_token_limits_ignore_eos_and_content_parts(server):
+    parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
+    short = chat(server, messages=parts, max_completion_tokens=2).choices[0]
+    assert (short.message.content, short.finish_reason) == ("The capital", "length")
+    assert chat(server, max_tokens=11, extra_body={"ignore_eos": True}).usage.completion_tokens == 11
+
+
+def test_a_stop_string_cuts_the_text_streamed_or_not(server):
+    whole = server.complete(COUNTING, max_tokens=30, stop=[", 7", "never"]).choices[0]
+    assert (whole.text, whole.finish_reason) == (" 5, 6", "stop")
+    chunks = server.complete(COUNTING, max_tokens=30, stop=", 7", stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == " 5, 6"
+
+
+def test_a_prompt_of_token_ids(server):
+    reply = server.complete([504, 3575, 282, 4649, 314], max_tokens=1, extra_body={"return_token_ids": True})
+    assert reply.usage.prompt_tokens == 5
+    assert reply.choices[0].text == server.complete("The capital of France is", max_tokens=1).choices[0].text
+    assert len(reply.choices[0].token_ids) == 1
+
+
+def test_seeds_repeat_among_more_requests_than_rows_and_top_p_narrows(server):
+    def story(seed, top_p=0.95):
+        return server.complete("Once", max_tokens=6, temperature=1.2, top_p=top_p, seed=seed).choices[0].text
+
+    with ThreadPoolExecutor(6) as pool:
+        stories = list(pool.map(story, [1, 2, -3, 1, 2, -3]))
+    assert stories[:3] == stories[3:] and len(set(stories)) == 3
+    assert story(5, top_p=1e-6) == server.complete("Once", max_tokens=6).choices[0].text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_aborts_its_request(server, stream):
+    def steps():
+        return server.status()["processes"][1]["done"]
+
+    before = steps()
+    body = json.dumps({"prompt": "a", "max_tokens": 4000, "ignore_eos": True, "stream": stream})
+    connections = [http.client.HTTPConnection("127.0.0.1", server.port) for _ in range(4)]  # they take every row
+    for connection in connections:
+        connection.request("POST", "/v1/completions", body)
+    wait_for(lambda: steps() > before + 5)
+    for connection in connections:
+        connection.close()
+    assert server.complete().usage.completion_tokens == 4
+    assert steps() - before < 4000
+
+
+def test_models_and_probes(server):
+    assert [model.id for model in server.client.models.list()] == ["smol", "alias"]
+    assert [server.code(path) for path in ("/health", "/readyz", "/livez", "/status")] == [200] * 4
+    assert (server.status()["verdict"], server.wait_verdict("ready")["stage"]) == ("ready", "serving")
+    with pytest.raises(openai.NotFoundError, match="Use `smol`"):
+        chat(server, model="gpt-4")
+    assert server.request("/v1/embeddings")[1]["error"]["message"] == "Not Found: GET /v1/embeddings"
+
+
+@pytest.mark.parametrize(
+    ("body", "field"),
+    [
+        ({"prompt": ""}, "prompt"),
+        ({"prompt": []}, "prompt"),
+        ({"prompt": [49152]}, "prompt"),
+        ({"prompt": [1.5]}, "prompt"),
+        ({"prompt": [5] * 4096}, "prompt"),
+        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"max_tokens": 4096}, "max_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"temperature": -1}, "temperature"),
+        ({"top_p": 0}, "top_p"),
+        ({"stop": [""]}, "stop"),
+        ({"n": 2}, "n"),
+        ({"logprobs": 0}, "logprobs"),
+        ({"made_up": 1}, "made_up"),
+        ({"prompt": "\ud800"}, None),
+    ],
+)
+def test_a_bad_request_gets_400_and_names_its_field(server, body, field):
+    code, reply = server.request("/v1/completions", {"prompt": "a", **body})
+    assert (code, reply["error"]["param"], reply["error"]["type"]) == (400, field, "invalid_request_error")
+
+
+def test_neutral_and_extreme_values_are_served(server):
+    neutral = {"n": 1, "logprobs": None, "repetition_penalty": 1.0, "user": "u", "stream_options": None}
+    for extreme in ({"temperature": 1e300, "top_p": 1e-300}, {"temperature": 1e-300}, {"seed": -(10**30)}):
+        assert server.request("/v1/completions", {"prompt": ["a"], "max_tokens": 1, **neutral, **extreme})[0] == 200
+
+
+def test_the_start_was_told_in_plain_lines_and_a_timeline(server):
+    stages = ["spawn", "import", "rendezvous", "comm_init", "download", "weight_load", "kv_cache", "warmup", "serving"]
+    for rank in (0, 1):
+        assert [span["stage"] for span in server.wait_verdict("ready")["timeline"] if span["rank"] == rank] == stages
+    server.wait_output("Start-up time: spawn")
+    assert "rank 1: weight_load" in server.output
+    assert "\x1b" not in server.output and "Traceback" not in server.output
+
+
+def test_only_the_ranks_load_torch_and_every_listener_is_on_loopback(server):
+    ranks = [server.member(0), server.member(1)]
+    everyone = [psutil.Process(server.process.pid), server.member(None), *ranks]
+    assert [each for each in everyone if any("libtorch" in part.path for part in each.memory_maps())] == ranks
+    assert {each.laddr.ip for process in everyone for each in process.net_connections("inet")} <= {
+        "127.0.0.1",
+        "::ffff:127.0.0.1",
+    }

@@ -1,0 +1,56 @@
+"""Evidence for the rules: built by hand, or from recordings of a real GPU."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+
+from stallwatch.probes.gpus import Gpu
+from stallwatch.probes.nccl import Setting
+from stallwatch.probes.processes import ProcessState
+from stallwatch.probes.stacks import Frame, ThreadStack, parse_py_spy
+from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.progress import Member
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+HANGS = json.loads((FIXTURES / "nccl_hangs.json").read_text())
+IN_ALL_REDUCE = ["all_reduce /lib/torch/distributed/distributed_c10d.py"]
+IN_HUB = ["read /lib/ssl.py", "hf_hub_download /lib/huggingface_hub/file_download.py"]
+IN_LOCK = ["acquire /lib/filelock/_api.py", IN_HUB[1]]
+IN_OWN_CODE = ["work /srv/job.py"]
+FORKED = [*IN_OWN_CODE, "_launch /lib/multiprocessing/popen_fork.py"]
+
+
+def process(rank, stack=IN_OWN_CODE, *, cpu=0.0, wchan="hrtimer_nanosleep", threads=None, settings=None, **member):
+    frames = [Frame(*frame.split(" "), 1) for frame in stack]
+    return Process(
+        Member(pid=99 if rank is None else 100 + rank, role="front" if rank is None else "rank", rank=rank, **member),
+        ProcessState("python", "R" if cpu else "S", wchan, None, cpu, 1, int(cpu > 0), {}),
+        threads or [ThreadStack("MainThread", frames)],
+        {name: Setting(value, "environment") for name, value in (settings or {}).items()},
+    )
+
+
+def silent(stage, *processes, **more):
+    return Evidence("silent", stage, list(processes), elapsed_s=30, quiet_s=20, **more)
+
+
+def gpu(busy, memory_busy):
+    unknown = dict.fromkeys(field.name for field in fields(Gpu))
+    return Gpu(**unknown | {"index": 0, "uuid": "GPU-0", "busy_percent": busy, "memory_busy_percent": memory_busy})
+
+
+def recorded_rank(hang, rank, as_rank=None, settings=None):
+    seen = HANGS[hang]["ranks"][rank]
+    return process(
+        rank if as_rank is None else as_rank,
+        cpu=seen["cpu_percent"],
+        wchan=seen["wchan"],
+        threads=parse_py_spy(json.dumps(seen["py_spy"])),
+        settings=settings,
+        facts={"backend": "nccl"},
+    )
+
+
+def recorded(hang, stage):
+    use = HANGS[hang]["gpu_use"]
+    return silent(stage, recorded_rank(hang, 0), recorded_rank(hang, 1), gpus=[gpu(use["gpu"], use["memory"])])

@@ -1,0 +1,99 @@
+"""The layout of the source, and the package as it installs."""
+
+import ast
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "cli": ("cli", "engine", "watchdog", "probes"),
+    "watchdog": ("watchdog", "probes"),
+    "probes": ("probes",),
+    "engine": ("engine", "watchdog.heartbeat"),
+}
+BASE_LIBRARIES = {"psutil", "pynvml", "rich", "typer"}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def libraries_of(path):
+    return {name.partition(".")[0] for name in imports_of(path)} - sys.stdlib_module_names
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_run_one_way_and_only_the_engine_needs_more_than_the_base(package):
+    allowed = tuple(f"stallwatch.{name}" for name in MAY_IMPORT[package])
+    for path in (ROOT / package).rglob("*.py"):
+        assert [n for n in imports_of(path) if n.startswith("stallwatch") and not n.startswith(allowed)] == [], path
+        assert package == "engine" or libraries_of(path) <= {"stallwatch", *BASE_LIBRARIES}, path
+
+
+def test_heartbeats_need_only_the_standard_library():
+    assert libraries_of(ROOT / "watchdog/heartbeat.py") == libraries_of(ROOT / "watchdog/__init__.py") == set()
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    source = tmp_path_factory.mktemp("source") / "stallwatch"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__"))
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
+    return next((source / "dist").glob("*.whl"))
+
+
+def test_the_wheel_has_every_module_and_no_bare_top_level_name(wheel):
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
+    modules = {f"stallwatch/{path.relative_to(ROOT)}" for each in MAY_IMPORT for path in (ROOT / each).rglob("*.py")}
+    assert packed == modules
+
+
+def install(wheel, folder):
+    """A new environment with only the wheel in it. Returns its interpreter and its site-packages."""
+    venv.create(folder, symlinks=True)
+    site = next(folder.glob("lib/*/site-packages"))
+    zipfile.ZipFile(wheel).extractall(site)
+    return folder / "bin/python", site
+
+
+def link_with_dependencies(name, site):
+    distribution = metadata.distribution(name)
+    for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+        if not (site / top).exists():
+            (site / top).symlink_to(distribution.locate_file(top))
+    for requirement in map(Requirement, distribution.requires or []):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            link_with_dependencies(requirement.name, site)
+
+
+def test_the_base_install_explains_and_says_how_to_get_the_engine(wheel, tmp_path):
+    python, site = install(wheel, tmp_path / "env")
+    for library in ("psutil", "nvidia-ml-py", "rich", "typer"):
+        link_with_dependencies(library, site)
+    stallwatch = [python, "-m", "stallwatch.cli"]
+    assert "hub-lock-held" in subprocess.check_output([*stallwatch, "explain"], cwd=tmp_path, text=True)
+    refused = subprocess.run([*stallwatch, "serve", "m", "--watch"], cwd=tmp_path, capture_output=True, text=True)
+    assert refused.returncode == 2 and refused.stderr.endswith(" -m pip install 'stallwatch[engine]'\n")
+
+
+def test_the_wheel_serves_outside_the_checkout(wheel, tmp_path, tiny_model):
+    python, site = install(wheel, tmp_path / "env")
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))  # without its editable install
+    options = ["--device", "cpu", "-tp", "2", "--port", "0", "--watch", "--report-dir", "reports", "--then", "exit 9"]
+    command = [python, "-m", "stallwatch.cli", "serve", tiny_model, *options]
+    assert subprocess.run(command, cwd=tmp_path, timeout=120).returncode == 9
