@@ -18,11 +18,11 @@ def live_table(progress: Progress) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     table.add_column(no_wrap=True, min_width=len("graph_capture"))
-    table.add_column(width=14)
+    table.add_column(width=10)
     table.add_column(no_wrap=True, overflow="ellipsis")
     for member in progress.members:
         stage = Text("stopped", "bold red") if member.stopped_s else Text(member.stage or "waiting", "cyan")
-        bar = ProgressBar(member.total, member.done, width=14) if member.total else ""
+        bar = ProgressBar(member.total, member.done, width=10) if member.total else ""
         table.add_row(Text(member.label), stage, bar, Text(_counts(member), "dim"))
     quiet = f"no progress for {progress.quiet_s:.0f} s" if progress.quiet_s >= _QUIET_WORTH_SAYING_S else ""
     table.add_row(Text(_duration(progress.elapsed_s), "dim"), "", "", Text(quiet, "yellow"))
@@ -55,8 +55,8 @@ def time_spent(progress: Progress) -> str:
     for span in progress.timeline:
         if span.end_s is not None:
             seconds[span.stage, span.label] = seconds.get((span.stage, span.label), 0) + span.end_s - span.start_s
-    slowest = {stage: max((s for (name, _), s in seconds.items() if name == stage), default=None) for stage in STAGES}
-    return ", ".join(f"{stage} {taken:.1f} s" for stage, taken in slowest.items() if taken is not None)
+    slowest = {stage: max((s for (name, _), s in seconds.items() if name == stage), default=0) for stage in STAGES}
+    return ", ".join(f"{stage} {taken:.1f} s" for stage, taken in slowest.items() if taken >= 0.05)
 
 
 def _counts(member: Member) -> str:
@@ -66,7 +66,7 @@ def _counts(member: Member) -> str:
     parts = [f"{amount} of {_amount(member.total, member.unit)}" if member.total else amount]
     if member.rate:
         parts.append(f"{_amount(member.rate, member.unit, with_unit=False)}/s")
-    if member.seconds_left:
+    if member.seconds_left and member.seconds_left >= 1:
         parts.append(f"{_duration(member.seconds_left)} left")
     return ", ".join(parts)
 

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from stallwatch.cli.stages import StageLines, live_table, time_spent
-from stallwatch.cli.verdict import plain, verdict_screen
+from stallwatch.cli.verdict import labelled, plain, verdict_screen
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Progress
@@ -48,7 +48,9 @@ class Terminal:
     def ready(self, progress: Progress) -> None:
         self._stop_live()
         self._say(plain(f"stallwatch: Ready in {progress.elapsed_s:.1f} s at {self._url}/v1", "bold green"))
-        self._say(plain(f"  Engine: {progress.fact('summary')}\n  Start-up time: {time_spent(progress)}"))
+        details = {"Engine": progress.fact("summary") or "", "Start-up": time_spent(progress)}
+        table = labelled({label: [plain(text)] for label, text in details.items()})
+        self._errands.add(lambda: self._print_unpadded(table))
 
     def incident(self, report: Report, evidence: Evidence, whereabouts: str) -> None:
         self._errands.add(lambda: self._print_unpadded(verdict_screen(report, evidence)))

@@ -22,35 +22,31 @@ def plain(text: str, style: str = "") -> Text:
     return Text(text.translate(_CONTROL_CHARACTERS), style)
 
 
-def verdict_screen(report: Report, evidence: Evidence) -> RenderableType:
+def labelled(sections: dict[str, list[Text]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-
-    def add(label: str, lines: list[Text]) -> None:
+    for label, lines in sections.items():
         for place, line in enumerate(lines):
             table.add_row("" if place else f"  {label}", line)
+    return table
 
-    add("What", [plain(report.summary)])
+
+def verdict_screen(report: Report, evidence: Evidence) -> RenderableType:
+    sections = {"What": [plain(report.summary)]}
     if report.findings:
         best, *others = report.findings
-        add("Cause", [Text.assemble((best.cause, "bold"), f" ({best.confidence})")])
-        add(
-            "Facts",
-            [plain("\n".join(fact.splitlines()[-_MAX_FACT_LINES:])) for fact in best.evidence[:_MAX_FACTS]],
-        )
-        add(
-            "Fix",
-            [Text.assemble(plain(fix.summary), " ", plain(fix.spelling, "bold green")) for fix in best.fixes],
-        )
-        add("Also", [plain(f"{finding.cause} ({finding.confidence})") for finding in others[:3]])
-    stacks = []
-    for group in stack_groups(report, evidence)[:_MAX_GROUPS]:
-        stacks += [plain(group.title), *(plain(f"  {frame}", "dim") for frame in group.outline[:_MAX_FRAMES])]
-    add("Stacks", stacks)
-    add(
-        "Missing",
-        [plain(f"{name}: {why}") for name, why in evidence.gaps.items() if name.startswith("stacks")][:2],
-    )
+        sections |= {
+            "Cause": [Text.assemble((best.cause, "bold"), f" ({best.confidence})")],
+            "Facts": [plain("\n".join(fact.splitlines()[-_MAX_FACT_LINES:])) for fact in best.evidence[:_MAX_FACTS]],
+            "Fix": [Text.assemble(plain(fix.summary), " ", plain(fix.spelling, "bold green")) for fix in best.fixes],
+            "Also": [plain(f"{finding.cause} ({finding.confidence})") for finding in others[:3]],
+        }
+    sections["Stacks"] = [
+        line
+        for group in stack_groups(report, evidence)[:_MAX_GROUPS]
+        for line in (plain(group.title), *(plain(f"  {frame}", "dim") for frame in group.outline[:_MAX_FRAMES]))
+    ]
+    sections["Missing"] = [plain(f"{name}: {why}") for name, why in evidence.gaps.items() if "stacks" in name][:2]
     style = "bold red" if report.verdict in ("stalled", "crashed") else "bold yellow"
-    return Group(plain(f"stallwatch: {headline(report)}", style), table)
+    return Group(plain(f"stallwatch: {headline(report)}", style), labelled(sections))

@@ -153,7 +153,7 @@ class Tracker:
             done=current.done,
             total=current.total,
             unit=current.unit,
-            rate=(current.done - done_then) / (now - since) if now - since > 0.2 else None,
+            rate=(current.done - done_then) / (now - since) if now - since >= 1 else None,
             is_responsive=beat.answers_http
             and now - process.heard_at < UNRESPONSIVE_S
             and not (is_stopped or beat.stopping or beat.failure or process.died_at is not None),

@@ -48,7 +48,6 @@ _SIGNS = (
     _Sign(Wait.FILE_LOCK, "/filelock/", on_top=False),
     _Sign(Wait.HUB, "/huggingface_hub/file_download.py", ("get_hf_file_metadata", "hf_hub_download"), on_top=False),
     _Sign(Wait.RENDEZVOUS, "/torch/distributed/rendezvous.py"),
-    _Sign(Wait.RENDEZVOUS, "/engine/ranks/group.py", ("meet",)),
     _Sign(Wait.COLLECTIVE, "/torch/distributed/distributed_c10d.py"),
     _Sign(Wait.COLLECTIVE, "/engine/ranks/group.py", ("connect",)),
     _Sign(Wait.DEVICE, "/torch/cuda/", ("synchronize", "replay")),

@@ -5,21 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from datetime import timedelta
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from stallwatch.engine.errors import EngineError
 from stallwatch.engine.models.sharding import even_part
 from stallwatch.watchdog import heartbeat
 
-LOOPBACK = "127.0.0.1"
-_RENDEZVOUS_TIMEOUT = timedelta(minutes=10)
+_LOOPBACK = "127.0.0.1"
 
 
 class Group:
@@ -43,21 +40,20 @@ class Group:
         return torch.cat([part[:, :width] for part, width in zip(gathered, widths, strict=True)], dim=1)
 
 
-def meet(rank: int, size: int, port: int, listener: socket.socket | None) -> Store:
-    """Rank 0 brings a loopback listener. Left to itself, the store would bind every interface."""
-    return TCPStore(
-        LOOPBACK,
-        port,
-        size,
-        is_master=rank == 0,
-        timeout=_RENDEZVOUS_TIMEOUT,
-        master_listen_fd=listener.detach() if listener else None,
-    )
+def open_meeting_point() -> tuple[str, int]:
+    """Rank 0's part of the rendezvous: the path of a store, and a free port for NCCL's RAS service.
+
+    The store is a file in memory, which leaves nothing behind. torch's TCPStore would ask DNS for the
+    name of even a loopback address, and wait for a resolver that is down.
+    """
+    with socket.create_server((_LOOPBACK, 0)) as probe:
+        return f"/proc/{os.getpid()}/fd/{os.memfd_create('stallwatch-store')}", probe.getsockname()[1]
 
 
-def connect(store: Store, rank: int, size: int, device: torch.device) -> Group:
+def connect(store_path: str, rank: int, size: int, device: torch.device) -> Group:
     """Connections are made lazily and drivers drop writes, so only a checked result proves the group."""
     on_gpu = device.type == "cuda"
+    store = dist.FileStore(store_path, size)  # type: ignore[attr-defined]
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=store,
@@ -93,7 +89,7 @@ def apply_default_settings(rank: int, ras_port: int, shares_gpu: bool) -> None:
     defaults = {
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_RAS_ADDR": f"{LOOPBACK}:{ras_port}",  # the fixed default port would mix up two servers
+        "NCCL_RAS_ADDR": f"{_LOOPBACK}:{ras_port}",  # the fixed default port would mix up two servers
     }
     if shares_gpu:  # NCCL refuses two ranks on one GPU unless they seem to be on different hosts
         defaults["NCCL_HOSTID"] = f"stallwatch-rank-{rank}"

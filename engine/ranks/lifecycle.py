@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from typing import NoReturn
 
 import torch
@@ -46,24 +45,19 @@ def start_and_serve(rank: int, front: Link, peers: list[Link]) -> NoReturn:
 
 def _join(rank: int, front: Link) -> tuple[Join, Placement, collectives.Group]:
     with stage("rendezvous"):
-        listener = socket.create_server((collectives.LOOPBACK, 0)) if rank == 0 else None
-        front.send(Hello(listener.getsockname()[1], _unused_port()) if listener else Hello(None, None))
+        front.send(Hello(*collectives.open_meeting_point()) if rank == 0 else Hello())
         job = front.expect(Join)
-        assert job.host.store_port and job.host.ras_port
         size = job.config.tensor_parallel_size
         placement = place(job.config, job.spec, rank)
         add_facts(device=str(placement.device), torch=str(torch.__version__))
         if placement.on_gpu:  # NVML's indices needn't be CUDA's
             add_facts(gpu_uuid=f"GPU-{torch.cuda.get_device_properties(placement.device).uuid}")
         if size == 1:
-            assert listener is not None
-            listener.close()
             return job, placement, collectives.Group()
         collectives.apply_default_settings(rank, job.host.ras_port, placement.on_gpu and job.config.share_gpus)
-        store = collectives.meet(rank, size, job.host.store_port, listener)
     with stage("comm_init"):
         add_facts(backend="nccl" if placement.on_gpu else "gloo")
-        return job, placement, collectives.connect(store, rank, size, placement.device)
+        return job, placement, collectives.connect(job.host.store_path, rank, size, placement.device)
 
 
 def _load(job: Join, placement: Placement, group: collectives.Group, front: Link) -> tuple[Runner, MemoryPlan]:
@@ -120,8 +114,3 @@ def largest_step(token_budget: int, max_num_seqs: int, max_len: int) -> list[int
     """Token counts that use the whole budget and sample as many rows as can be, fewest first."""
     num_sequences = min(max_num_seqs, token_budget)
     return sorted(min(len(even_part(token_budget, i, num_sequences)), max_len) for i in range(num_sequences))
-
-
-def _unused_port() -> int:
-    with socket.create_server((collectives.LOOPBACK, 0)) as probe:
-        return int(probe.getsockname()[1])

@@ -21,8 +21,10 @@ from stallwatch.engine.scheduler.plan import Output, StepPlan, Submit
 
 
 class Hello(Struct, tag=True):
-    store_port: int | None  # from rank 0
-    ras_port: int | None
+    """Rank 0's says where the ranks meet."""
+
+    store_path: str = ""
+    ras_port: int = 0
 
 
 class Join(Struct, tag=True):

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -136,8 +137,8 @@ def test_the_start_was_told_in_plain_lines_and_a_timeline(server):
     stages = ["spawn", "import", "rendezvous", "comm_init", "download", "weight_load", "kv_cache", "warmup", "serving"]
     for rank in (0, 1):
         assert [span["stage"] for span in server.wait_verdict("ready")["timeline"] if span["rank"] == rank] == stages
-    server.wait_output("Start-up time: spawn")
-    assert "rank 1: weight_load" in server.output
+    server.wait_output("Start-up")
+    assert "rank 1: weight_load" in server.output and re.search(r"Start-up .*import [\d.]+ s", server.output)
     assert "\x1b" not in server.output and "Traceback" not in server.output
 
 
@@ -145,7 +146,4 @@ def test_only_the_ranks_load_torch_and_every_listener_is_on_loopback(server):
     ranks = [server.member(0), server.member(1)]
     everyone = [psutil.Process(server.process.pid), server.member(None), *ranks]
     assert [each for each in everyone if any("libtorch" in part.path for part in each.memory_maps())] == ranks
-    assert {each.laddr.ip for process in everyone for each in process.net_connections("inet")} <= {
-        "127.0.0.1",
-        "::ffff:127.0.0.1",
-    }
+    assert {each.laddr.ip for process in everyone for each in process.net_connections("inet")} == {"127.0.0.1"}
