@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NoReturn
 
 import torch
@@ -85,7 +86,7 @@ def _warm_up(job: Join, placement: Placement, runner: Runner, memory: MemoryPlan
     with stage("kv_cache") as profiling:
         if placement.on_gpu:
             _rehearse(runner, largest_step(placement.token_budget, placement.max_num_seqs, job.max_len), profiling)
-        front.send(Fits(memory.count_pages(runner.page_bytes, job.max_len)))
+        front.send(Fits(memory.count_pages(_largest_page_bytes(job, runner), job.max_len)))
         num_pages = front.expect(Allocate).num_pages
         runner.allocate_cache(num_pages)
     if placement.on_gpu and not job.config.enforce_eager:
@@ -96,6 +97,12 @@ def _warm_up(job: Join, placement: Placement, runner: Runner, memory: MemoryPlan
         _rehearse(runner, decode_and_chunk, warming)
         _rehearse(runner, [1], warming)
     return num_pages
+
+
+def _largest_page_bytes(job: Join, runner: Runner) -> int:
+    """All ranks get the same number of pages, so the one with the most KV heads decides what fits."""
+    most_heads = math.ceil(job.spec.num_kv_heads / job.config.tensor_parallel_size)
+    return runner.page_bytes // len(runner.model.shard.kv_heads) * most_heads
 
 
 def _rehearse(runner: Runner, counts: list[int], progress: Stage) -> None:
