@@ -19,7 +19,7 @@ from stallwatch.probes.deadline import python_module
 from stallwatch.watchdog.narrator import narrated
 from stallwatch.watchdog.options import WatchOptions
 from stallwatch.watchdog.port import bind, url_of
-from stallwatch.watchdog.redact import redact, secrets_in
+from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.supervisor import Supervisor
 
 _ENGINE_MODULES = (
@@ -62,6 +62,6 @@ def serve_alone(config: ServerConfig, host: str, port: int) -> NoReturn:
             with narrated(listener, terminal):
                 serve(config, listener, watched=False)
         except EngineError as error:
-            terminal.error(redact(getattr(error, "traceback", "") + str(error), secrets_in(os.environ)))
+            terminal.error(redact_for(getattr(error, "traceback", "") + str(error)))
             status = exit_status(error)
     os._exit(status)  # an orderly exit would wait for a download's threads

@@ -6,11 +6,13 @@ from typing import Annotated
 
 import typer
 
+from stallwatch.cli.diagnose import diagnose
 from stallwatch.cli.explain import explain
 from stallwatch.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)  # pretty ones would print locals
 app.command(no_args_is_help=True)(serve)
+app.command()(diagnose)
 app.command()(explain)
 
 

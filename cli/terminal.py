@@ -4,23 +4,16 @@ from __future__ import annotations
 
 import os
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.live import Live
 from rich.text import Text
 
 from stallwatch.cli.stages import StageLines, live_table, time_spent
-from stallwatch.cli.verdict import labelled, plain, verdict_screen
+from stallwatch.cli.verdict import bundle_line, labelled, plain, print_unpadded, verdict_screen, wide_console
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.report import Report
-
-_WIDTH_IN_A_PIPE = 120
-
-
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True  # rich would exit; a server shouldn't end because its log reader did
 
 
 class Terminal:
@@ -28,7 +21,7 @@ class Terminal:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        self._console = _Console(stderr=True, highlight=False, width=None if os.isatty(2) else _WIDTH_IN_A_PIPE)
+        self._console = wide_console(stderr=True)
         self._errands = Errands()
         self._lines = StageLines()
         self._progress: Progress | None = None
@@ -50,11 +43,11 @@ class Terminal:
         self._say(plain(f"stallwatch: Ready in {progress.elapsed_s:.1f} s at {self._url}/v1", "bold green"))
         details = {"Engine": progress.fact("summary") or "", "Start-up": time_spent(progress)}
         table = labelled({label: [plain(text)] for label, text in details.items()})
-        self._errands.add(lambda: self._print_unpadded(table))
+        self._errands.add(lambda: print_unpadded(self._console, table))
 
     def incident(self, report: Report, evidence: Evidence, whereabouts: str) -> None:
-        self._errands.add(lambda: self._print_unpadded(verdict_screen(report, evidence)))
-        self._say(Text.assemble(("  Bundle", "bold"), "  ", plain(whereabouts)))  # unwrapped, to be copied
+        self._errands.add(lambda: print_unpadded(self._console, verdict_screen(report, evidence)))
+        self._say(bundle_line(whereabouts))
 
     def note(self, text: str) -> None:
         self._say(plain(f"stallwatch: {text}"))
@@ -80,16 +73,6 @@ class Terminal:
     def _stop_live(self) -> None:
         if self._live:
             self._errands.add(self._live.stop)
-
-    def _print_unpadded(self, table: RenderableType) -> None:
-        """Trailing spaces would follow the text into logs and bug reports."""
-        lines = [
-            Text.assemble(*((segment.text, segment.style or "") for segment in line))
-            for line in self._console.render_lines(table, pad=False)
-        ]
-        for line in lines:
-            line.rstrip()
-        self._console.print(Text("\n").join(lines), soft_wrap=True)
 
     def _say(self, text: Text) -> None:
         self._errands.add(lambda: self._console.print(text, soft_wrap=True))

@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
-from rich.console import Group, RenderableType
+import os
+
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.render.sections import headline, stack_groups
+from stallwatch.watchdog.render.sections import headline, host_facts, stack_groups
 from stallwatch.watchdog.report import Report
 
-_MAX_FACTS = 4
-_MAX_FACT_LINES = 6
-_MAX_GROUPS = 3
-_MAX_FRAMES = 3
+_WIDTH_IN_A_PIPE = 120
+_MAX_LINES = 22  # with the bundle's line and the prompt, an 80 by 24 terminal
+_MAX_FACT_LINES = 3
 _CONTROL_CHARACTERS = dict.fromkeys([*range(0x0A), *range(0x0B, 0x20), *range(0x7F, 0xA0)], "?")
+_STYLES = {"stalled": "bold red", "crashed": "bold red", "unknown": "bold yellow"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would exit; a server shouldn't end because its log reader did
+
+
+def wide_console(stderr: bool) -> Console:
+    return _Console(stderr=stderr, highlight=False, width=None if os.isatty(2 if stderr else 1) else _WIDTH_IN_A_PIPE)
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -22,9 +33,25 @@ def plain(text: str, style: str = "") -> Text:
     return Text(text.translate(_CONTROL_CHARACTERS), style)
 
 
+def print_unpadded(console: Console, table: RenderableType) -> None:
+    """Trailing spaces would follow the text into logs and bug reports."""
+    lines = [
+        Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        for line in console.render_lines(table, pad=False)
+    ]
+    for line in lines:
+        line.rstrip()
+    console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def bundle_line(whereabouts: str) -> Text:
+    """Printed unwrapped, so that the path can be copied."""
+    return Text.assemble(("  Bundle", "bold"), "  ", plain(whereabouts))
+
+
 def labelled(sections: dict[str, list[Text]]) -> Table:
     table = Table.grid(padding=(0, 2))
-    table.add_column(style="bold", no_wrap=True)
+    table.add_column(style="bold", no_wrap=True, min_width=len("  Bundle"))
     table.add_column(overflow="fold")
     for label, lines in sections.items():
         for place, line in enumerate(lines):
@@ -33,20 +60,37 @@ def labelled(sections: dict[str, list[Text]]) -> Table:
 
 
 def verdict_screen(report: Report, evidence: Evidence) -> RenderableType:
+    """The most detail that fits. The bundle has the rest."""
+    title = plain(f"stallwatch: {headline(report)}", _STYLES.get(report.verdict, "bold green"))
+    narrow = Console(width=80)
+    for detail in (3, 2, 1, 0):
+        screen = Group(title, labelled(_sections(report, evidence, detail)))
+        if len(narrow.render_lines(screen)) <= _MAX_LINES:
+            break
+    return screen
+
+
+def _sections(report: Report, evidence: Evidence, detail: int) -> dict[str, list[Text]]:
     sections = {"What": [plain(report.summary)]}
     if report.findings:
         best, *others = report.findings
+        facts = ["\n".join(fact.splitlines()[-_MAX_FACT_LINES:])[:400] for fact in best.evidence[:detail]]
+        fixes = best.fixes[: detail + 1]
         sections |= {
             "Cause": [Text.assemble((best.cause, "bold"), f" ({best.confidence})")],
-            "Facts": [plain("\n".join(fact.splitlines()[-_MAX_FACT_LINES:])) for fact in best.evidence[:_MAX_FACTS]],
-            "Fix": [Text.assemble(plain(fix.summary), " ", plain(fix.spelling, "bold green")) for fix in best.fixes],
-            "Also": [plain(f"{finding.cause} ({finding.confidence})") for finding in others[:3]],
+            "Facts": [plain(fact) for fact in facts],
+            "Fix": [Text.assemble(plain(fix.summary), " ", plain(fix.spelling, "bold green")) for fix in fixes],
+            "Also": [plain(", ".join(f"{each.cause} ({each.confidence})" for each in others))] if others else [],
         }
+    sections["Next"] = [plain(report.next_step)] if report.next_step else []
+    is_well = evidence.source != "watch" and report.verdict in ("ready", "progressing")
     sections["Stacks"] = [
         line
-        for group in stack_groups(report, evidence)[:_MAX_GROUPS]
-        for line in (plain(group.title), *(plain(f"  {frame}", "dim") for frame in group.outline[:_MAX_FRAMES]))
+        for group in ([] if is_well else stack_groups(report, evidence)[: max(detail, 2)])
+        for line in (plain(group.title), *(plain(f"  {frame}", "dim") for frame in group.outline[: max(detail, 1)]))
     ]
-    sections["Missing"] = [plain(f"{name}: {why}") for name, why in evidence.gaps.items() if "stacks" in name][:2]
-    style = "bold red" if report.verdict in ("stalled", "crashed") else "bold yellow"
-    return Group(plain(f"stallwatch: {headline(report)}", style), labelled(sections))
+    if evidence.source == "host":
+        sections["Host"] = [plain(f"{name}: {value}") for name, value in host_facts(evidence).items()][: 5 * detail]
+    lacking = [why for name, why in evidence.gaps.items() if name.startswith(("stacks", "log "))]
+    sections["Lacks"] = [plain(lacking[0])] if lacking else []
+    return sections

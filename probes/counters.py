@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-_COMPILERS = frozenset({"cc1", "cc1plus", "cicc", "clang", "clang++", "fatbinary", "ld", "nvcc", "ptxas"})
+from stallwatch.probes import procfs
+
+COMPILERS = ("cc1", "cc1plus", "cicc", "clang", "clang++", "cudafe++", "fatbinary", "hipcc", "ld", "nvcc", "ptxas")
+_BUILD_DRIVERS = ("as", "c++", "cc", "g++", "gcc", "ninja")
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Counters:
     """Through read calls, from any kind of file."""
     exit_code: int | None
     """Of a zombie. Negative: the signal that ended it."""
+    written_bytes: int | None = None
 
     @property
     def is_stopped(self) -> bool:
@@ -38,15 +43,16 @@ def read_counters(pid: int) -> Counters | None:
         fields = stat_fields(Path(f"/proc/{pid}"))
     except (FileNotFoundError, ProcessLookupError):
         return None
-    state = fields[0]
+    state, io = fields[0], procfs.text(f"/proc/{pid}/io").split()
     return Counters(
         state="frozen" if state in "DS" and _is_frozen(pid) else state,
         started_at_tick=int(fields[19]),
         cpu_s=(int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"),
         major_faults=int(fields[9]),
         resident_bytes=int(fields[21]) * os.sysconf("SC_PAGE_SIZE"),
-        read_bytes=_read_bytes(pid),
+        read_bytes=int(io[1]) if io else None,
         exit_code=os.waitstatus_to_exitcode(int(fields[49])) if state == "Z" and len(fields) > 49 else None,
+        written_bytes=int(io[3]) if io else None,
     )
 
 
@@ -58,38 +64,34 @@ def stat_fields(folder: Path) -> list[str]:
     return fields
 
 
-def compiler_cpu_s(pid: int) -> dict[int, float]:
-    """CPU time of each compiler among the process's descendants. Costly: it walks all of /proc."""
+def read_positions(pid: int) -> dict[str, int]:
+    """How far it has got in each file that it has open for reading only."""
+    positions = {}
+    for fd, path in procfs.open_files(pid).items():
+        if path.startswith("/") and not path.startswith(("/proc/", "/sys/", "/dev/")):
+            found = re.match(r"pos:\s*(\d+)\nflags:\s*(\d+)", procfs.text(f"/proc/{pid}/fdinfo/{fd}"))
+            if found and int(found[2], 8) & os.O_ACCMODE == os.O_RDONLY:
+                positions[path] = int(found[1])
+    return positions
+
+
+def compiler_cpu_s(pid: int | None) -> dict[int, float]:
+    """CPU time of each compiler below a process, or on the whole host. Costly: it walks all of /proc."""
     times = {}
     with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
+        for process in psutil.Process(pid).children(recursive=True) if pid else psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if child.name() in _COMPILERS:
-                    times[child.pid] = sum(child.cpu_times()[:2])
+                if process.name() in COMPILERS + _BUILD_DRIVERS:
+                    times[process.pid] = sum(process.cpu_times()[:4])  # with its finished children's
     return times
-
-
-def _read_bytes(pid: int) -> int | None:
-    try:
-        return int(Path(f"/proc/{pid}/io").read_bytes().split()[1])
-    except (OSError, IndexError, ValueError):
-        return None
 
 
 def _is_frozen(pid: int) -> bool:
     """A frozen process shows as merely asleep; only its cgroup tells."""
-    with contextlib.suppress(OSError):
-        for line in Path(f"/proc/{pid}/cgroup").read_text(errors="replace").splitlines():
-            _, controller, group = line.split(":", 2)
-            if controller == "freezer" and _has(f"/sys/fs/cgroup/freezer{group}/freezer.state", "FROZEN"):
-                return True
-            if not controller and _has(f"/sys/fs/cgroup{group}/cgroup.events", "frozen 1"):
-                return True
+    for line in procfs.text(f"/proc/{pid}/cgroup").splitlines():
+        _, controller, group = line.split(":", 2)
+        if controller == "freezer" and "FROZEN" in procfs.text(f"/sys/fs/cgroup/freezer{group}/freezer.state"):
+            return True
+        if not controller and "frozen 1" in procfs.text(f"/sys/fs/cgroup{group}/cgroup.events"):
+            return True
     return False
-
-
-def _has(path: str, text: str) -> bool:
-    try:
-        return text in Path(path).read_text()
-    except OSError:
-        return False

@@ -1,23 +1,24 @@
-"""Locks and partial files of one model in the Hugging Face cache. It never takes a lock to find out."""
+"""Locks and partial files in the Hugging Face cache. It never takes a lock to find out."""
 
 from __future__ import annotations
 
 import contextlib
-import json
-import os
-import sys
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from stallwatch.probes.deadline import python_module, run_tool
-from stallwatch.probes.processes import command_of
+from stallwatch.probes import procfs
+
+# The hub client's two kinds, ModelScope's, and the one that vLLM and SGLang add.
+_DOWNLOAD_LOCK = re.compile(r"/\.locks?/|/huggingface/download/.*\.lock$|/[0-9a-f]{64}[^/]*\.lock$")
 
 
 @dataclass(frozen=True)
 class HeldLock:
     path: str
-    holder_pid: int | None
-    """None if it is in another pid namespace."""
+    """As its holder sees it."""
+    holder_pid: int
     holder_command: str
 
 
@@ -28,47 +29,36 @@ class HubCache:
     """Path to size in bytes."""
 
 
-def inspect_hub_cache(repo_folder: str, timeout_s: float) -> HubCache:
-    """In a child, because the cache is often on a network mount, and that may be the fault."""
-    found = json.loads(run_tool(python_module(__name__, repo_folder), timeout_s))
-    return HubCache([HeldLock(**lock) for lock in found["locks"]], found["partial_files"])
+def cache_folder(environment: Mapping[str, str], command: str = "") -> str:
+    if named := re.search(r"--download[-_]dir[= ](\S+)", command):
+        return named[1]
+    caches = environment.get("XDG_CACHE_HOME") or f"{environment.get('HOME', '/root')}/.cache"
+    return environment.get("HF_HUB_CACHE") or f"{environment.get('HF_HOME') or f'{caches}/huggingface'}/hub"
 
 
-def read_hub_cache(repo_folder: Path) -> HubCache:
-    holders = _lock_holders()
-    locks, partial_files = [], {}
-    for path in sorted((repo_folder.parent / ".locks" / repo_folder.name).glob("*.lock")):
+def read_hub_cache(pid: int, cache: str, repos: Sequence[str] = ()) -> HubCache:
+    """`repos`, such as `models--org--name`, narrows it to those models. This can block on a dead mount."""
+    locks = [lock for lock in _held_locks() if not repos or any(repo in lock.path for repo in repos)]
+    # A program can name its cache in code, so locks elsewhere count unless some are in the expected place.
+    locks = [lock for lock in locks if lock.path.startswith(cache)] or ([] if repos else locks)
+    partial_files = {}
+    patterns = [f"{repo}/blobs/*.incomplete" for repo in repos or ["models--*"]]
+    paths = [path for pattern in patterns for path in procfs.inside(pid, cache).glob(pattern)]
+    for owner in {pid, *(lock.holder_pid for lock in locks)}:
+        paths += [procfs.inside(owner, p) for p in procfs.open_files(owner).values() if p.endswith(".incomplete")]
+    for path in paths:
         with contextlib.suppress(OSError):
-            found = path.stat()
-            on_inode = holders.get(found.st_ino, {})
-            # btrfs and overlays give stat another device number than /proc/locks has.
-            pid = on_inode.get(found.st_dev) or next((pid for pid in on_inode.values() if _has_open(pid, path)), None)
-            if pid is not None or found.st_dev in on_inode:
-                locks.append(HeldLock(str(path), pid, command_of(pid) if pid else ""))
-    for path in (repo_folder / "blobs").glob("*.incomplete"):
-        with contextlib.suppress(OSError):
-            partial_files[str(path)] = path.stat().st_size
+            partial_files[procfs.as_seen_inside(path)] = path.stat().st_size
     return HubCache(locks, partial_files)
 
 
-def _lock_holders() -> dict[int, dict[int, int]]:
-    """Inode to device to pid, which is 0 where the kernel doesn't tell."""
-    holders: dict[int, dict[int, int]] = {}
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/locks").read_text().splitlines():
-            with contextlib.suppress(ValueError):
-                _, _kind, _, _, pid, file, _, _ = line.split()  # a waiter's line has one word more
-                major, minor, inode = file.split(":")
-                holders.setdefault(int(inode), {})[os.makedev(int(major, 16), int(minor, 16))] = max(int(pid), 0)
-    return holders
-
-
-def _has_open(pid: int, path: Path) -> bool:
-    try:
-        return any(fd.readlink() == path.resolve() for fd in Path(f"/proc/{pid}/fd").iterdir())
-    except OSError:
-        return False
-
-
-if __name__ == "__main__":
-    json.dump(asdict(read_hub_cache(Path(sys.argv[1]))), sys.stdout)
+def _held_locks() -> list[HeldLock]:
+    """A holder in another pid namespace or on another host isn't listed."""
+    lines = map(str.split, procfs.text(Path("/proc/locks")).splitlines())
+    holders = {int(words[4]) for words in lines if len(words) == 8}  # a waiter's line has one word more
+    return [
+        HeldLock(path, pid, procfs.command_of(pid))
+        for pid in sorted(holders)
+        for fd, path in procfs.open_files(pid).items()
+        if _DOWNLOAD_LOCK.search(path) and "\nlock:" in procfs.text(f"/proc/{pid}/fdinfo/{fd}")
+    ]

@@ -1,13 +1,25 @@
-"""The NCCL settings that a process really runs with."""
+"""What NCCL and torch's Flight Recorder can tell about a process."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+import io
+import os
+import pickle
+import re
+import socket
+import time
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-_SYSTEM_FILE = Path("/etc/nccl.conf")
+from stallwatch.probes import procfs
+from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.sockets import socket_beside
+
+_RAS_PORT = 28028
+_MAX_DUMP_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -16,18 +28,123 @@ class Setting:
     source: str
 
 
-def effective_settings(environment: Mapping[str, str], system_file: Path = _SYSTEM_FILE) -> dict[str, Setting]:
+@dataclass(frozen=True)
+class CollectiveCount:
+    """How far one rank has got in one process group."""
+
+    rank: int
+    started: int
+    source: str
+    group: str = "0"
+    completed: int | None = None
+    last_operation: str | None = None
+
+
+def effective_settings(
+    pid: int, environment: Mapping[str, str], system_file: str = "/etc/nccl.conf"
+) -> dict[str, Setting]:
     """The environment wins over the user's file, and that over the system's. Within a file the first line wins."""
     settings = {
         name: Setting(value, "environment")
         for name, value in environment.items()
         if name.startswith(("NCCL_", "GLOO_", "TORCH_NCCL_"))
     }
-    user_file = environment.get("NCCL_CONF_FILE") or f"{environment.get('HOME', '')}/.nccl.conf"
-    for path in (Path(user_file), system_file):
-        with contextlib.suppress(OSError):
-            for line in path.read_text(errors="replace").splitlines():
-                name, equals, value = line.partition("=")  # NCCL trims nothing and knows no quotes
-                if equals and not line.startswith("#"):
-                    settings.setdefault(name, Setting(value, str(path)))
+    for path in (environment.get("NCCL_CONF_FILE") or f"{environment.get('HOME', '')}/.nccl.conf", system_file):
+        for line in procfs.text(procfs.inside(pid, path)).splitlines():
+            name, equals, value = line.partition("=")  # NCCL trims nothing and knows no quotes
+            if equals and not line.startswith("#"):
+                settings.setdefault(name, Setting(value, path))
     return dict(sorted(settings.items()))
+
+
+def debug_log_path(pid: int, pattern: str, host_name: str) -> Path:
+    return procfs.inside(
+        pid, pattern.replace("%h", host_name.partition(".")[0]).replace("%p", str(procfs.inner_pid(pid)))
+    )
+
+
+def ask_ras(pid: int, address: str | None, listening_ports: Collection[int], timeout_s: float) -> str:
+    """The status text of NCCL's RAS service. It is asked only if this very process listens on its port."""
+    port = int(address.rpartition(":")[2]) if address else _RAS_PORT
+    if port not in listening_ports:
+        raise Unavailable("it isn't listening: it starts only once all ranks have met, and needs NCCL 2.24")
+    for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+        with contextlib.suppress(ConnectionRefusedError), socket_beside(pid, family, socket.SOCK_STREAM) as client:
+            client.settimeout(timeout_s)
+            client.connect((host, port))
+            with client.makefile("rw", errors="replace") as stream:
+                for command in ("CLIENT PROTOCOL 2", "TIMEOUT 1", "VERBOSE STATUS"):
+                    stream.write(f"{command}\n")
+                    stream.flush()
+                    answer = stream.read(1 << 20) if "STATUS" in command else stream.readline()
+            return answer
+    raise Unavailable("it doesn't answer on loopback")
+
+
+def read_flight_recorder(
+    pid: int, rank: int, environment: Mapping[str, str], timeout_s: float
+) -> list[CollectiveCount]:
+    """Asks for a dump through the pipe that the job opened for that purpose. An older dump may be another run's."""
+    stem = environment.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE")
+    if not stem:
+        raise Unavailable("the job was started without TORCH_NCCL_DEBUG_INFO_PIPE_FILE")
+    named = environment.get("TORCH_FR_DUMP_TEMP_FILE") or environment.get("TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+    defaults = [f"{environment.get('HOME', '')}/.cache/torch/comm_lib_trace_rank_", "/tmp/nccl_trace_rank_"]
+    dumps = [procfs.inside(pid, f"{prefix}{rank}") for prefix in ([named] if named else defaults)]
+    before = [_version_of(dump) for dump in dumps]
+    try:
+        pipe = os.open(procfs.inside(pid, f"{stem}{rank}.pipe"), os.O_WRONLY | os.O_NONBLOCK)
+    except OSError as error:
+        raise Unavailable(f"its pipe can't be opened ({error.strerror})") from None
+    with os.fdopen(pipe, "wb", buffering=0) as trigger:
+        if not Path(f"/proc/self/fd/{pipe}").is_fifo():
+            raise Unavailable("its pipe is no pipe")
+        trigger.write(b"1")
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        for dump, version in zip(dumps, before, strict=True):
+            if _version_of(dump) != version:
+                with contextlib.suppress(EOFError, pickle.UnpicklingError), dump.open("rb") as file:  # half written
+                    return parse_flight_recorder(_PlainData(io.BytesIO(file.read(_MAX_DUMP_BYTES))).load(), rank)
+    raise Unavailable(f"no readable dump came within {timeout_s:g} s")
+
+
+def parse_flight_recorder(dump: Mapping[str, Any], rank: int) -> list[CollectiveCount]:
+    counts = []
+    for group, status in dump.get("pg_status", {}).items():
+        entries = [entry for entry in dump.get("entries", []) if str(entry["pg_id"]) == str(group)]
+        name = entries[-1]["process_group"][0] if entries else group  # unlike the id, the same on all ranks
+        started, completed = (int(status[f"last_{key}_collective"]) for key in ("enqueued", "completed"))
+        operation = entries[-1]["profiling_name"].rpartition(":")[2] if entries else None
+        counts.append(CollectiveCount(rank, started, "Flight Recorder", str(name), completed, operation))
+    return counts
+
+
+def parse_ras(status: str) -> list[CollectiveCount]:
+    """RAS lists counts only where they differ."""
+    counts, group = [], "0"
+    for line in status.splitlines():
+        if heading := re.search(r"#\d+-\d+ \((\w+)\)|different (\w+) operation counts", line):
+            group = heading[1] or f"{group.split()[0]} {heading[2]}"
+        elif one := re.search(r"Rank (\d+) has launched up to operation (\d+)", line):
+            counts.append(CollectiveCount(int(one[1]), int(one[2]), "NCCL RAS", group))
+        elif idle := re.search(r"Rank (\d+) has not launched any operations", line):
+            counts.append(CollectiveCount(int(idle[1]), 0, "NCCL RAS", group))
+        elif many := re.search(r"\d+ ranks have launched up to operation (\d+)", line):
+            counts.append(CollectiveCount(-1, int(many[1]), "NCCL RAS", group))  # the majority, unnamed
+    return counts
+
+
+class _PlainData(pickle.Unpickler):
+    """A dump holds only dicts, lists and scalars. Refusing every class is what makes it safe to read."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise Unavailable(f"the dump asks for code ({module}.{name}), so it was not read")
+
+
+def _version_of(path: Path) -> tuple[int, int] | None:
+    try:
+        return path.stat().st_mtime_ns, path.stat().st_size
+    except OSError:
+        return None

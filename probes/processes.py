@@ -3,74 +3,128 @@
 from __future__ import annotations
 
 import contextlib
+import platform
 import re
-import shlex
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from stallwatch.probes import procfs
 from stallwatch.probes.counters import read_counters, stat_fields
 from stallwatch.probes.deadline import Unavailable
 
 # Only what bears on hangs is collected: the rest of an environment is none of a bug report's business.
 _RELEVANT_VARIABLE = re.compile(
-    r"(NCCL|GLOO|CUDA|NVIDIA|TORCH|PYTORCH|TRITON|HF|OMP|MKL|MASTER|STALLWATCH)_|(?i:(https?|all|no)_proxy$)"
-    r"|(RANK|LOCAL_RANK|WORLD_SIZE|HOME|LD_PRELOAD|LD_LIBRARY_PATH)$"
+    r"(NCCL|GLOO|CUDA|NVIDIA|TORCH|PYTORCH|TRITON|HF|OMP|MKL|MASTER|STALLWATCH|VLLM|SGLANG|APHRODITE|FLASHINFER)_"
+    r"|(?i:(https?|all|no)_proxy$)"
+    r"|(RANK|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|HOME|XDG_CACHE_HOME|MAX_JOBS|LD_PRELOAD|LD_LIBRARY_PATH)$"
 )
+_RELEVANT_LIBRARY = re.compile(r"/lib(nccl|rccl|cuda|gomp|iomp)[\w-]*\.so")
+_RELEVANT_LIMITS = ("open files", "locked memory", "processes", "address space")
+_CALLS_ON_A_FILE = {
+    "x86_64": {0: "read", 1: "write", 17: "read", 19: "read", 20: "write", 45: "receive", 73: "flock"},
+    "aarch64": {63: "read", 64: "write", 67: "read", 65: "read", 66: "write", 207: "receive", 32: "flock"},
+}
 _CPU_WINDOW_S = 0.4
+
+
+@dataclass(frozen=True)
+class BlockedCall:
+    name: str
+    fd: int
+    file: str
+    on_main_thread: bool
 
 
 @dataclass(frozen=True)
 class ProcessState:
     command: str
     state: str
-    wait_channel: str | None
+    wait_channel: str | None = None
     """The kernel function in which the main thread sleeps."""
-    tracer_pid: int | None
-    cpu_percent: float
-    num_threads: int
-    num_runnable_threads: int
-    environment: dict[str, str]
+    tracer_pid: int | None = None
+    cpu_percent: float = 0
+    num_threads: int = 1
+    num_runnable_threads: int = 0
+    environment: dict[str, str] = field(default_factory=dict)
     """As it was when the process started."""
+    inner_pid: int | None = None
+    """Its pid in its own namespace."""
+    thread_states: str = ""
+    """Each state that some thread is in, once."""
+    blocked_calls: list[BlockedCall] = field(default_factory=list)
+    """System calls on a file in which a thread sat all the while."""
+    limits: dict[str, int | None] = field(default_factory=dict)
+    """None: unlimited."""
+    num_open_files: int | None = None
+    libraries: list[str] = field(default_factory=list)
+    resident_bytes: int | None = None
+    read_bytes: int | None = None
+    written_bytes: int | None = None
+    major_faults: int | None = None
 
 
 def inspect_process(pid: int) -> ProcessState:
-    folder = Path(f"/proc/{pid}")
-    before, began = read_counters(pid), time.monotonic()
+    before, calls_before, began = read_counters(pid), _system_calls(pid), time.monotonic()
     time.sleep(_CPU_WINDOW_S)
-    after = read_counters(pid)
+    after, seconds = read_counters(pid), time.monotonic() - began
     if before is None or after is None:
         raise Unavailable("the process is gone")
-    thread_states = _thread_states(folder)
-    tracer = re.search(r"^TracerPid:\s*([1-9]\d*)", _text(folder / "status"), re.MULTILINE)
-    variables = (entry.partition("=") for entry in _text(folder / "environ").split("\0"))
+    thread_states, files = _thread_states(pid), procfs.open_files(pid)
+    calls = [call for call in _system_calls(pid) if call in calls_before]
     return ProcessState(
-        command=command_of(pid),
+        command=procfs.command_of(pid),
         state=after.state,
-        wait_channel=_text(folder / "wchan").removeprefix("0") or None,
-        tracer_pid=int(tracer[1]) if tracer else None,
-        cpu_percent=round(100 * (after.cpu_s - before.cpu_s) / (time.monotonic() - began), 1),
+        wait_channel=procfs.text(f"/proc/{pid}/wchan").removeprefix("0") or None,
+        tracer_pid=int((procfs.status_field(pid, "TracerPid") or ["0"])[0]) or None,
+        cpu_percent=round(100 * (after.cpu_s - before.cpu_s) / seconds, 1),
         num_threads=len(thread_states),
         num_runnable_threads=thread_states.count("R"),
-        environment={name: value for name, _, value in variables if _RELEVANT_VARIABLE.match(name)},
+        environment=relevant_environment(pid),
+        inner_pid=procfs.inner_pid(pid),
+        thread_states="".join(sorted(set(thread_states))),
+        blocked_calls=[BlockedCall(name, fd, files.get(fd, ""), thread == pid) for thread, name, fd, _ in calls],
+        limits=_limits(pid),
+        num_open_files=len(files) or None,
+        libraries=[path for path in procfs.mapped_files(pid) if _RELEVANT_LIBRARY.search(path)],
+        resident_bytes=after.resident_bytes,
+        read_bytes=after.read_bytes,
+        written_bytes=after.written_bytes,
+        major_faults=after.major_faults,
     )
 
 
-def command_of(pid: int) -> str:
-    arguments = _text(Path(f"/proc/{pid}/cmdline")).rstrip("\0")
-    return shlex.join(arguments.split("\0")) if arguments else ""
+def relevant_environment(pid: int) -> dict[str, str]:
+    return {name: value for name, value in procfs.environment_of(pid).items() if _RELEVANT_VARIABLE.match(name)}
 
 
-def _thread_states(folder: Path) -> list[str]:
+def _threads(pid: int) -> list[Path]:
+    try:
+        return list(Path(f"/proc/{pid}/task").iterdir())
+    except OSError:
+        return []
+
+
+def _thread_states(pid: int) -> list[str]:
     states = []
-    for thread in (folder / "task").iterdir():
+    for thread in _threads(pid):
         with contextlib.suppress(OSError):
             states.append(stat_fields(thread)[0])
     return states
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_bytes().decode(errors="replace")
-    except OSError:
-        return ""
+def _system_calls(pid: int) -> list[tuple[int, str, int, str]]:
+    """Thread, call, descriptor, and the thread's scheduling counts, which change if it has run since."""
+    names = _CALLS_ON_A_FILE.get(platform.machine(), {})
+    calls = []
+    for thread in _threads(pid):
+        number, _, arguments = procfs.text(thread / "syscall").partition(" ")
+        if number.isdecimal() and int(number) in names:
+            fd = int(arguments.split()[0], 16)
+            calls.append((int(thread.name), names[int(number)], fd, procfs.text(thread / "schedstat")))
+    return calls
+
+
+def _limits(pid: int) -> dict[str, int | None]:
+    soft = dict(re.findall(r"^Max (.+?)  +(\d+|unlimited) ", procfs.text(f"/proc/{pid}/limits"), re.MULTILINE))
+    return {name: int(soft[name]) if soft[name].isdecimal() else None for name in _RELEVANT_LIMITS if name in soft}

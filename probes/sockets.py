@@ -1,4 +1,4 @@
-"""A process's TCP connections, with the kernel's count of bytes received.
+"""A process's TCP sockets, with the kernel's count of bytes received.
 
 No /proc counter includes `recv`, so this is the only way to see a download move from outside.
 """
@@ -6,23 +6,26 @@ No /proc counter includes `recv`, so this is the only way to see a download move
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import socket
 import struct
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes import procfs
+from stallwatch.probes.deadline import abandonable
 
-# From linux/netlink.h, inet_diag.h and tcp.h.
+# From linux/netlink.h, inet_diag.h, tcp.h and sched.h.
 _NETLINK_SOCK_DIAG = 4
 _SOCK_DIAG_BY_FAMILY = 20
 _DUMP_REQUEST = 0x301
 _NLMSG_ERROR, _NLMSG_DONE = 2, 3
 _INET_DIAG_INFO = 2
-_STATES = {1: "established", 2: "connecting", 8: "closed by peer"}
+_CLONE_NEWNET = 0x40000000
+_STATES = {1: "established", 2: "connecting", 8: "closed by peer", 10: "listening"}
 _HEADER = struct.Struct("=IHHII")
-_DIAG_MESSAGE = struct.Struct("=BB2x2x2s16x16s12x16xI")  # family, state, peer's port and address, inode
+_DIAG_MESSAGE = struct.Struct("=BB2x2s2s16x16s12x16xI")  # family, state, both ports, peer's address, inode
 _BYTES_RECEIVED_AT = 128
 
 
@@ -32,53 +35,87 @@ class Connection:
     peer: str
     state: str
     bytes_received: int | None
+    local_port: int = 0
 
 
-def tcp_connections(pids: Collection[int]) -> list[Connection]:
-    inodes = {inode for pid in pids for inode in _socket_inodes(pid)}
-    try:
-        found = [each for family in (socket.AF_INET, socket.AF_INET6) for each in _dump(family)]
-    except OSError as error:
-        raise Unavailable(f"the kernel offers no sock_diag ({error})") from None
-    return [connection for connection in found if connection.inode in inodes]
+def tcp_sockets(pids: Collection[int]) -> dict[int, list[Connection]]:
+    """Each process's own, from within its network namespace."""
+    by_namespace: dict[str | None, list[Connection]] = {}
+    found = {}
+    for pid in pids:
+        namespace = procfs.namespace_of(pid, "net")
+        if namespace not in by_namespace:
+            by_namespace[namespace] = _all_sockets(pid)
+        files = set(procfs.open_files(pid).values())
+        found[pid] = [each for each in by_namespace[namespace] if f"socket:[{each.inode}]" in files]
+    return found
 
 
-def _socket_inodes(pid: int) -> Iterator[int]:
-    with contextlib.suppress(OSError):
-        for fd in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                if (target := str(fd.readlink())).startswith("socket:["):
-                    yield int(target[8:-1])
+def socket_beside(pid: int, family: int, kind: int, protocol: int = 0) -> socket.socket:
+    """A new socket in the process's network namespace. Entering another one takes CAP_SYS_ADMIN."""
+
+    def enter_and_open() -> socket.socket:
+        with Path(f"/proc/{pid}/ns/net").open() as namespace:
+            if ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) != 0:
+                raise PermissionError("the network namespace can't be entered")
+        return socket.socket(family, kind, protocol)
+
+    if procfs.namespace_of(pid, "net") in (None, procfs.namespace_of("self", "net")):
+        return socket.socket(family, kind, protocol)
+    return abandonable(enter_and_open).result()  # only that thread moves, and it ends at once
 
 
-def _dump(family: int) -> Iterator[Connection]:
+def _all_sockets(pid: int) -> list[Connection]:
+    with (
+        contextlib.suppress(OSError),
+        socket_beside(pid, socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link,
+    ):
+        link.settimeout(1)
+        return [each for family in (socket.AF_INET, socket.AF_INET6) for each in _dump(link, family)]
+    return [*_listed_in_proc(pid, "tcp"), *_listed_in_proc(pid, "tcp6")]
+
+
+def _listed_in_proc(pid: int, table: str) -> Iterator[Connection]:
+    """All but the byte counts, for where there is no sock_diag."""
+    for _, local, remote, state, *rest in map(str.split, procfs.text(f"/proc/{pid}/net/{table}").splitlines()[1:]):
+        if int(state, 16) in _STATES:
+            words, _, port = remote.partition(":")
+            address = b"".join(struct.pack("=I", int(words[at : at + 8], 16)) for at in range(0, len(words), 8))
+            peer = _address(address, int(port, 16))
+            yield Connection(int(rest[5]), peer, _STATES[int(state, 16)], None, int(local[-4:], 16))
+
+
+def _dump(link: socket.socket, family: int) -> Iterator[Connection]:
     states = sum(1 << state for state in _STATES)
     request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), states)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as netlink:
-        netlink.settimeout(1)
-        netlink.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
-        while True:
-            data, at = netlink.recv(1 << 16), 0
-            while at < len(data):
-                length, kind, *_ = _HEADER.unpack_from(data, at)
-                if kind == _NLMSG_ERROR and family == socket.AF_INET:
-                    raise OSError("request refused")
-                if kind in (_NLMSG_DONE, _NLMSG_ERROR):  # a kernel may lack IPv6
-                    return
-                yield _parse(data[at + _HEADER.size : at + length])
-                at += _aligned(length)
+    link.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
+    while True:
+        data, at = link.recv(1 << 16), 0
+        while at < len(data):
+            length, kind, *_ = _HEADER.unpack_from(data, at)
+            if kind == _NLMSG_ERROR and family == socket.AF_INET:
+                raise OSError("request refused")
+            if kind in (_NLMSG_DONE, _NLMSG_ERROR):  # a kernel may lack IPv6
+                return
+            yield _parse(data[at + _HEADER.size : at + length])
+            at += _aligned(length)
 
 
 def _parse(message: bytes) -> Connection:
-    family, state, port, address, inode = _DIAG_MESSAGE.unpack_from(message)
-    host = socket.inet_ntoa(address[:4]) if family == socket.AF_INET else f"[{socket.inet_ntop(family, address)}]"
+    family, state, local_port, port, address, inode = _DIAG_MESSAGE.unpack_from(message)
+    peer = _address(address[:4] if family == socket.AF_INET else address, int.from_bytes(port, "big"))
     received, at = None, _DIAG_MESSAGE.size
     while at < len(message):
         length, kind = struct.unpack_from("=HH", message, at)
         if kind == _INET_DIAG_INFO and length >= 4 + _BYTES_RECEIVED_AT + 8:
             (received,) = struct.unpack_from("=Q", message, at + 4 + _BYTES_RECEIVED_AT)
         at += _aligned(max(length, 4))
-    return Connection(inode, f"{host}:{int.from_bytes(port, 'big')}", _STATES.get(state, str(state)), received)
+    return Connection(inode, peer, _STATES.get(state, str(state)), received, int.from_bytes(local_port, "big"))
+
+
+def _address(packed: bytes, port: int) -> str:
+    host = socket.inet_ntoa(packed) if len(packed) == 4 else f"[{socket.inet_ntop(socket.AF_INET6, packed)}]"
+    return f"{host}:{port}"
 
 
 def _aligned(length: int) -> int:

@@ -42,15 +42,21 @@ def read_stacks(pid: int, timeout_s: float, dump_file: str | None = None) -> lis
         if dump_file and (threads := _ask_faulthandler(pid, Path(dump_file))):
             return threads
         denied = re.search(r"(?i)permission|not permitted", str(error))
-        remedy = " Allow ptrace: `--cap-add SYS_PTRACE` in Docker, or that capability in Kubernetes."
+        remedy = " Run as root, or grant SYS_PTRACE (`--cap-add SYS_PTRACE` in Docker)."
         raise Unavailable(f"py-spy: {error}{remedy if denied else ''}") from None
+
+
+def read_native_stack(pid: int, timeout_s: float) -> list[Frame]:
+    """The main thread with its C frames. This pauses the process, and hangs on a thread in state D or T."""
+    threads = parse_py_spy(run_tool([_py_spy(), "dump", "--native", "--json", "--pid", str(pid)], timeout_s))
+    return threads[0].frames if threads else []
 
 
 def parse_py_spy(dump: str) -> list[ThreadStack]:
     threads = [
         ThreadStack(
             thread.get("thread_name") or f"thread {thread['thread_id']:#x}",
-            [Frame(frame["name"], frame["filename"], frame["line"]) for frame in thread["frames"]],
+            [Frame(frame["name"][:200], frame["filename"], frame["line"]) for frame in thread["frames"]],
         )
         for thread in reversed(json.loads(dump))  # oldest first, for when no thread has a name
     ]
@@ -68,10 +74,13 @@ def parse_faulthandler(dump: str) -> list[ThreadStack]:
     return threads[::-1]
 
 
+def _py_spy() -> str:
+    """Beside this interpreter first: a venv that isn't activated isn't on the PATH."""
+    return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
+
+
 def _ask_py_spy(pid: int, timeout_s: float) -> list[ThreadStack]:
-    # Beside this interpreter first: a venv that isn't activated isn't on the PATH.
-    program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
-    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    command = [_py_spy(), "dump", "--nonblocking", "--json", "--pid", str(pid)]
     deadline = time.monotonic() + timeout_s
     for _ in range(_ATTEMPTS - 1):
         try:

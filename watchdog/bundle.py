@@ -5,12 +5,23 @@ from __future__ import annotations
 import io
 import json
 import zipfile
+import zlib
 from dataclasses import asdict
+from pathlib import Path
+from typing import cast
 
-from stallwatch.watchdog.evidence import Evidence
+from stallwatch.probes.records import load
+from stallwatch.watchdog.evidence import FORMAT, Evidence
 from stallwatch.watchdog.render.html import render_html
 from stallwatch.watchdog.render.markdown import render_markdown
 from stallwatch.watchdog.report import Report
+
+MAX_EVIDENCE_BYTES = 64 << 20
+_EVIDENCE = "evidence.json"
+
+
+class UnusableBundle(Exception):
+    """The message goes after the file's name, and names the remedy."""
 
 
 def pack_bundle(report: Report, evidence: Evidence) -> bytes:
@@ -18,10 +29,41 @@ def pack_bundle(report: Report, evidence: Evidence) -> bytes:
         "report.json": report.to_json(),
         "report.md": render_markdown(report, evidence),
         "report.html": render_html(report, evidence),
-        "evidence.json": json.dumps(asdict(evidence), indent=1),
+        _EVIDENCE: json.dumps(asdict(evidence), indent=1),
     }
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as bundle:
         for name, text in files.items():
             bundle.writestr(name, text.encode(errors="replace"))
     return packed.getvalue()
+
+
+def read_bundle(path: Path) -> Evidence:
+    """Reads one JSON file into memory. Nothing is extracted or run."""
+    try:
+        data = json.loads(_evidence_of(path))
+        version = data["format"]
+        if type(version) is int and version > FORMAT:
+            raise UnusableBundle(f"has format {version}, and this stallwatch reads up to {FORMAT}. Upgrade stallwatch.")
+        return cast(Evidence, load(Evidence, data, "evidence"))
+    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise UnusableBundle(f"is damaged ({error}). Copy it again, or make a new one.") from None
+
+
+def _evidence_of(path: Path) -> bytes:
+    too_large = UnusableBundle(f"holds over {MAX_EVIDENCE_BYTES >> 20} MB, more than any real one. Make a new one.")
+    if path.stat().st_size > MAX_EVIDENCE_BYTES:
+        raise too_large
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            raise UnusableBundle("is not a zip file. If it is a log, use --log.")
+        bundle = zipfile.ZipFile(file)
+        if _EVIDENCE not in bundle.namelist():
+            raise UnusableBundle(f"has no {_EVIDENCE}, so it is no stallwatch bundle. Unpack any logs and use --log.")
+        if bundle.getinfo(_EVIDENCE).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise UnusableBundle("was repacked with another compression. Use the original.")  # those can't be bounded
+        with bundle.open(_EVIDENCE) as member:
+            content = member.read(MAX_EVIDENCE_BYTES + 1)
+    if len(content) > MAX_EVIDENCE_BYTES:
+        raise too_large
+    return content

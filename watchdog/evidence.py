@@ -1,16 +1,19 @@
-"""All that is known about a job at one moment. Rules read this and never the machine."""
+"""All that is known about a job at one moment, be it live, a log or a bundle. Rules read only this."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Literal
 
+from stallwatch.probes.cgroup import Cgroup
 from stallwatch.probes.gpus import Gpu
 from stallwatch.probes.host import Host
 from stallwatch.probes.hub_cache import HubCache
-from stallwatch.probes.nccl import Setting
+from stallwatch.probes.nccl import CollectiveCount, Setting
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import Frame, ThreadStack
+from stallwatch.probes.storage import FileSystem, Storage
 from stallwatch.watchdog.progress import Condition, Failure, Member, Span
 
 FORMAT = 1
@@ -23,11 +26,15 @@ class Process:
     threads: list[ThreadStack] = field(default_factory=list)
     """The main thread first."""
     nccl_settings: dict[str, Setting] = field(default_factory=dict)
-    connections: list[Connection] | None = None
+    sockets: list[Connection] | None = None
+    """Those that it listens on or opened itself. Its clients' addresses don't belong in a report."""
+    earlier_stacks: list[list[Frame]] = field(default_factory=list)
+    """The main thread, in the seconds before."""
+    native_frames: list[Frame] = field(default_factory=list)
 
     @property
     def name(self) -> str:
-        return f"{self.member.label} (pid {self.member.pid})"
+        return self.member.label + (f" (pid {self.member.pid})" if self.member.pid else "")
 
     @property
     def main_frames(self) -> list[Frame]:
@@ -40,25 +47,56 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Movement:
+    """Progress that was seen from outside."""
+
+    kind: Literal["download", "reads", "writes", "memory", "compile", "peers", "stacks", "gpu"]
+    pid: int | None = None
+    bytes_per_s: float | None = None
+
+
+@dataclass(frozen=True)
 class Evidence:
     condition: Condition
     stage: str | None
     processes: list[Process]
+    source: Literal["watch", "pid", "log", "host"] = "watch"
+    engine: str | None = None
     elapsed_s: float = 0
     quiet_s: float = 0
+    movements: list[Movement] = field(default_factory=list)
     timeline: list[Span] = field(default_factory=list)
     failure: Failure | None = None
     host: Host | None = None
-    gpus: list[Gpu] = field(default_factory=list)
+    cgroup: Cgroup | None = None
+    storage: Storage | None = None
     hub_cache: HubCache | None = None
-    output_tail: list[str] = field(default_factory=list)
+    gpus: list[Gpu] = field(default_factory=list)
+    collectives: list[CollectiveCount] = field(default_factory=list)
+    logs: dict[str, list[str]] = field(default_factory=dict)
+    """By source: its last lines, and those that a rule might read."""
     gaps: dict[str, str] = field(default_factory=dict)
     """Each fact that couldn't be had, with the reason."""
     format: int = FORMAT
 
     @property
-    def ranks(self) -> list[Process]:
-        return [process for process in self.processes if process.member.rank is not None]
+    def workers(self) -> list[Process]:
+        """The ranks, including those whose number isn't known."""
+        return [process for process in self.processes if process.member.role in ("rank", "worker")]
+
+    @property
+    def may_be_stuck(self) -> bool:
+        return self.condition in ("silent", "unseen")
 
     def fact(self, name: str) -> str | None:
         return next((each.member.facts[name] for each in self.processes if name in each.member.facts), None)
+
+    def variable(self, name: str) -> str | None:
+        return next((value for each in self.processes if (value := each.variable(name)) is not None), None)
+
+    def movement(self, kind: str) -> Movement | None:
+        return next((each for each in self.movements if each.kind == kind), None)
+
+    def file_system(self, purpose: str) -> FileSystem | None:
+        found = self.storage.file_systems if self.storage else []
+        return next((each for each in found if each.purpose == purpose), None)

@@ -2,79 +2,178 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
+from stallwatch.probes import nccl, procfs
+from stallwatch.probes.cgroup import inspect_cgroup
 from stallwatch.probes.deadline import Probing
-from stallwatch.probes.gpus import inspect_gpus
+from stallwatch.probes.gpus import read_gpus
 from stallwatch.probes.host import inspect_host
-from stallwatch.probes.hub_cache import inspect_hub_cache
-from stallwatch.probes.nccl import Setting, effective_settings
+from stallwatch.probes.hub_cache import cache_folder, read_hub_cache
+from stallwatch.probes.isolated import isolated
 from stallwatch.probes.processes import ProcessState, inspect_process
-from stallwatch.probes.sockets import tcp_connections
-from stallwatch.probes.stacks import read_stacks
+from stallwatch.probes.sockets import Connection, tcp_sockets
+from stallwatch.probes.stacks import Frame, read_native_stack, read_stacks
+from stallwatch.probes.storage import read_storage
 from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.logs.reading import read_text
 from stallwatch.watchdog.progress import Member, Progress
-from stallwatch.watchdog.redact import redact, secrets_in
+from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.waits import Wait, uses_nccl, wait_of
 
+Result = TypeVar("Result")
 # With the 2 s that prove a stop, a verdict is out within 5 s; and within 3 s of a SIGTERM.
-_DEADLINE_S = 2.0
-_CHILD_DEADLINE_S = _DEADLINE_S - 0.1
+_WATCH_DEADLINE_S = 2.0
+_MAX_NATIVE_DUMPS = 2
+_MAX_SOCKETS = 50
 
 
-def gather(progress: Progress, output_tail: list[str]) -> Evidence:
-    """Secrets are removed here, so nothing downstream ever holds one."""
-    probing = Probing(_DEADLINE_S)
-    processes = [_start_on(member, probing) for member in progress.members]
-    host = probing.start("host", inspect_host)
-    gpus = probing.start("GPUs", lambda: inspect_gpus(_CHILD_DEADLINE_S))
-    repo_folder = progress.fact("hub_repo_folder")
-    hub_cache = (
-        probing.start("hub cache", lambda: inspect_hub_cache(repo_folder, _CHILD_DEADLINE_S))
-        if repo_folder and any(member.stage == "download" for member in progress.members)
-        else lambda: None
-    )
-    evidence = Evidence(
+def gather_watched(progress: Progress, output_tail: list[str]) -> Evidence:
+    failure = progress.failure
+    texts = {
+        "the engine's report": f"{failure.traceback}\n{failure.message}" if failure else "",
+        "the server's output": "\n".join(output_tail),
+    }
+    evidence = replace(
+        gather(progress.members, _WATCH_DEADLINE_S),
+        engine="stallwatch",
         condition=progress.condition,
         stage=progress.stage,
-        processes=[collect() for collect in processes],
         elapsed_s=round(progress.elapsed_s, 1),
         quiet_s=round(progress.quiet_s, 1),
         timeline=progress.timeline,
-        failure=progress.failure,
+        failure=failure,
+        logs={source: read_text(text) for source, text in texts.items() if text},
+    )
+    return redact_for(evidence)
+
+
+def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = None) -> Evidence:
+    """The facts alone; the caller says what state the job is in. The host is seen as `vantage_pid` sees it."""
+    probing, for_child_s = Probing(timeout_s), timeout_s - 0.1
+    living = [member for member in members if member.pid and not member.is_dead]
+    collectors = [_start_on(member, probing, for_child_s) for member in members]
+    pid = vantage_pid or next((member.pid for member in reversed(living) if member.role != "helper"), None)
+    cache, repos = hub_location(living)
+
+    def start(name: str, probe: Callable[..., Result], *arguments: object) -> Callable[[], Result | None]:
+        return probing.start(name, partial(probe, pid, *arguments)) if pid else lambda: None
+
+    def apart(probe: Callable[..., Result]) -> Callable[..., Result]:
+        return partial(isolated, probe, for_child_s)
+
+    gpus = probing.start("GPUs", apart(read_gpus))
+    sockets = probing.start("sockets", lambda: tcp_sockets([member.pid for member in living if member.pid]))
+    host, cgroup = start("host", inspect_host), start("cgroup", inspect_cgroup)
+    storage = start("file systems", apart(read_storage), cache or None)
+    hub_cache = start("hub cache", apart(read_hub_cache), cache, repos) if cache else lambda: None
+    by_pid = sockets() or {}
+    return Evidence(
+        condition="unseen",
+        stage=None,
+        processes=[replace(each, sockets=_own(by_pid.get(each.member.pid or 0))) for each in (c() for c in collectors)],
         host=host(),
-        gpus=gpus() or [],
+        cgroup=cgroup(),
+        storage=storage(),
         hub_cache=hub_cache(),
-        output_tail=output_tail,
+        gpus=gpus() or [],
         gaps=probing.gaps,
     )
-    return redact(evidence, secrets_in(os.environ))
 
 
-def _start_on(member: Member, probing: Probing) -> Callable[[], Process]:
-    if member.is_dead:
+def hub_location(members: list[Member]) -> tuple[str, list[str]]:
+    """The job's hub cache, and its model's folder there if that is known."""
+    if named := next((Path(m.facts["hub_repo_folder"]) for m in members if "hub_repo_folder" in m.facts), None):
+        return str(named.parent), [named.name]
+    pid = next((member.pid for member in members if member.pid and member.role != "helper"), None)
+    return (cache_folder(procfs.environment_of(pid), procfs.command_of(pid)) if pid else ""), []
+
+
+def look_deeper(evidence: Evidence, timeout_s: float) -> Evidence:
+    """The probes that a job can notice. They are for when it has stopped making progress."""
+    probing, for_child_s = Probing(timeout_s), timeout_s - 0.1
+    natives = {
+        process.member.pid: probing.start(
+            f"native stack of {process.name}", partial(read_native_stack, process.member.pid or 0, for_child_s)
+        )
+        for process in _safe_to_pause(evidence)[:_MAX_NATIVE_DUMPS]
+    }
+    users = [each for each in evidence.workers if uses_nccl(each)]
+    askings = [
+        probing.start(f"Flight Recorder of {each.name}", partial(_ask_recorder, each, for_child_s)) for each in users
+    ]
+    ras = probing.start("NCCL RAS", partial(_ask_ras, users, for_child_s)) if users else lambda: None
+    frames = {pid: collect() or [] for pid, collect in natives.items()}
+    status = ras() or ""
+    return replace(
+        evidence,
+        processes=[replace(each, native_frames=frames.get(each.member.pid, [])) for each in evidence.processes],
+        collectives=[*evidence.collectives, *(c for ask in askings for c in ask() or []), *nccl.parse_ras(status)],
+        logs=evidence.logs | ({"NCCL RAS": read_text(status)} if status else {}),
+        gaps=evidence.gaps | probing.gaps,
+    )
+
+
+def _safe_to_pause(evidence: Evidence) -> list[Process]:
+    """One process for each stack that C frames could say more about.
+
+    A pause never ends on a thread in state D, and would upset a stop or a debugger. It also cuts a blocked
+    write short, and unbuffered Python then drops the rest of the text.
+    """
+    chosen: dict[tuple[Frame, ...], Process] = {}
+    for process in evidence.workers or evidence.processes:
+        state = process.state
+        if not (state and process.threads) or wait_of(process, evidence) not in (None, Wait.COLLECTIVE, Wait.DEVICE):
+            continue
+        is_writing = any(call.name == "write" for call in state.blocked_calls) or "write" in (state.wait_channel or "")
+        if set(state.thread_states) <= set("RS") and not (state.tracer_pid or is_writing):
+            chosen.setdefault(tuple(process.main_frames), process)
+    return list(chosen.values())
+
+
+def _ask_recorder(process: Process, timeout_s: float) -> list[nccl.CollectiveCount]:
+    pid, rank = process.member.pid, process.member.rank
+    environment: Mapping[str, str] = process.state.environment if process.state else {}
+    return nccl.read_flight_recorder(pid, rank, environment, timeout_s) if pid and rank is not None else []
+
+
+def _ask_ras(users: list[Process], timeout_s: float) -> str:
+    ports = [each.local_port for user in users for each in user.sockets or [] if each.state == "listening"]
+    return nccl.ask_ras(users[0].member.pid or 0, users[0].variable("NCCL_RAS_ADDR"), ports, timeout_s)
+
+
+def _own(sockets: list[Connection] | None) -> list[Connection] | None:
+    listening = {each.local_port for each in sockets or [] if each.state == "listening"}
+    kept = [each for each in sockets or [] if each.state == "listening" or each.local_port not in listening]
+    return None if sockets is None else sorted(kept, key=lambda each: each.state == "established")[:_MAX_SOCKETS]
+
+
+def _start_on(member: Member, probing: Probing, timeout_s: float) -> Callable[[], Process]:
+    pid, name = member.pid, Process(member).name
+    if member.is_dead or pid is None:
         return lambda: Process(member)
-    pid, dump_file = member.pid, member.facts.get("stack_dump_file")
-    state = probing.start(f"state of {member.label}", lambda: _state_and_settings(member))
-    threads = probing.start(f"stacks of {member.label}", lambda: read_stacks(pid, _CHILD_DEADLINE_S, dump_file))
-    # In any other stage the connections are those of clients, whose addresses don't belong in a report.
-    connections = (
-        probing.start(f"connections of {member.label}", lambda: tcp_connections([pid]))
-        if member.stage == "download" and member.rank is None
+    state = probing.start(f"state of {name}", lambda: _state_and_settings(pid, member.facts))
+    threads = (
+        probing.start(f"stacks of {name}", lambda: read_stacks(pid, timeout_s, member.facts.get("stack_dump_file")))
+        if member.role != "helper"
         else lambda: None
     )
 
     def collect() -> Process:
         found, settings = state() or (None, {})
-        return Process(member, found, threads() or [], settings, connections())
+        return Process(member, found, threads() or [], settings)
 
     return collect
 
 
-def _state_and_settings(member: Member) -> tuple[ProcessState, dict[str, Setting]]:
-    state = inspect_process(member.pid)
-    settings = effective_settings(state.environment)
-    for fact, value in member.facts.items():
+def _state_and_settings(pid: int, facts: Mapping[str, str]) -> tuple[ProcessState, dict[str, nccl.Setting]]:
+    state = inspect_process(pid)
+    settings = nccl.effective_settings(pid, state.environment)
+    for fact, value in facts.items():
         if fact.startswith("env:"):  # set after the start, so /proc doesn't show it
-            settings[fact.removeprefix("env:")] = Setting(value, "the engine's default")
+            settings[fact.removeprefix("env:")] = nccl.Setting(value, "the engine's default")
     return state, settings

@@ -9,7 +9,7 @@ from dataclasses import replace
 from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.gather import gather
+from stallwatch.watchdog.gather import gather_watched
 from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.progress import TROUBLES, Condition, Progress
 from stallwatch.watchdog.report import Report
@@ -40,7 +40,7 @@ class Incidents:
         is_stale = self._looked_at is not None and progress.elapsed_s - self._looked_at[1] >= _LOOK_AGAIN_S
         if is_new or (is_stale and self._look is None):
             self._looked_at = progress.condition, progress.elapsed_s
-            self._look = abandonable(lambda: gather(progress, self._output_tail()))
+            self._look = abandonable(lambda: gather_watched(progress, self._output_tail()))
         elif self._look and self._look.done():
             look, self._look = self._look, None
             self._record(look.result())
@@ -48,7 +48,7 @@ class Incidents:
     def look_now(self, progress: Progress) -> None:
         """Before the job is ended with its state unexamined."""
         if self.report is None:
-            self._record(gather(progress, self._output_tail()))
+            self._record(gather_watched(progress, self._output_tail()))
 
     def _record(self, evidence: Evidence) -> None:
         report, earlier = diagnose(evidence), self.report

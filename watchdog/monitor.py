@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.channel import Channel
-from stallwatch.watchdog.movement import Movement
+from stallwatch.watchdog.lookout import Lookout
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.port import StandIn
 from stallwatch.watchdog.progress import Progress
@@ -43,7 +43,7 @@ class Monitor:
         self._clock = AttentiveClock()
         self._tracker = Tracker(patience)
         self._stand_in = StandIn(listener)
-        self._movement = Movement()
+        self._lookout = Lookout()
         self._look: Future[bool] | None = None
         self._looked_at = 0.0
         self._progress = self._tracker.progress(0)
@@ -78,7 +78,7 @@ class Monitor:
         front_answers = front is not None and front.is_responsive and not notice.ending
         self._stand_in.answer_with(None if front_answers else notice)
         # A front that is starting or frozen reads nothing, and would later find a queue of stale notices.
-        if front and (front_answers or notice.ending):
+        if front and front.pid and (front_answers or notice.ending):
             self._channel.tell(front.pid, json.dumps(vars(notice)).encode())
 
     def close(self) -> None:
@@ -90,4 +90,4 @@ class Monitor:
             self._tracker.observe(pid, read_counters(pid), now)
         progress = self._progress
         if self._look is None and progress.quiet_s >= _LOOK_EVERY_S:  # while heartbeats come, there is no need
-            self._look = abandonable(lambda: self._movement.look(progress))
+            self._look = abandonable(lambda: self._lookout.look(progress))

@@ -19,8 +19,9 @@ STAGES = (
     "serving",
 )
 
-Condition = Literal["starting", "ready", "silent", "stopped", "dead", "stopping"]
-"""`silent`: work is due and none has been seen for too long. `stopped` and `dead`: some process is."""
+Condition = Literal["starting", "ready", "silent", "stopped", "dead", "stopping", "unseen"]
+"""`silent`: work is due and none has been seen for too long. `stopped` and `dead`: some process is.
+`unseen`: there is no job to look at, only a log or the host."""
 TROUBLES: tuple[Condition, ...] = ("silent", "stopped", "dead")
 
 
@@ -39,7 +40,8 @@ class Failure:
 class Member:
     """One process of the job."""
 
-    pid: int
+    pid: int | None
+    """None for a rank that is absent, or known only from a log."""
     role: str = "rank"
     rank: int | None = None
     stage: str | None = None

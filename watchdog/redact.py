@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 from stallwatch.probes.nccl import Setting
@@ -12,6 +13,11 @@ from stallwatch.probes.nccl import Setting
 Record = TypeVar("Record")
 REDACTED = "[redacted]"
 _MIN_SECRET_LENGTH = 8  # a shorter value, such as "1", would match all over
+_MAX_KNOWN_SECRETS = 200
+_OUR_OWN_WORDS = ("condition", "engine", "kind", "role", "source", "stage")  # rules depend on these being intact
+_ANY_SIGN = re.compile(
+    "://|key|token|secret|pass|credential|signature|bearer|authorization|hf_|sk-|gh._|aiza|akia|asia|eyj"
+)
 
 # The end of a name that holds a secret. `max_tokens` and `tokenizer` don't end this way.
 _SECRET_NAME = (
@@ -32,36 +38,51 @@ _PATTERNS = [
 ]
 
 
-def secrets_in(environment: Mapping[str, str]) -> list[str]:
-    """Known secrets are removed even where nothing around them gives them away."""
-    found = {value for name, value in environment.items() if _IS_SECRET_NAME.search(name)}
-    return sorted((value for value in found if len(value) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
+def redact_for(record: Record, *environments: Mapping[str, str]) -> Record:
+    """A copy without secrets. One that shows anywhere, or in these environments or ours, is removed everywhere."""
+    known = {
+        value for each in (os.environ, *environments) for name, value in each.items() if _IS_SECRET_NAME.search(name)
+    }
+
+    def strip(found: re.Match[str]) -> str:
+        secret = found[0][len(found[1]) :].strip("\\\"'[]")
+        if not secret.isalpha():  # a plain word after "token:" is prose, and may stand elsewhere for good reason
+            known.add(secret)
+        return found[1] + REDACTED
+
+    def by_pattern(text: str) -> str:
+        if _ANY_SIGN.search(text.lower()):
+            for pattern in _PATTERNS:
+                text = pattern.sub(strip, text)
+        return text
+
+    record = rewrite(record, by_pattern)
+    secrets = sorted((each for each in known if len(each) >= _MIN_SECRET_LENGTH and each != REDACTED[1:-1]), key=len)
+    anywhere = re.compile("|".join(map(re.escape, reversed(secrets[-_MAX_KNOWN_SECRETS:]))))
+    return rewrite(record, lambda text: anywhere.sub(REDACTED, text)) if secrets else record
 
 
-def redact(record: Record, known_secrets: Collection[str] = ()) -> Record:
-    """A copy of a string, or of any nesting of dataclasses, lists and dicts."""
-    return cast(Record, _clean(record, known_secrets))
+def rewrite(record: Record, change: Callable[[str], str]) -> Record:
+    """A copy of any nesting of dataclasses, lists and dicts with every text changed, and secret entries blank."""
+    return cast(Record, _rewrite(record, change))
 
 
-def _clean(value: Any, known: Collection[str]) -> Any:
+def _rewrite(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
-        for secret in known:
-            value = value.replace(secret, REDACTED)
-        for pattern in _PATTERNS:
-            value = pattern.sub(rf"\1{REDACTED}", value)
-        return value
+        return change(value)
     if isinstance(value, list):
-        return [_clean(item, known) for item in value]
+        return [_rewrite(item, change) for item in value]
     if isinstance(value, dict):
-        return {
-            _clean(key, known): _blank(item) if _IS_SECRET_NAME.search(key) else _clean(item, known)
-            for key, item in value.items()
-        }
+        return {change(key): _blank(key, _rewrite(item, change)) for key, item in value.items()}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **{name: _clean(item, known) for name, item in vars(value).items()})
+        names = [field.name for field in dataclasses.fields(value) if field.name not in _OUR_OWN_WORDS]
+        return dataclasses.replace(value, **{name: _rewrite(getattr(value, name), change) for name in names})
     return value
 
 
-def _blank(value: Any) -> Any:
-    """What stands under a secret's name."""
-    return dataclasses.replace(value, value=REDACTED) if isinstance(value, Setting) else REDACTED
+def _blank(name: str, value: Any) -> Any:
+    if not _IS_SECRET_NAME.search(name):
+        return value
+    if isinstance(value, Setting):
+        return dataclasses.replace(value, value=REDACTED)
+    return REDACTED if isinstance(value, str) else value

@@ -42,13 +42,14 @@ class Finding:
 @dataclass(frozen=True)
 class ProcessId:
     rank: int | None
-    pid: int
-    host: str
+    pid: int | None
+    host: str | None
     role: str
+    stage: str | None = None
 
     @classmethod
-    def of(cls, member: Member, host: str) -> ProcessId:
-        return cls(member.rank, member.pid, host, member.role)
+    def of(cls, member: Member, host: str | None) -> ProcessId:
+        return cls(member.rank, member.pid, host, member.role, member.stage)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,8 @@ class Report:
     summary: str
     culprits: list[ProcessId] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    next_step: str | None = None
+    """What would decide it, where the evidence doesn't."""
     processes: list[ProcessId]
     timeline: list[Span]
     bundle: str | None = None

@@ -27,16 +27,16 @@ _RUN_NAME = re.compile(r"\d{8}-\d{6}-(?P<pid>\d+)")
 
 class ReportStore:
     def __init__(self, folder: Path | None) -> None:
-        self.folder = _prepare(folder) if folder else _new_run_folder()
+        self.folder = _prepare(folder) if folder else new_run_folder()
         self._errands = Errands()
         self._num_bundles = 0
 
     def new_bundle_name(self) -> str:
         self._num_bundles += 1
-        return f"stallwatch-{_run_name()}-{self._num_bundles:03}.zip"
+        return bundle_name(self._num_bundles)
 
     def save(self, report: Report) -> Future[None]:
-        return self._errands.add(lambda: self._replace("report.json", report.to_json().encode()))
+        return self._errands.add(lambda: write_privately(self.folder / "report.json", report.to_json().encode()))
 
     def save_incident(self, report: Report, evidence: Evidence) -> str | None:
         """Returns what went wrong, if anything. The bundle goes first: who sees the report may open it."""
@@ -50,18 +50,24 @@ class ReportStore:
 
     def _write_bundle(self, report: Report, evidence: Evidence) -> None:
         assert report.bundle is not None
-        self._replace(report.bundle, pack_bundle(report, evidence))
+        write_privately(self.folder / report.bundle, pack_bundle(report, evidence))
         for old in _bundles_in(self.folder)[:-MAX_BUNDLES]:
             old.unlink(missing_ok=True)
 
-    def _replace(self, name: str, content: bytes) -> None:
-        fd, temporary = tempfile.mkstemp(prefix=".writing-", dir=self.folder)  # readable by its owner alone
-        try:
-            with os.fdopen(fd, "wb") as file:
-                file.write(content)
-            Path(temporary).replace(self.folder / name)
-        finally:
-            Path(temporary).unlink(missing_ok=True)
+
+def write_privately(path: Path, content: bytes) -> None:
+    """Atomically, and readable by its owner alone."""
+    fd, temporary = tempfile.mkstemp(prefix=".writing-", dir=path.parent)
+    try:
+        with os.fdopen(fd, "wb") as file:
+            file.write(content)
+        Path(temporary).replace(path)
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+
+
+def bundle_name(number: int) -> str:
+    return f"stallwatch-{_run_name()}-{number:03}.zip"
 
 
 def _run_name() -> str:
@@ -82,7 +88,7 @@ def _prepare(folder: Path) -> Path:
     return folder.absolute()
 
 
-def _new_run_folder() -> Path:
+def new_run_folder() -> Path:
     try:
         runs = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "stallwatch"
         folder = _prepare(runs / _run_name())

@@ -17,7 +17,7 @@ from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.options import WatchOptions
 from stallwatch.watchdog.port import url_of
 from stallwatch.watchdog.progress import TROUBLES, Progress
-from stallwatch.watchdog.redact import redact, secrets_in
+from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Report, report_at_a_glance
 from stallwatch.watchdog.status import notice_for
 from stallwatch.watchdog.store import ReportStore
@@ -99,7 +99,7 @@ class Supervisor:
         """The exit status, if it is time to end."""
         options, report = self._options, self._incidents.report
         if progress.failure and progress.failure.is_bad_input:
-            message = redact(progress.failure.message, secrets_in(os.environ))
+            message = redact_for(progress.failure.message)
             self._store.save(replace(report_at_a_glance(progress), summary=message))
             self._observer.error(message)
             return EXIT_BAD_INPUT

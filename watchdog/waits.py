@@ -6,15 +6,20 @@ shows a wait that we know, or code that may be computing.
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass
 from enum import Enum
 
+from stallwatch.probes.gpus import Gpu
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.evidence import Evidence, Process
 
 _BUSY_CPU_PERCENT = 10
 _STANDARD_LIBRARY = re.compile(r"^<frozen|/python3\.\d+/(?!site-packages|dist-packages)")
+_PLUMBING = ("selectors.py", "zmq/sugar/poll.py", "c10d_logger.py")  # their callers tell more
+_NATIVE_FILE = re.compile(r"\.(so[.\d]*|c|cc|cpp|cu|h|hpp)$")
+_ON_A_REQUEST = {"execute_model", "sample_tokens", "run_batch", "get_response", "step", "step_with_batch_queue"}
 
 
 class Wait(Enum):
@@ -23,51 +28,127 @@ class Wait(Enum):
     DEVICE = "for its GPU"
     MESSAGE = "for a message from another process"
     FILE_LOCK = "for a file lock"
+    BUILD_LOCK = "for a build lock"
     HUB = "for the hub"
+    HTTP = "for an HTTP answer"
+    CHILD = "for a child process"
+    REQUESTS = "for requests"
     PARKED = "for work"
 
 
 FOR_PEERS = (Wait.COLLECTIVE, Wait.RENDEZVOUS, Wait.DEVICE)
+IDLE = (Wait.MESSAGE, Wait.CHILD, Wait.REQUESTS, Wait.PARKED)
 
 
 @dataclass(frozen=True)
 class _Sign:
-    wait: Wait
     file: str
     functions: tuple[str, ...] = ()  # none: any
     on_top: bool = True  # else anywhere in the stack
 
     def shown_by(self, frames: list[Frame]) -> bool:
         return any(
-            self.file in frame.file and (not self.functions or frame.function.rpartition(".")[2] in self.functions)
+            self.file in f"/{frame.file}" and (not self.functions or short_name(frame) in self.functions)
             for frame in (frames[:1] if self.on_top else frames)
         )
 
 
-_SIGNS = (
-    _Sign(Wait.FILE_LOCK, "/filelock/", on_top=False),
-    _Sign(Wait.HUB, "/huggingface_hub/file_download.py", ("get_hf_file_metadata", "hf_hub_download"), on_top=False),
-    _Sign(Wait.RENDEZVOUS, "/torch/distributed/rendezvous.py"),
-    _Sign(Wait.COLLECTIVE, "/torch/distributed/distributed_c10d.py"),
-    _Sign(Wait.COLLECTIVE, "/engine/ranks/group.py", ("connect",)),
-    _Sign(Wait.DEVICE, "/torch/cuda/", ("synchronize", "replay")),
-    _Sign(Wait.MESSAGE, "/multiprocessing/connection.py"),
-    _Sign(Wait.PARKED, "/asyncio/base_events.py", ("_run_once",)),
-    _Sign(Wait.PARKED, "/concurrent/futures/", ("_worker",)),
-    _Sign(Wait.PARKED, "/threading.py", ("wait",)),
-    _Sign(Wait.PARKED, "/engine/front/engine.py", ("_send_outbox",)),
+def _anywhere(file: str, *functions: str) -> _Sign:
+    return _Sign(file, functions, on_top=False)
+
+
+_WAITS = (
+    (Wait.FILE_LOCK, _anywhere("/filelock/", "acquire", "__enter__")),
+    (Wait.BUILD_LOCK, _Sign("/file_baton.py", ("wait",))),
+    (Wait.PARKED, _Sign("/threading.py", ("wait", "_wait_for_tstate_lock", "join"))),
+    (
+        Wait.HUB,
+        _anywhere(
+            "/huggingface_hub/file_download.py", "get_hf_file_metadata", "hf_hub_download", "http_get", "xet_get"
+        ),
+    ),
+    (Wait.HUB, _anywhere("/huggingface_hub/hf_api.py", "repo_info", "model_info", "list_repo_tree", "file_exists")),
+    (Wait.HUB, _anywhere("/huggingface_hub/utils/_http.py", "_http_backoff_base", "http_backoff")),
+    (Wait.HTTP, _anywhere("/http/client.py")),
+    (Wait.HTTP, _anywhere("/httpcore")),
+    (Wait.REQUESTS, _anywhere("/sglang/", "recv_requests")),  # idle ranks poll through a broadcast
+    (Wait.RENDEZVOUS, _Sign("/torch/distributed/rendezvous.py")),
+    (Wait.COLLECTIVE, _Sign("/torch/distributed/distributed_c10d.py")),
+    (Wait.COLLECTIVE, _Sign("pynccl")),
+    (Wait.COLLECTIVE, _Sign("/custom_all_reduce.py")),
+    (Wait.COLLECTIVE, _Sign("/engine/ranks/group.py", ("connect",))),
+    (Wait.DEVICE, _Sign("/torch/cuda/", ("synchronize", "replay"))),
+    (Wait.MESSAGE, _Sign("/multiprocessing/connection.py")),
+    (Wait.MESSAGE, _Sign("/shm_broadcast.py")),
+    (Wait.MESSAGE, _Sign("/zmq/sugar/socket.py")),
+    (Wait.MESSAGE, _anywhere("/vllm/", "wait_for_engine_startup")),
+    (Wait.CHILD, _Sign("/subprocess.py", ("_try_wait", "_wait", "_communicate", "communicate"))),
+    (Wait.CHILD, _Sign("/multiprocessing/popen_fork.py", ("poll",))),
+    (Wait.CHILD, _anywhere("/torch/distributed/elastic/agent/", "_invoke_run")),
+    (Wait.REQUESTS, _Sign("/asyncio/base_events.py", ("_run_once",))),
+    (Wait.REQUESTS, _Sign("/asyncio/runners.py", ("run",))),  # uvloop's own frames are native
+    (Wait.REQUESTS, _Sign("/uvloop/")),
+    (Wait.REQUESTS, _Sign("/socketserver.py", ("serve_forever",))),
+    (Wait.REQUESTS, _Sign("/socket.py", ("accept",))),
+    (Wait.PARKED, _Sign("/concurrent/futures/", ("_worker",))),
+    (Wait.PARKED, _Sign("/multiprocessing/forkserver.py", ("main",))),
+    (Wait.PARKED, _Sign("/engine/front/engine.py", ("_send_outbox",))),
+    (Wait.PARKED, _anywhere("/watchdog/monitor.py", "turn")),
+)
+_NATIVE_WAITS = (
+    (Wait.RENDEZVOUS, re.compile(r"c10d::(TCP|File|Prefix)Store")),
+    (Wait.COLLECTIVE, re.compile(r"c10d::.*(Work|ProcessGroup)|^nccl[A-Z]")),
+    (Wait.DEVICE, re.compile(r"^cu(da)?\w+Synchronize")),
+)
+# The first that fits wins, so stages that nest within others come first.
+_STAGES = (
+    (
+        "download",
+        _anywhere("/huggingface_hub/", "hf_hub_download", "snapshot_download", "get_hf_file_metadata", "repo_info"),
+    ),
+    ("rendezvous", _anywhere("/torch/distributed/rendezvous.py")),
+    ("comm_init", _anywhere("/torch/distributed/distributed_c10d.py", "init_process_group", "new_group")),
+    ("comm_init", _anywhere("/distributed/", "ncclCommInitRank", "_gather_ipc_meta", "init_model_parallel_group")),
+    ("comm_init", _anywhere("", "ncclCommInitRankConfig", "ncclCommInitRankFunc")),
+    ("compile", _anywhere("/torch/utils/cpp_extension.py", "_jit_compile")),
+    ("compile", _anywhere("/torch/utils/file_baton.py", "wait")),
+    ("compile", _anywhere("/torch/_inductor/compile_fx.py")),
+    ("compile", _anywhere("/triton/compiler/", "compile")),
+    ("import", _anywhere("importlib._bootstrap", "_find_and_load")),
+    ("graph_capture", _anywhere("", "capture_model", "init_cuda_graphs", "capture_graphs")),
+    ("weight_load", _anywhere("/model_loader/")),
+    ("weight_load", _anywhere("/safetensors/")),
+    ("weight_load", _anywhere("/torch/serialization.py", "load")),
+    ("weight_load", _anywhere("/transformers/modeling_utils.py", "from_pretrained")),
+    ("weight_load", _anywhere("/engine/loading/reader.py")),
+    ("kv_cache", _anywhere("", "determine_available_memory", "determine_num_available_blocks", "init_memory_pool")),
+    ("warmup", _anywhere("", "compile_or_warm_up_model")),
+    ("serving", _anywhere("", "execute_model", "run_busy_loop", "event_loop_normal", "event_loop_overlap")),
+    ("serving", _anywhere("/engine/ranks/loop.py")),
 )
 
 
+def short_name(frame: Frame) -> str:
+    return frame.function.rpartition(".")[2]
+
+
 def wait_shown_by(frames: list[Frame]) -> Wait | None:
-    frames = [frame for frame in frames if not frame.file.endswith("/selectors.py")]  # its caller tells more
-    return next((sign.wait for sign in _SIGNS if sign.shown_by(frames)), None)
+    native = [frame for frame in frames if _NATIVE_FILE.search(frame.file)]
+    python = [frame for frame in frames if not (_NATIVE_FILE.search(frame.file) or frame.file.endswith(_PLUMBING))]
+    by_python = (wait for wait, sign in _WAITS if sign.shown_by(python))
+    by_native = (wait for wait, mark in _NATIVE_WAITS if any(mark.search(frame.function) for frame in native))
+    return next(itertools.chain(by_python, by_native), None)
+
+
+def stage_shown_by(frames: list[Frame]) -> str | None:
+    return next((stage for stage, sign in _STAGES if sign.shown_by(frames)), None)
 
 
 def telling_frames(process: Process) -> list[Frame]:
-    """A rank works on its main thread. The front's main thread only waits, for the ranks or its own threads."""
-    if process.member.rank is None:
-        for wanted in (Wait.HUB, Wait.FILE_LOCK, None):
+    """The main thread's, unless that only waits for a thread which downloads or, in our front, does anything."""
+    is_front = process.member.role == "front"
+    if is_front or wait_shown_by(process.main_frames) is Wait.PARKED:
+        for wanted in (Wait.HUB, Wait.FILE_LOCK, Wait.BUILD_LOCK, *[None] * is_front):
             for thread in process.threads:
                 if thread.frames and wait_shown_by(thread.frames) is wanted:
                     return thread.frames
@@ -75,10 +156,15 @@ def telling_frames(process: Process) -> list[Frame]:
 
 
 def wait_of(process: Process, evidence: Evidence) -> Wait | None:
-    wait = wait_shown_by(telling_frames(process))
+    wait = wait_shown_by(telling_frames(process)) or wait_shown_by(process.native_frames)
     if wait is None and is_busy(process) and _gpu_only_spins(process, evidence):
         return Wait.DEVICE  # behind a hung kernel the launch queue fills up, and then any operator blocks
     return wait
+
+
+def waiting(evidence: Evidence, wait: Wait) -> list[Process]:
+    """The processes of a job that may be stuck which are in this wait."""
+    return [each for each in evidence.processes if evidence.may_be_stuck and wait_of(each, evidence) is wait]
 
 
 def is_busy(process: Process) -> bool:
@@ -86,12 +172,18 @@ def is_busy(process: Process) -> bool:
     return state is not None and (state.cpu_percent >= _BUSY_CPU_PERCENT or state.num_runnable_threads > 0)
 
 
+def works_on_a_request(process: Process) -> bool:
+    return any(short_name(frame) in _ON_A_REQUEST for frame in process.main_frames)
+
+
 def unexplained(evidence: Evidence) -> list[Process]:
-    """The processes that are in no wait that we know."""
+    """The processes that are in no wait that we know. A helper, such as a shell, counts only while it is busy."""
     return [
         process
         for process in evidence.processes
-        if not (process.member.is_responsive or process.member.is_dead) and wait_of(process, evidence) is None
+        if not (process.member.is_responsive or process.member.is_dead or process.member.pid is None)
+        and (process.member.role != "helper" or is_busy(process))
+        and wait_of(process, evidence) is None
     ]
 
 
@@ -105,10 +197,29 @@ def whereabouts(process: Process) -> str:
 
 
 def describe_frame(frame: Frame) -> str:
-    return f"{frame.function} ({'/'.join(frame.file.split('/')[-2:])}:{frame.line})"
+    return f"{frame.function} ({'/'.join(frame.file.split('/')[-2:])}{f':{frame.line}' if frame.line else ''})"
+
+
+def gpus_of(process: Process, evidence: Evidence) -> list[Gpu]:
+    uuid, pid = process.member.facts.get("gpu_uuid"), process.member.pid
+    return [
+        gpu
+        for gpu in evidence.gpus
+        if (uuid and gpu.uuid == uuid) or any(holder.pid == pid for holder in gpu.holders or [])
+    ]
 
 
 def _gpu_only_spins(process: Process, evidence: Evidence) -> bool:
     """A kernel always runs, yet no memory moves."""
-    own = [gpu for gpu in evidence.gpus if gpu.uuid == process.member.facts.get("gpu_uuid")]
-    return any((gpu.busy_percent or 0) >= 90 and gpu.memory_busy_percent == 0 for gpu in own)
+    return any((gpu.busy_percent or 0) >= 90 and gpu.memory_busy_percent == 0 for gpu in gpus_of(process, evidence))
+
+
+def uses_nccl(process: Process) -> bool:
+    """A CUDA build of torch loads the library either way, so the engine's own word counts first."""
+    if "backend" in process.member.facts:
+        return process.member.facts["backend"] == "nccl"
+    loaded = process.state.libraries if process.state else []
+    in_stack = any("nccl" in (frame.file + frame.function).lower() for frame in process.main_frames)
+    return in_stack or (
+        any("ccl" in path for path in loaded) and any("libcuda" in path or "rccl" in path for path in loaded)
+    )

@@ -17,11 +17,12 @@ import pytest
 from stallwatch.probes import stacks
 from stallwatch.probes.counters import compiler_cpu_s, read_counters
 from stallwatch.probes.deadline import Probing, Unavailable, run_tool
-from stallwatch.probes.gpus import inspect_gpus, read_gpu
-from stallwatch.probes.hub_cache import inspect_hub_cache
+from stallwatch.probes.gpus import read_gpu, read_gpus
+from stallwatch.probes.hub_cache import read_hub_cache
+from stallwatch.probes.isolated import isolated
 from stallwatch.probes.nccl import Setting, effective_settings
 from stallwatch.probes.processes import inspect_process
-from stallwatch.probes.sockets import tcp_connections
+from stallwatch.probes.sockets import tcp_sockets
 from support.server import is_gone, wait_for
 
 SLEEPER = """
@@ -91,7 +92,7 @@ def test_bytes_on_a_socket_are_counted_before_anyone_reads_them():
         with server.accept()[0] as accepted:
             accepted.sendall(b"x" * 1234)
             (seen,) = wait_for(
-                lambda: [c for c in tcp_connections([os.getpid()]) if c.peer == peer and c.bytes_received]
+                lambda: [c for c in tcp_sockets([os.getpid()])[os.getpid()] if c.peer == peer and c.bytes_received]
             )
     assert (seen.state, seen.bytes_received) == ("established", 1234)
 
@@ -100,11 +101,10 @@ def test_only_a_lock_that_is_held_is_reported(tmp_path):
     locks, blobs = tmp_path / ".locks/models--a--b", tmp_path / "models--a--b/blobs"
     for folder in (locks, blobs):
         folder.mkdir(parents=True)
-    (locks / "left-over.lock").touch()
     (blobs / "abc.1234.incomplete").write_bytes(b"12345")
-    with (locks / "held.lock").open("w") as held:
+    with (locks / "held.lock").open("w") as held, (locks / "only-open.lock").open("w"):
         fcntl.flock(held, fcntl.LOCK_EX)
-        cache = inspect_hub_cache(str(blobs.parent), 60)
+        cache = isolated(read_hub_cache, 60, os.getpid(), str(tmp_path), ["models--a--b"])
     assert [(lock.path, lock.holder_pid) for lock in cache.locks] == [(held.name, os.getpid())]
     assert list(cache.partial_files.values()) == [5]
 
@@ -112,7 +112,7 @@ def test_only_a_lock_that_is_held_is_reported(tmp_path):
 def test_nccl_settings_follow_nccls_precedence(tmp_path):
     (tmp_path / ".nccl.conf").write_text("#NCCL_OFF=1\nNCCL_A=user\nNCCL_B=user\n")
     (tmp_path / "system.conf").write_text("NCCL_B=system\nNCCL_C='system' \n")
-    assert effective_settings({"HOME": str(tmp_path), "NCCL_A": "mine"}, tmp_path / "system.conf") == {
+    assert effective_settings(os.getpid(), {"HOME": str(tmp_path), "NCCL_A": "mine"}, f"{tmp_path}/system.conf") == {
         "NCCL_A": Setting("mine", "environment"),
         "NCCL_B": Setting("user", str(tmp_path / ".nccl.conf")),
         "NCCL_C": Setting("'system' ", str(tmp_path / "system.conf")),
@@ -147,12 +147,12 @@ def test_one_failing_nvml_call_costs_only_its_own_field(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: SimpleNamespace(gpu=100, memory=0))
     monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda _: 121_003)
-    gpu = read_gpu(pynvml, 0)
+    gpu = read_gpu(pynvml, 0, 1)
     assert (gpu.busy_percent, gpu.memory_busy_percent, gpu.power_w) == (100, 0, 121)
     assert (gpu.uncorrected_ecc_errors, gpu.gaps["uncorrected_ecc_errors"]) == (None, "Not Supported")
 
 
 @pytest.mark.gpu
 def test_nvml_describes_a_real_gpu():
-    gpu = inspect_gpus(60)[0]
+    gpu = isolated(read_gpus, 60)[0]
     assert gpu.uuid.startswith("GPU-") and gpu.memory_total_bytes > gpu.memory_used_bytes

@@ -1,7 +1,7 @@
 """Evidence for the rules: built by hand, or from recordings of a real GPU."""
 
+import io
 import json
-from dataclasses import fields
 from pathlib import Path
 
 from stallwatch.probes.gpus import Gpu
@@ -9,6 +9,7 @@ from stallwatch.probes.nccl import Setting
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.stacks import Frame, ThreadStack, parse_py_spy
 from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
 from stallwatch.watchdog.progress import Member
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -35,8 +36,7 @@ def silent(stage, *processes, **more):
 
 
 def gpu(busy, memory_busy):
-    unknown = dict.fromkeys(field.name for field in fields(Gpu))
-    return Gpu(**unknown | {"index": 0, "uuid": "GPU-0", "busy_percent": busy, "memory_busy_percent": memory_busy})
+    return Gpu(0, "GPU-0", busy_percent=busy, memory_busy_percent=memory_busy)
 
 
 def recorded_rank(hang, rank, as_rank=None, settings=None):
@@ -54,3 +54,16 @@ def recorded_rank(hang, rank, as_rank=None, settings=None):
 def recorded(hang, stage):
     use = HANGS[hang]["gpu_use"]
     return silent(stage, recorded_rank(hang, 0), recorded_rank(hang, 1), gpus=[gpu(use["gpu"], use["memory"])])
+
+
+def from_log(content, name="job.log"):
+    return evidence_from_logs({name: read_log(io.BytesIO(content if isinstance(content, bytes) else content.encode()))})
+
+
+def log_cases():
+    """By cause: the text that shows it, and the near miss."""
+    blocks = [block.splitlines() for block in (FIXTURES / "log_cases.txt").read_text().split("\n\n")[1:]]
+    return {
+        cause: tuple("\n".join(line[2:] for line in lines if line[0] == sign) for sign in "+-")
+        for cause, *lines in blocks
+    }

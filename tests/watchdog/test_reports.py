@@ -16,7 +16,7 @@ from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.options import OptionError
 from stallwatch.watchdog.progress import Failure, Span
-from stallwatch.watchdog.redact import redact, secrets_in
+from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.render.sections import stack_groups
 from stallwatch.watchdog.store import MAX_BUNDLES, MAX_RUNS, ReportStore
 from support.evidence import IN_ALL_REDUCE, process, recorded, silent
@@ -48,7 +48,7 @@ STALL = recorded("rank-skips-collective", "serving")
     ],
 )
 def test_secrets_are_removed_in_any_spelling(template):
-    assert SECRET not in redact(template.format(SECRET))
+    assert SECRET not in redact_for(template.format(SECRET))
 
 
 @pytest.mark.parametrize(
@@ -56,15 +56,22 @@ def test_secrets_are_removed_in_any_spelling(template):
     ["--max-num-batched-tokens 8192 --tokenizer gpt2", "max_tokens=16, api_key=None", "http://127.0.0.1:80/a@b"],
 )
 def test_what_only_resembles_a_secret_stays(text):
-    assert redact(text) == text
+    assert redact_for(text) == text
 
 
 def test_redaction_reaches_every_part_of_the_evidence():
     rank = process(0, [f"load /home/{SECRET}/job.py"], settings={"NCCL_AUTH_KEY": "short"})
-    evidence = silent("serving", rank, output_tail=[f"got {SECRET}"], gaps={SECRET: SECRET})
-    cleaned = repr(redact(evidence, secrets_in({"MY_PASSWORD": SECRET, "USE_TOKEN": "1", "HOME": "/home/job.py"})))
+    evidence = silent("serving", rank, logs={"out": [f"got {SECRET}"]}, gaps={SECRET: SECRET})
+    cleaned = repr(redact_for(evidence, {"MY_PASSWORD": SECRET, "USE_TOKEN": "1", "HOME": "/home/job.py"}))
     assert SECRET not in cleaned and "short" not in cleaned
     assert "/home/[redacted]/job.py" in cleaned and "serving" in cleaned
+
+
+def test_a_secret_that_is_named_once_is_removed_everywhere():
+    assert redact_for([f"bad request {SECRET}", f"--api-key {SECRET}"]) == [
+        "bad request [redacted]",
+        "--api-key [redacted]",
+    ]
 
 
 def test_text_from_the_job_stays_text_everywhere():
@@ -75,7 +82,7 @@ def test_text_from_the_job_stays_text_everywhere():
         [process(0, stage=nasty)],
         timeline=[Span(0, nasty, 0, None)],
         failure=Failure(nasty, nasty, 0),
-        output_tail=[nasty],
+        logs={nasty: [nasty]},
         gaps={"stacks": nasty},
     )
     report = diagnose(evidence)

@@ -1,13 +1,46 @@
-"""The catalogue of causes. Each has one home: its id, explanation, matcher and fixes."""
+"""The catalogue of causes. Each has one home: its id, explanation, evidence and fixes."""
 
 from __future__ import annotations
 
-from stallwatch.watchdog.causes import collectives, downloads, processes
-from stallwatch.watchdog.causes.cause import Cause
+import functools
 
+from stallwatch.watchdog.causes import (
+    collectives,
+    compilation,
+    downloads,
+    hardware,
+    interconnect,
+    limits,
+    network,
+    processes,
+    serving,
+    surroundings,
+    weights,
+)
+from stallwatch.watchdog.causes.cause import Cause
+from stallwatch.watchdog.logs import signs
+from stallwatch.watchdog.logs.phrases import Vocabulary
+
+# Among findings that are otherwise equal, the earlier one here comes first.
+_MODULES = (
+    processes,
+    interconnect,
+    network,
+    hardware,
+    collectives,
+    downloads,
+    weights,
+    limits,
+    compilation,
+    surroundings,
+    serving,
+)
 CATALOGUE: dict[str, Cause] = {
-    cause.id: cause
-    for module in (processes, downloads, collectives)
-    for cause in vars(module).values()
-    if isinstance(cause, Cause)
+    cause.id: cause for module in _MODULES for cause in vars(module).values() if isinstance(cause, Cause)
 }
+
+
+@functools.cache
+def vocabulary() -> Vocabulary:
+    """Every phrase that makes a log line worth keeping."""
+    return Vocabulary([*signs.ALL, *(phrase for cause in CATALOGUE.values() for phrase in cause.phrases)])

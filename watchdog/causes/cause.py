@@ -2,46 +2,112 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
+from stallwatch.watchdog.causes.remedy import Remedy
 from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.report import Action, Confidence, Fix
+from stallwatch.watchdog.logs.phrases import says
+from stallwatch.watchdog.logs.story import Entry, Story
+from stallwatch.watchdog.report import Action, Confidence, Verdict
+
+LOOK_LIVE = "Run `stallwatch diagnose --pid PID` on the job while it hangs."
+ASK_NCCL = "Start it again with `NCCL_DEBUG=INFO`, and give that output to `stallwatch diagnose --log`."
+ONE_GPU = ("tensor_parallel_size=1", "Tensor Parallel Size = 1", "tp_size=1", "world_size=1 rank")
 
 
 @dataclass(frozen=True)
 class Match:
     confidence: Confidence
-    summary: str
     evidence: list[str]
+    summary: str | None = None
     culprits: Sequence[Process] = ()
-    fixes: Sequence[Fix] | None = None
-    """Where the evidence allows better ones than the cause's own."""
+    remedies: Sequence[Remedy] | None = None
+    """This and `summary`, `stage` and `verdict` are given where the evidence allows better than the cause's own."""
+    stage: str | None = None
+    verdict: Verdict | None = None
+    entry: Entry | None = None
+    """The log line that it rests on, if any."""
+    is_guess: bool = False
+    """It rests only on where the log ends."""
 
 
-Matcher = Callable[[Evidence], Match | None]
+class Tell:
+    """Log phrases that point to a cause.
+
+    They don't count on a line that has one of `unless`. One of `given` must stand somewhere in the log, and
+    none of `without`. A `lasting` tell holds for the whole run; any other is overtaken by later progress.
+    """
+
+    def __init__(
+        self,
+        confidence: Confidence,
+        *phrases: str,
+        unless: Sequence[str] = (),
+        given: Sequence[str] = (),
+        without: Sequence[str] = (),
+        verdict: Verdict | None = None,
+        lasting: bool = False,
+    ) -> None:
+        self.confidence = confidence
+        self.phrases = phrases
+        self.unless, self.given, self.without = unless, given, without
+        self.verdict = verdict
+        self.lasting = lasting
+
+    def lines(self, story: Story) -> list[Entry]:
+        if (self.given and not story.ever(*self.given)) or story.ever(*self.without):
+            return []
+        return [
+            entry
+            for entry in (story.this_run if self.lasting else story.current)
+            if entry.has(self.phrases) and not any(says(entry.words, phrase) for phrase in self.unless)
+        ]
+
+
+confirmed = partial(Tell, "confirmed")
+likely = partial(Tell, "likely")
+possible = partial(Tell, "possible")
 
 
 @dataclass(frozen=True)
 class Cause:
     id: str
-    explanation: str
-    action: Action
-    fixes: Sequence[Fix]
+    summary: str
+    remedies: Sequence[Remedy]
     """Cheapest first."""
-    is_symptom: bool
-    """A symptom ranks below any root cause that is at least likely."""
-    match: Matcher
+    look_alikes: Sequence[str]
+    note: str = ""
+    """How to tell it from its look-alikes, and which popular advice does harm."""
+    stage: str | None = None
+    verdict: Verdict = "crashed"
+    """What a log that shows it ends in. A live job speaks for itself."""
+    action: Action = "reconfigure"
+    tells: Sequence[Tell] = ()
+    """Strongest first."""
+    inspect: Callable[[Evidence, Story], Match | None] | None = None
+    """The rule for all evidence but plain phrases. Its docstring goes into the manual."""
+    reads: Sequence[str] = ()
+    """Further phrases that `inspect` looks for."""
+    suspect_in: Sequence[str] = ()
+    """Stages, or phrases of stage markers. It is a candidate when a log ends there with no other clue."""
+    cleared_by: Sequence[str] = ()
+    """Phrases that lift that suspicion."""
+    circumstances: Callable[[Evidence], list[str]] = lambda _: []
+    """Facts that prove nothing, but are worth stating beside any match."""
+    next_step: str = LOOK_LIVE
+    is_symptom: bool = False
+    blames_speaker: bool = True
+    """False where the rank that prints the line is the one that waited."""
 
-
-def cause(*, action: Action, fixes: Sequence[Fix], is_symptom: bool = False) -> Callable[[Matcher], Cause]:
-    """Makes a matcher a cause. Its name becomes the id, and its docstring the explanation."""
-
-    def define(match: Matcher) -> Cause:
-        return Cause(match.__name__.replace("_", "-"), inspect.getdoc(match) or "", action, fixes, is_symptom, match)
-
-    return define
+    @property
+    def phrases(self) -> list[str]:
+        return [
+            *self.reads,
+            *self.cleared_by,
+            *(each for tell in self.tells for each in (*tell.phrases, *tell.given, *tell.without)),
+        ]
 
 
 def names(processes: Sequence[Process]) -> str:
@@ -53,3 +119,10 @@ def names(processes: Sequence[Process]) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+def size(num_bytes: float) -> str:
+    scale, unit = next(
+        each for each in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if num_bytes >= each[0] or each[0] == 1
+    )
+    return f"{num_bytes / scale:.3g} {unit}" if num_bytes / scale < 1000 else f"{num_bytes / scale:,.0f} {unit}"

@@ -2,100 +2,180 @@
 
 from __future__ import annotations
 
-from stallwatch.watchdog.causes.cause import Match, cause, names, sentence
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.report import Fix
-from stallwatch.watchdog.waits import FOR_PEERS, Wait, is_busy, unexplained, wait_of, whereabouts
+from stallwatch.probes.nccl import CollectiveCount
+from stallwatch.watchdog.causes.cause import ONE_GPU, Cause, Match, likely, names, possible, sentence
+from stallwatch.watchdog.causes.remedy import EAGER, LOCAL_DISK, NEWER_NCCL, RESTART, Remedy
+from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.logs.story import Story
+from stallwatch.watchdog.progress import Member
+from stallwatch.watchdog.waits import FOR_PEERS, Wait, is_busy, short_name, wait_of, whereabouts
 
-_RESTART = Fix("Restart the server. If it comes back, file the bundle with a bug report.")
+_TIMEOUT = "Watchdog caught collective operation timeout"
+_POINT_TO_POINT = {"send", "recv", "isend", "irecv", "init_process_group", "_new_process_group_helper"}
 
 
-@cause(
-    action="restart",
-    fixes=[Fix("Read that rank's stack: it says what the rank waits for. No NCCL setting helps."), _RESTART],
-    is_symptom=True,
-)
-def rank_stuck_elsewhere(evidence: Evidence) -> Match | None:
-    """Some ranks wait for the rest, which are somewhere else.
-
-    The waiting ranks spin, and in the end they are the ones that log a timeout. The culprit is the rank
-    that differs, and it is often asleep.
-    """
-    if evidence.condition != "silent":
+def _elsewhere(evidence: Evidence, story: Story) -> Match | None:
+    """Some ranks' stacks show a wait for peers and the others' don't, or one rank has started fewer collectives."""
+    if not evidence.may_be_stuck:
         return None
-    waits = [(rank, wait_of(rank, evidence)) for rank in evidence.ranks if rank.threads]
+    waits = [(rank, wait_of(rank, evidence)) for rank in evidence.workers if rank.threads]
     waiting = [(rank, wait) for rank, wait in waits if wait in FOR_PEERS]
     outside = [rank for rank, wait in waits if wait not in FOR_PEERS]
     if not waiting:  # between collectives, ranks wait for each other's messages
         waiting = [(rank, wait) for rank, wait in waits if wait is Wait.MESSAGE]
         outside = [rank for rank, wait in waits if wait is not Wait.MESSAGE]
     if not (waiting and outside):
-        return None
+        return None if waits else _behind(evidence)
     waiters, how = [rank for rank, _ in waiting], waiting[0][1]
     assert how is not None
     are_waiting = f"{names(waiters)} {'waits' if len(waiters) == 1 else 'wait'} {how.value}"
-    facts = [f"{are_waiting} (stack).", *(f"{rank.name} {whereabouts(rank)} (stack)." for rank in outside)]
+    facts = [f"{are_waiting} (stack).", *(f"{rank.name} {whereabouts(rank)} (stack)." for rank in outside[:4])]
     summary = f"{sentence(outside[0].name)} {whereabouts(outside[0])}, while {are_waiting}."
-    return Match("possible" if any(map(is_busy, outside)) else "confirmed", summary, facts, outside)
+    return Match("possible" if any(map(is_busy, outside)) else "confirmed", facts, summary, outside)
 
 
-@cause(
-    action="reconfigure",
-    fixes=[
-        Fix(
-            "Turn peer-to-peer off. It works at once, and collectives slow down.",
-            env={"NCCL_P2P_DISABLE": "1"},
-        ),
-        Fix(
-            "Or keep peer-to-peer on NVLink only, which is faster where there is any.",
-            env={"NCCL_P2P_LEVEL": "NVL"},
-        ),
-        Fix(
-            "For good: turn off PCIe ACS, and turn off the IOMMU or boot with iommu=pt. That needs root and a "
-            "reboot, and gives up DMA isolation. Don't do it in a virtual machine."
+def _by_group(evidence: Evidence) -> list[list[CollectiveCount]]:
+    groups: dict[tuple[str, str], list[CollectiveCount]] = {}
+    for count in evidence.collectives:
+        groups.setdefault((count.source, count.group), []).append(count)
+    return list(groups.values())
+
+
+def _behind(evidence: Evidence) -> Match | None:
+    for counts in _by_group(evidence):
+        most = max(count.started for count in counts)
+        if laggards := [count for count in counts if count.started < most and count.rank >= 0]:
+            known = {rank.member.rank: rank for rank in evidence.workers}
+            culprits = [known.get(each.rank) or Process(Member(None, "rank", each.rank)) for each in laggards]
+            facts = [
+                f"Rank {each.rank} has started {each.started} collectives, and its peers {most} ({each.source})."
+                for each in laggards[:4]
+            ]
+            return Match(
+                "likely",
+                facts,
+                f"{sentence(names(culprits))} never entered the collective that the others wait in.",
+                culprits,
+            )
+    return None
+
+
+rank_stuck_elsewhere = Cause(
+    "rank-stuck-elsewhere",
+    "Some ranks wait in a collective for the rest, which are somewhere else.",
+    [Remedy("Read that rank's stack: it says what the rank waits for. No NCCL setting helps."), RESTART],
+    ["collective-mismatch", "slow-rank-timeout", "process-stopped"],
+    note="The ranks that spin and log a timeout are the victims. The culprit is the one that differs, "
+    "and it is often asleep.",
+    verdict="stalled",
+    action="restart",
+    tells=[possible(_TIMEOUT)],
+    inspect=_elsewhere,
+    is_symptom=True,
+    blames_speaker=False,
+)
+
+
+def _mismatch(evidence: Evidence, story: Story) -> Match | None:
+    """Every rank waits for its peers, in different collectives or after earlier ones worked."""
+    ranks = [rank for rank in evidence.workers if rank.threads]
+    if (
+        not evidence.may_be_stuck
+        or len(ranks) < 2
+        or any(wait_of(rank, evidence) not in (Wait.COLLECTIVE, Wait.DEVICE) for rank in ranks)
+    ):
+        return None
+    calls: dict[str, list[Process]] = {}
+    for rank in ranks:
+        if "distributed_c10d" in (top := rank.main_frames[0]).file and short_name(top) not in _POINT_TO_POINT:
+            calls.setdefault(short_name(top), []).append(rank)
+    if len(calls) > 1:
+        facts = [f"{names(callers)} is in {call} (stack)." for call, callers in calls.items()]
+        fewest, *others = sorted(calls.values(), key=len)
+        summary = f"The ranks are in different collectives: {' and '.join(calls)}."
+        return Match("confirmed", facts, summary, fewest if len(fewest) < len(others[0]) else ())
+    for counts in _by_group(evidence):
+        if len({count.last_operation for count in counts}) > 1 and len({count.started for count in counts}) == 1:
+            return Match(
+                "confirmed",
+                [f"Rank {c.rank}'s collective {c.started} is {c.last_operation} ({c.source})." for c in counts[:4]],
+            )
+    facts = [f"All {len(ranks)} ranks wait for their peers or GPUs (stacks)."]
+    if worked := [count for count in evidence.collectives if (count.completed or 0) > 0 or count.source == "NCCL RAS"]:
+        facts.append(
+            f"Earlier collectives worked: rank {worked[0].rank} has started {worked[0].started} ({worked[0].source})."
+        )
+        return Match("likely", facts)
+    return Match("possible", facts) if evidence.stage != "comm_init" else None
+
+
+collective_mismatch = Cause(
+    "collective-mismatch",
+    "The ranks disagree on the next collective, usually because one has skipped a step.",
+    [
+        RESTART,
+        Remedy(
+            "Make every rank call the same collectives in the same order: upgrade the engine, or turn off the feature."
         ),
     ],
+    ["rank-stuck-elsewhere", "nccl-graph-deadlock", "gpu-hardware-fault"],
+    note="It is typical of data-parallel attention with an empty batch. No NCCL variable or longer timeout helps.",
+    verdict="stalled",
+    action="restart",
+    tells=[
+        likely("Detected mismatch between collectives on ranks", "Mismatch between collectives"),
+        possible("DeepEP error: timeout", "DeepEP timeout", "ranks have different ... operation counts"),
+        possible(_TIMEOUT, unless=["SeqNum=1, OpType"]),
+    ],
+    inspect=_mismatch,
+    next_step="Compare all ranks' stacks while it hangs: `stallwatch diagnose --pid PID`.",
+    blames_speaker=False,
 )
-def p2p_broken(evidence: Evidence) -> Match | None:
-    """The driver says that two GPUs can write to each other, but ACS, an IOMMU or a driver bug drops the writes.
 
-    Every rank then spins in its first collective and prints nothing. If one rank is elsewhere, it isn't
-    this. A start with NCCL_P2P_DISABLE=1 decides it.
-    """
-    ranks = evidence.ranks
-    if evidence.condition != "silent" or evidence.fact("backend") != "nccl" or len(ranks) < 2:
-        return None
-    if any(wait_of(rank, evidence) not in (Wait.COLLECTIVE, Wait.DEVICE) for rank in ranks):
-        return None
-    is_off = any(rank.variable("NCCL_P2P_DISABLE") == "1" or rank.variable("NCCL_P2P_LEVEL") == "LOC" for rank in ranks)
-    talk_by_network = len({rank.variable("NCCL_HOSTID") for rank in ranks}) == len(ranks)
-    if is_off or talk_by_network:
-        return None
-    facts = [
-        f"All {len(ranks)} ranks wait in NCCL or for their GPUs, in stage {evidence.stage} (stacks).",
-        "Peer-to-peer is not turned off (effective NCCL settings).",
-        *(
-            f"GPU {gpu.index} is {gpu.busy_percent}% busy and moves no memory, at {gpu.power_w} W (NVML)."
-            for gpu in evidence.gpus
-            if gpu.busy_percent and gpu.memory_busy_percent == 0
-        ),
+
+def _graph_deadlock(evidence: Evidence, story: Story) -> Match | None:
+    """Ranks wait in NCCL while graphs are captured, or in its launch code for captured work."""
+    ranks = [rank for rank in evidence.workers if wait_of(rank, evidence) in FOR_PEERS] if evidence.may_be_stuck else []
+    launching = [
+        rank for rank in ranks if any("ncclLaunchKernelBefore" in frame.function for frame in rank.native_frames)
     ]
-    if evidence.stage == "comm_init":
-        return Match("likely", "Every rank entered NCCL's first collective, and it never finished.", facts)
-    return Match("possible", "Every rank waits for the GPUs, though an earlier collective worked.", facts)
+    if launching or (len(ranks) == len(evidence.workers) > 1 and evidence.stage == "graph_capture"):
+        return Match("likely", [f"{names(launching or ranks)} waits in NCCL with CUDA graphs in use (stack)."])
+    return None
 
 
-@cause(action="restart", fixes=[_RESTART], is_symptom=True)
-def engine_step_stall(evidence: Evidence) -> Match | None:
-    """The server is up and has requests, but no token comes. A plain health check would still pass.
+nccl_graph_deadlock = Cause(
+    "nccl-graph-deadlock",
+    "This NCCL version deadlocks when collectives run inside CUDA graphs.",
+    [EAGER, NEWER_NCCL],
+    ["collective-mismatch", "jit-compile-slow", "nccl-wrong-build"],
+    note="If it still hangs without graphs, it is something else. NCCL 2.22.3 fixed one such bug, and 2.30.4 another.",
+    stage="graph_capture",
+    verdict="stalled",
+    tells=[possible("ncclLaunchKernelBefore_NoUncapturedCuda", "RPC call to sample_tokens timed out")],
+    inspect=_graph_deadlock,
+    suspect_in=["graph_capture"],
+    cleared_by=ONE_GPU,
+    next_step="Start it once without CUDA graphs.",
+    blames_speaker=False,
+)
 
-    This is what is left to say when no rank stands out.
-    """
-    if evidence.condition != "silent" or evidence.stage != "serving" or rank_stuck_elsewhere.match(evidence):
-        return None
-    suspects = unexplained(evidence)
-    facts = [f"No step has advanced for {evidence.quiet_s:.0f} s (heartbeats)."]
-    facts += [f"{process.name} {whereabouts(process)} (stack)." for process in suspects]
-    where = f"; {suspects[0].name} {whereabouts(suspects[0])}" if suspects else ""
-    summary = f"The engine has not answered for {evidence.quiet_s:.0f} s{where}."
-    return Match("possible" if any(map(is_busy, suspects)) else "likely", summary, facts, suspects)
+slow_rank_timeout = Cause(
+    "slow-rank-timeout",
+    "Nothing is broken: one rank loaded or compiled for longer than the others would wait.",
+    [Remedy("Raise the timeout. For this cause alone, that is right."), LOCAL_DISK],
+    ["slow-weight-load", "rank-stuck-elsewhere", "host-oom-kill"],
+    note="It is common with huge models on network storage.",
+    stage="weight_load",
+    tells=[
+        likely("could finish the model loading, but there are other ranks"),
+        possible(
+            _TIMEOUT,
+            given=["Load weight end", "Loading ... checkpoint shards"],
+            without=["Application startup complete", "generation throughput", "gen throughput"],
+        ),
+    ],
+    next_step="Read the other ranks' logs, to see whether their loading still moved.",
+    is_symptom=True,
+    blames_speaker=False,
+)

@@ -1,39 +1,43 @@
-"""Causes in the life of a process: stopped, dead, or badly forked."""
+"""Causes in the life of a process: stopped, dead, or badly started."""
 
 from __future__ import annotations
 
+import re
 import signal
+from dataclasses import replace
 
-from stallwatch.watchdog.causes.cause import Match, cause, names, sentence
+from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence
+from stallwatch.watchdog.causes.remedy import RESTART, Remedy
 from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.logs import signs
+from stallwatch.watchdog.logs.story import Story
+from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.waits import is_busy, unexplained, whereabouts
 
-_RESTART = Fix("Restart the server. Open requests are lost.")
-_SPAWN = Fix("Start the ranks as fresh interpreters. It costs only their imports.", args=["--start-method", "spawn"])
-_BAD_FORK = "Cannot re-initialize CUDA in forked subprocess"
-
-
-@cause(
-    action="restart",
-    fixes=[Fix("Resume it: `kill -CONT PID`, detach the debugger, or thaw its cgroup."), _RESTART],
+_SPAWN = Remedy(
+    "Start the workers with spawn, not fork. It costs their imports, and a script needs a `__main__` guard.",
+    stallwatch="--start-method spawn",
+    vllm="VLLM_WORKER_MULTIPROC_METHOD=spawn",
 )
-def process_stopped(evidence: Evidence) -> Match | None:
-    """A process is frozen by SIGSTOP, a debugger or the cgroup freezer, and the others wait for it.
+_SPAWN_IN_CODE = Remedy('In your own code, use `multiprocessing.get_context("spawn")`, or start the workers first.')
+_VICTIM = re.compile(r"(?:VllmWorker-|Rank |local_rank: |process )(\d{1,5})\b")
 
-    Its stack can look just like theirs, so only the process state names it. A stop counts after 2 s,
-    because profilers stop a process briefly.
-    """
-    stopped = [process for process in evidence.processes if process.member.stopped_s]
+
+def _stopped(evidence: Evidence, story: Story) -> Match | None:
+    """State T or t, or a frozen cgroup, for 2 s or more. Profilers stop a process for less."""
+    stopped = [process for process in evidence.processes if process.member.stopped_s is not None]
     if not stopped:
         return None
     agents, remedies = zip(*map(_stopped_by, stopped), strict=True)
     facts = [
-        f"{process.name} has been stopped for {process.member.stopped_s:.0f} s, by {agent} (/proc)."
-        for process, agent in zip(stopped, agents, strict=True)
+        f"{each.name} has been stopped for {each.member.stopped_s:.0f} s, by {agent} (/proc)."
+        if each.member.stopped_s
+        else f"{each.name} is in state T (ps)."
+        for each, agent in zip(stopped, agents, strict=True)
     ]
     summary = f"{sentence(names(stopped))} {'is' if len(stopped) == 1 else 'are'} stopped by {agents[0]}."
-    return Match("confirmed", summary, facts, stopped, [*map(Fix, dict.fromkeys(remedies)), _RESTART])
+    fixes = [*map(Remedy, dict.fromkeys(remedies)), RESTART]
+    return Match("confirmed", facts, summary, stopped, fixes, stage=stopped[0].member.stage)
 
 
 def _stopped_by(process: Process) -> tuple[str, str]:
@@ -44,19 +48,25 @@ def _stopped_by(process: Process) -> tuple[str, str]:
     return "a signal", f"Resume it with `kill -CONT {process.member.pid}`. Nothing is lost."
 
 
-@cause(
+process_stopped = Cause(
+    "process-stopped",
+    "A process is frozen by SIGSTOP, a debugger or the cgroup freezer, and the others wait for it.",
+    [Remedy("Resume it: `kill -CONT PID`, detach the debugger, or thaw its cgroup."), RESTART],
+    ["rank-stuck-elsewhere", "collective-mismatch"],
+    note="Its stack can look just like its peers', so only the process state names it.",
+    verdict="stalled",
     action="restart",
-    fixes=[Fix("Mend what its error or exit signal points to, then restart the server.")],
-    is_symptom=True,
+    inspect=_stopped,
 )
-def worker_crashed(evidence: Evidence) -> Match | None:
-    """A process raised an error or was killed.
 
-    Its peers fail next, with errors about closed connections. Only the first failure matters.
-    """
+
+def _crashed(evidence: Evidence, story: Story) -> Match | None:
+    """A dead or vanished rank, or the first traceback or death notice in a log."""
     failure = evidence.failure
-    if evidence.condition != "dead" or (failure and failure.is_bad_input):
+    if failure and failure.is_bad_input:
         return None
+    if evidence.condition != "dead":
+        return _crashed_in_log(evidence, story) if evidence.may_be_stuck else None
     culprits = failed_processes(evidence)
     if failure:
         summary = failure.message.strip().partition("\n")[0]
@@ -64,71 +74,141 @@ def worker_crashed(evidence: Evidence) -> Match | None:
     else:
         facts = [f"{process.name} {_ending(process.member.exit_code)} (/proc)." for process in culprits]
         summary = f"{sentence(names(culprits))} {_ending(culprits[0].member.exit_code)}."
-    fixes = None
-    if any(process.member.exit_code == -9 for process in culprits):
-        hint = "Unless a person or supervisor sent the SIGKILL, host memory ran out: `dmesg | grep -i oom` tells."
-        fixes = [Fix(hint), _RESTART]
-    return Match("confirmed", summary, facts, culprits, fixes)
+    return Match("confirmed", facts, summary, culprits)
+
+
+def _crashed_in_log(evidence: Evidence, story: Story) -> Match | None:
+    first = story.failure
+    if first is None:
+        return None
+    if first.has(signs.DEATHS):
+        victim = _VICTIM.search(first.message)
+        known = [each for each in evidence.workers if victim and each.member.rank == int(victim[1])]
+        culprits = known or ([Process(Member(None, "rank", int(victim[1])))] if victim else [])
+        who = sentence(names(culprits)) or "A process"
+        return Match("likely", [f"The log says {first.quote}."], f"{who} died.", culprits, entry=first)
+    error = story.exception_after(first) or first
+    summary = f"A process failed: {' '.join(error.message.split())[:200]}"
+    return Match("possible", [f"The first error is {error.quote}."], summary, entry=first)
 
 
 def failed_processes(evidence: Evidence) -> list[Process]:
     if evidence.failure:
         return [process for process in evidence.processes if process.member.rank == evidence.failure.rank]
-    dead = [process for process in evidence.processes if process.member.is_dead or process.member.exit_code is not None]
+    dead = [each for each in evidence.processes if each.member.is_dead or each.member.exit_code is not None]
     return [process for process in dead if process.member.role == "front"] or dead  # ranks end with their front
 
 
 def _ending(exit_code: int | None) -> str:
     if exit_code is None:
         return "is gone"
-    if exit_code < 0:
+    if -signal.NSIG < exit_code < 0:
         return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
     return f"exited with status {exit_code}"
 
 
-@cause(action="reconfigure", fixes=[_SPAWN])
-def fork_after_cuda(evidence: Evidence) -> Match | None:
-    """The parent touched CUDA, often through an import, and then forked. CUDA can't be used in such a child."""
-    if not (evidence.failure and _BAD_FORK in evidence.failure.message + evidence.failure.traceback):
-        return None
-    culprits = failed_processes(evidence)
-    summary = f"{sentence(names(culprits))} was forked from a process that had already used CUDA."
-    return Match("confirmed", summary, [f'torch raised "{_BAD_FORK}" in it.'], culprits)
-
-
-@cause(
-    action="reconfigure",
-    fixes=[
-        _SPAWN,
-        Fix("Keep the fork, without OpenMP threads. CPU work slows down.", env={"OMP_NUM_THREADS": "1"}),
-    ],
+worker_crashed = Cause(
+    "worker-crashed",
+    "A process raised an error or was killed.",
+    [Remedy("Mend what its error or exit signal points to. Then restart, once no orphan holds GPU memory.")],
+    ["host-oom-kill", "cuda-oom"],
+    note="Its peers fail next, with errors about closed connections. Only the first failure matters.",
+    action="restart",
+    inspect=_crashed,
+    next_step="Give the whole log, from the first traceback on and of every rank, to `stallwatch diagnose --log`.",
+    is_symptom=True,
 )
-def fork_thread_deadlock(evidence: Evidence) -> Match | None:
-    """The parent used OpenMP or other threads and then forked. The child waits for threads that it doesn't have.
 
-    There is no message. The child sleeps on a lock, typically under a trivial tensor operation.
-    """
-    if evidence.condition != "silent":
+fork_after_cuda = Cause(
+    "fork-after-cuda",
+    "A worker was forked from a process that had already used CUDA, often through an import.",
+    [_SPAWN, _SPAWN_IN_CODE],
+    ["fork-thread-deadlock"],
+    note="vLLM's warning that it must use spawn is harmless: it has switched already. "
+    "It doesn't heed `set_start_method`.",
+    stage="spawn",
+    tells=[confirmed("Cannot re-initialize CUDA in forked subprocess")],
+)
+
+
+def _fork_deadlock(evidence: Evidence, story: Story) -> Match | None:
+    """A forked child that sleeps on a futex, outside any known wait, with flat CPU time."""
+    if not evidence.may_be_stuck:
         return None
-    stuck = [process for process in unexplained(evidence) if _is_forked(process) and _sleeps_on_a_lock(process)]
+    stuck = [each for each in unexplained(evidence) if _is_forked(each, evidence) and _sleeps_on_a_lock(each)]
     if not stuck:
         return None
-    facts = [
-        f"{process.name} has multiprocessing's fork in its stack, {whereabouts(process)}, and uses no CPU."
-        for process in stuck
-    ]
+    facts = [f"{process.name} was forked, {whereabouts(process)}, and shows no CPU use." for process in stuck]
     channels = {process.state.wait_channel for process in stuck if process.state and process.state.wait_channel}
     facts += [f"It waits in the kernel's {channel} (/proc)." for channel in sorted(channels)]
-    # A child that has served before has got past its first use of the inherited threads.
-    is_typical = bool(channels) and evidence.stage != "serving"
     summary = f"{sentence(names(stuck))} was forked, and waits on a lock that no thread of its own will release."
-    return Match("likely" if is_typical else "possible", summary, facts, stuck)
+    match = Match("possible", facts, summary, stuck)
+    if any("gomp" in frame.file + frame.function.lower() for process in stuck for frame in process.native_frames):
+        return replace(
+            match, confidence="confirmed", evidence=[*facts, "It waits for OpenMP's threads (native stack)."]
+        )
+    # A child that has served before has got past its first use of the inherited threads.
+    return replace(match, confidence="likely") if channels and evidence.stage != "serving" else match
 
 
-def _is_forked(process: Process) -> bool:
-    return any(frame.file.endswith("multiprocessing/popen_fork.py") for frame in process.main_frames)
+def _is_forked(process: Process, evidence: Evidence) -> bool:
+    """A child of a bare `os.fork` is known by sharing its command line with an earlier process, and its solitude."""
+    if any(frame.file.endswith("multiprocessing/popen_fork.py") for frame in process.main_frames):
+        return True
+    earlier = evidence.processes[: evidence.processes.index(process)]
+    state = process.state
+    is_lone = state is not None and state.num_threads == 1 and process.member.rank is None
+    return is_lone and any(each.state and state and each.state.command == state.command for each in earlier)
 
 
 def _sleeps_on_a_lock(process: Process) -> bool:
-    """Where the kernel hides the wait channel, sleep is all that can be seen."""
-    return process.state is not None and not is_busy(process) and "futex" in (process.state.wait_channel or "futex")
+    """Where the wait channel is hidden, sleep is all that can be seen."""
+    return not is_busy(process) and "futex" in ((process.state and process.state.wait_channel) or "futex")
+
+
+fork_thread_deadlock = Cause(
+    "fork-thread-deadlock",
+    "The parent used OpenMP or other threads and then forked. The child waits for threads that it doesn't have.",
+    [
+        _SPAWN,
+        _SPAWN_IN_CODE,
+        Remedy("Keep the fork, without OpenMP threads. CPU work slows down.", "OMP_NUM_THREADS=1"),
+    ],
+    ["fork-after-cuda", "download-slow"],
+    note="There is no message. A trivial tensor operation is typically on top of the child's stack.",
+    stage="spawn",
+    verdict="stalled",
+    inspect=_fork_deadlock,
+    suspect_in=["spawn"],
+)
+
+missing_main_guard = Cause(
+    "missing-main-guard",
+    "A spawned worker ran the script's top level again and died, because the script has no main guard.",
+    [Remedy('Create the engine under `if __name__ == "__main__":`. It costs nothing.')],
+    ["worker-crashed"],
+    note="Start-up lines print twice, and the parent may wait on.",
+    stage="spawn",
+    tells=[confirmed("An attempt has been made to start a new process", "_check_not_importing_main")],
+)
+
+mpi_spawn = Cause(
+    "mpi-spawn",
+    "MPI's start-up or dynamic spawn blocks, which it can do even on one machine.",
+    [
+        Remedy("On a single node, keep MPI on loopback.", "OMPI_MCA_btl_tcp_if_include=lo"),
+        Remedy("Under Slurm, start through `mpirun` or `trtllm-llmapi-launch`."),
+    ],
+    ["ib-memlock"],
+    stage="spawn",
+    verdict="stalled",
+    tells=[
+        likely("MPI_ERR_SPAWN", "mpi4py ... _manager_spawn"),
+        possible(
+            "Initializing MPI with thread mode",
+            "using MpiPoolSession to spawn",
+            without=["MPI size ... rank", "Initialized MPI"],
+        ),
+    ],
+    next_step="Try `mpirun -n 2 hostname` in the same environment.",
+)

@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
+import inspect
+
 from stallwatch.watchdog.causes import CATALOGUE
 from stallwatch.watchdog.causes.cause import Cause
 from stallwatch.watchdog.render.markdown import fix_list
 
+_MAX_PHRASES = 4
+
 
 def cause_list() -> str:
-    return "\n".join(f"- **{cause.id}**: {cause.explanation.splitlines()[0]}" for cause in CATALOGUE.values())
+    return "\n".join(f"- **{name}**: {CATALOGUE[name].summary}" for name in sorted(CATALOGUE))
 
 
 def cause_section(cause: Cause) -> str:
-    return f"## {cause.id}\n\n{cause.explanation}\n\nWhat to change, cheapest first:\n\n{fix_list(cause.fixes)}\n"
+    phrases = list(dict.fromkeys(phrase for tell in cause.tells for phrase in tell.phrases))[:_MAX_PHRASES]
+    facts = {
+        "Evidence": inspect.getdoc(cause.inspect) if cause.inspect else None,
+        "In a log": ", ".join(f"`{phrase}`" for phrase in phrases),
+        "Looks like": ", ".join(cause.look_alikes),
+        "To decide": cause.next_step,
+    }
+    fixes = [fix for remedy in cause.remedies if (fix := remedy.spelt_for(None))]
+    blocks = [
+        f"## {cause.id}",
+        f"{cause.summary} {cause.note}".strip(),
+        "\n".join(f"- **{label}:** {text}" for label, text in facts.items() if text),
+        "What to change, cheapest first:",
+        fix_list(fixes),
+    ]
+    return "\n\n".join(blocks) + "\n"
 
 
 def catalogue_page() -> str:
@@ -20,4 +39,4 @@ def catalogue_page() -> str:
         "# Causes\n\nEvery cause that a report can name. `stallwatch explain CAUSE` shows one, and "
         "`stallwatch explain --markdown` writes this page.\n"
     )
-    return "\n".join([opening, *map(cause_section, CATALOGUE.values())])
+    return "\n".join([opening, *(cause_section(CATALOGUE[name]) for name in sorted(CATALOGUE))])

@@ -6,7 +6,7 @@ from html import escape
 
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import STAGES, Span
-from stallwatch.watchdog.render.sections import Table, headline, stack_groups, tables
+from stallwatch.watchdog.render.sections import Table, headline, last_lines, stack_groups, tables
 from stallwatch.watchdog.report import Finding, Report
 
 _STYLE = """
@@ -33,7 +33,9 @@ th, td { text-align: left; padding: .2rem 1.4rem .2rem 0; border-bottom: 1px sol
 def render_html(report: Report, evidence: Evidence) -> str:
     title = escape(headline(report))
     parts = [f'<h1 class="{report.verdict}">{title}</h1>', f"<p>{escape(report.summary)}</p>"]
-    parts += map(_finding, report.findings)
+    if report.next_step:
+        parts.append(f"<p><b>Next:</b> {_prose(report.next_step)}</p>")
+    parts += [_finding(finding, report) for finding in report.findings]
     if report.timeline:
         parts += ["<h2>Timeline</h2>", _timeline(report.timeline, evidence.elapsed_s)]
     if groups := stack_groups(report, evidence):
@@ -42,8 +44,8 @@ def render_html(report: Report, evidence: Evidence) -> str:
             opening = "<details open>" if place < 2 else "<details>"
             parts.append(f"{opening}<summary>{escape(group.title)}</summary>{_pre(group.frames)}</details>")
     parts += map(_table, tables(evidence))
-    if evidence.output_tail:
-        parts += ["<h2>Last output</h2>", _pre(evidence.output_tail)]
+    for source, lines in last_lines(evidence).items():
+        parts += [f"<h2>End of {escape(source)}</h2>", _pre(lines)]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
@@ -52,14 +54,15 @@ def render_html(report: Report, evidence: Evidence) -> str:
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 
-def _finding(finding: Finding) -> str:
+def _finding(finding: Finding, report: Report) -> str:
     facts = "".join(f"<li>{escape(fact)}</li>" for fact in finding.evidence)
     fixes = "".join(
         f"<li>{_prose(fix.summary)}" + (f" <code>{escape(fix.spelling)}</code>" if fix.spelling else "") + "</li>"
         for fix in finding.fixes
     )
     title = f"<h2>{escape(finding.cause)} <small>{finding.confidence}</small></h2>"
-    return f"{title}<ul>{facts}</ul><p>What to change:</p><ol>{fixes}</ol>"
+    summary = "" if finding.summary in report.summary else f"<p>{escape(finding.summary)}</p>"
+    return f"{title}{summary}<ul>{facts}</ul><p>What to change:</p><ol>{fixes}</ol>"
 
 
 def _prose(text: str) -> str:

@@ -6,25 +6,26 @@ import re
 from collections.abc import Sequence
 
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.render.sections import Table, headline, stack_groups, tables
+from stallwatch.watchdog.render.sections import Table, headline, last_lines, stack_groups, tables
 from stallwatch.watchdog.report import Finding, Fix, Report
 
 _MAX_FRAMES = 15
-_OUTPUT_LINES = 30
 
 
 def render_markdown(report: Report, evidence: Evidence) -> str:
     blocks = [f"# {_text(headline(report))}", _text(report.summary)]
+    if report.next_step:
+        blocks.append(f"**Next:** {report.next_step}")
     for finding in report.findings:
-        blocks += _finding(finding)
+        blocks += _finding(finding, report)
     if groups := stack_groups(report, evidence):
         blocks.append("## Stacks")
         for group in groups:
             blocks += [f"{_text(group.title)}:", _fenced("\n".join(group.frames[:_MAX_FRAMES]))]
     for table in tables(evidence):
         blocks += [f"## {table.title}", _table(table)]
-    if evidence.output_tail:
-        blocks += ["## Last output", _fenced("\n".join(evidence.output_tail[-_OUTPUT_LINES:]))]
+    for source, lines in last_lines(evidence).items():
+        blocks += [f"## End of {_text(source)}", _fenced("\n".join(lines))]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -36,9 +37,10 @@ def fix_list(fixes: Sequence[Fix]) -> str:
     )
 
 
-def _finding(finding: Finding) -> list[str]:
+def _finding(finding: Finding, report: Report) -> list[str]:
     return [
         f"## {finding.cause} ({finding.confidence})",
+        *([] if finding.summary in report.summary else [_text(finding.summary)]),
         "\n".join(f"- {_text(fact)}" for fact in finding.evidence if "\n" not in fact),
         *(_fenced(fact) for fact in finding.evidence if "\n" in fact),
         "What to change:",

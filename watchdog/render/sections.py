@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass
 
+from stallwatch.probes.cgroup import Cgroup
+from stallwatch.probes.host import Host
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.progress import label_of
 from stallwatch.watchdog.report import Report
-from stallwatch.watchdog.waits import describe_frame, telling_frames, wait_of
+from stallwatch.watchdog.waits import IDLE, describe_frame, telling_frames, wait_of
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,21 @@ class Table:
 
 def headline(report: Report) -> str:
     where = f" in {report.stage}" if report.stage else ""
-    culprits = ", ".join(f"{label_of(each.role, each.rank)} (pid {each.pid})" for each in report.culprits[:4])
+    named = [label_of(each.role, each.rank) + (f" (pid {each.pid})" if each.pid else "") for each in report.culprits]
+    culprits = ", ".join(named[:3]) + (f" and {len(named) - 3} more" if len(named) > 3 else "")
     return f"{report.verdict.upper()}{where}" + (f": {culprits}" if culprits else "")
 
 
 def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:
     """Processes with the same stack share a group. Culprits stand alone and first, then the smallest groups."""
-    culprit_pids = {culprit.pid for culprit in report.culprits}
+    culprits = {(culprit.pid, culprit.rank) for culprit in report.culprits}
     groups: dict[tuple[bool, tuple[Frame, ...]], list[Process]] = {}
     for process in evidence.processes:
-        is_culprit = process.member.pid in culprit_pids
-        only_waits = process.member.role == "front" and (evidence.failure or (evidence.ranks and not is_culprit))
+        is_culprit = (process.member.pid, process.member.rank) in culprits
+        is_bystander = evidence.workers and process not in evidence.workers and not is_culprit
+        only_waits = (is_bystander and wait_of(process, evidence) in IDLE) or (
+            process.member.role == "front" and evidence.failure
+        )
         if (frames := telling_frames(process)) and not only_waits:
             groups.setdefault((not is_culprit, tuple(frames)), []).append(process)
     ordered = sorted(groups.items(), key=lambda group: (group[0][0], len(group[1])))
@@ -54,18 +60,44 @@ def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:
 
 
 def _group_title(processes: list[Process], evidence: Evidence) -> str:
-    labels = ", ".join(process.member.label for process in processes[:8])
+    labels = ", ".join(each.name if each.member.rank is None else each.member.label for each in processes[:8])
     if len(processes) > 8:
         labels += f" and {len(processes) - 8} more"
-    if processes[0].member.stopped_s:
+    if processes[0].member.stopped_s is not None:
         return f"{labels}, stopped"
     wait = wait_of(processes[0], evidence)
     return f"{labels}, waiting {wait.value}" if wait else labels
 
 
+def last_lines(evidence: Evidence) -> dict[str, list[str]]:
+    return {source: [line[:300] for line in lines[-30:]] for source, lines in list(evidence.logs.items())[:4]}
+
+
+def host_facts(evidence: Evidence) -> dict[str, str]:
+    host, cgroup = evidence.host or Host(), evidence.cgroup or Cgroup()
+    facts = {
+        "kernel": host.kernel,
+        "CPUs": host.num_cpus
+        and f"{host.num_cpus}" + (f", limited to {cgroup.cpu_limit:g}" if cgroup.cpu_limit else ""),
+        "GPUs": ", ".join(_cell(gpu.name) for gpu in evidence.gpus if gpu.name) or evidence.gaps.get("GPUs"),
+        "memory limit": cgroup.memory_limit_bytes and _gib(cgroup.memory_limit_bytes),
+        "OOM kills": cgroup.oom_kills,
+        "pids": cgroup.pid_limit and f"{cgroup.num_pids} of {cgroup.pid_limit}",
+        "container": host.container,
+        "sandbox": host.sandbox,
+        "IOMMU": ", ".join(host.iommu_modes or []),
+        "ACS bridges": ", ".join(host.acs_bridges or []),
+        "interfaces": ", ".join(host.interfaces or []),
+        **{
+            each.purpose: f"{each.path} ({each.kind}), {_gib(each.free_bytes)} free"
+            for each in (evidence.storage.file_systems if evidence.storage else [])
+        },
+        "versions": ", ".join(f"{name} {version}" for name, version in host.versions.items()),
+    }
+    return {name: str(value) for name, value in facts.items() if value}
+
+
 def tables(evidence: Evidence) -> list[Table]:
-    host = evidence.host
-    about_host = {"kernel": host.kernel, "CPUs": _cell(host.num_cpus), **host.versions} if host else {}
     found = [
         Table(
             "Processes",
@@ -74,7 +106,7 @@ def tables(evidence: Evidence) -> list[Table]:
         ),
         _gpu_table(evidence),
         _settings_table(evidence),
-        Table("Host", ["Item", "Value"], [list(item) for item in about_host.items()]),
+        Table("Host", ["Item", "Value"], [list(item) for item in host_facts(evidence).items()]),
         Table("Could not be had", ["Fact", "Reason"], [list(item) for item in evidence.gaps.items()]),
     ]
     return [table for table in found if table.rows]
@@ -84,7 +116,8 @@ def _process_row(process: Process) -> list[str]:
     stage, state = _cell(process.member.stage), process.state
     if state is None:
         return [process.name, stage, "dead" if process.member.is_dead else "-", "-", "-"]
-    return [process.name, stage, state.state, f"{state.cpu_percent:.0f}%", _cell(state.wait_channel)]
+    call = next((f"{each.name} on {each.file}" for each in state.blocked_calls if each.on_main_thread), None)
+    return [process.name, stage, state.state, f"{state.cpu_percent:.0f}%", _cell(call or state.wait_channel)]
 
 
 def _gpu_table(evidence: Evidence) -> Table:
@@ -96,16 +129,18 @@ def _gpu_table(evidence: Evidence) -> Table:
             _cell(gpu.memory_busy_percent, "%"),
             f"{_cell(gpu.power_w)} of {_cell(gpu.power_limit_w, ' W')}",
             _cell(gpu.uncorrected_ecc_errors),
+            ", ".join(gpu.throttled_by or []) or "-",
             _cell(gpu.driver),
         ]
         for gpu in evidence.gpus
+        if gpu.uuid or gpu.gaps  # a log's topology table says no more than that it exists
     ]
-    return Table("GPUs", ["GPU", "Memory", "Busy", "Memory busy", "Power", "ECC errors", "Driver"], rows)
+    return Table("GPUs", ["GPU", "Memory", "Busy", "Memory busy", "Power", "ECC errors", "Throttled", "Driver"], rows)
 
 
 def _settings_table(evidence: Evidence) -> Table:
     users: dict[tuple[str, str, str], list[str]] = {}
-    for rank in evidence.ranks:
+    for rank in evidence.workers:
         for name, setting in rank.nccl_settings.items():
             users.setdefault((name, setting.value, setting.source), []).append(str(rank.member.rank))
     rows = [[*setting, ", ".join(ranks)] for setting, ranks in sorted(users.items())]

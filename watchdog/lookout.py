@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from stallwatch.probes.counters import compiler_cpu_s
-from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.hub_cache import read_hub_cache
-from stallwatch.probes.sockets import tcp_connections
+from stallwatch.probes.sockets import tcp_sockets
 from stallwatch.watchdog.progress import Progress
 
 Key = TypeVar("Key")
 _MORE_THAN_A_HANDSHAKE_BYTES = 64 * 1024
 
 
-class Movement:
+class Lookout:
     """`look` compares with the look before. It may block on a dead mount, so give it a thread."""
 
     def __init__(self) -> None:
@@ -27,7 +25,7 @@ class Movement:
 
     def look(self, progress: Progress) -> bool:
         front = progress.front
-        if front is None:
+        if front is None or front.pid is None:
             return False
         before, self._compilers = self._compilers, compiler_cpu_s(front.pid)
         compiling = _rose(before, self._compilers)
@@ -37,11 +35,9 @@ class Movement:
 
     def _download_moved(self, pid: int, repo_folder: Path) -> bool:
         """Whoever holds the model's lock downloads for us too."""
-        cache = read_hub_cache(repo_folder)
-        received = {}
-        with contextlib.suppress(Unavailable):
-            connections = tcp_connections({pid, *(lock.holder_pid for lock in cache.locks if lock.holder_pid)})
-            received = {each.inode: each.bytes_received for each in connections if each.bytes_received}
+        cache = read_hub_cache(pid, str(repo_folder.parent), [repo_folder.name])
+        sockets = tcp_sockets({pid, *(lock.holder_pid for lock in cache.locks)})
+        received = {each.inode: each.bytes_received for own in sockets.values() for each in own if each.bytes_received}
         # Retries against a silent hub each bring a handshake and headers, on a new connection.
         moved = _rose(self._partial_files, cache.partial_files) or _rose(
             self._received, received, _MORE_THAN_A_HANDSHAKE_BYTES

@@ -1,0 +1,63 @@
+"""Scores `diagnose --log` on a folder of labelled logs.
+
+The folder has a `cases.jsonl`, a line for each log: `file`, `cause` (an id, or `none`), `decidable` and
+`fix_mentions_one_of`; and where `core` is set, any of `stage`, `verdict` and `must_not_contain`.
+"""
+
+import argparse
+import io
+import json
+import sys
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+from stallwatch.cli.consult import from_logs
+from stallwatch.watchdog.bundle import pack_bundle
+from stallwatch.watchdog.diagnosis import diagnose
+
+
+def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:
+    evidence = from_logs([str(folder / case["file"])])
+    report = diagnose(evidence)
+    found = {finding.cause: finding for finding in report.findings}
+    cause, checks = case["cause"], {}
+    if cause == "none":
+        alarms = [finding for finding in report.findings if finding.confidence != "possible"]
+        checks["healthy: no alarm"] = report.verdict not in ("stalled", "crashed") and not alarms
+    elif case["decidable"]:
+        checks["decidable: named first"] = list(found)[:1] == [cause]
+    else:
+        overclaims = [name for name, finding in found.items() if name != cause and finding.confidence == "confirmed"]
+        checks["undecidable: no overclaim"] = not overclaims
+        checks["undecidable: names the next step"] = report.next_step is not None
+        checks["undecidable: among the candidates"] = cause in found
+    if cause in found and case["fix_mentions_one_of"]:
+        fixes = " ".join(f"{fix.summary} {fix.spelling}" for fix in found[cause].fixes).lower()
+        checks["named: a right fix"] = any(word.lower() in fixes for word in case["fix_mentions_one_of"])
+    if case.get("core"):
+        bundle = zipfile.ZipFile(io.BytesIO(pack_bundle(report, evidence)))
+        secret = case.get("must_not_contain")
+        leaked = secret and any(secret.encode() in bundle.read(name) for name in bundle.namelist())
+        as_labelled = all(getattr(report, key) == case[key] for key in ("stage", "verdict") if key in case)
+        checks["core: all holds"] = cause in found and as_labelled and not leaked
+    findings = ", ".join(f"{name} ({finding.confidence})" for name, finding in found.items())
+    return checks, f"{report.verdict} in {report.stage}: {findings}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--verbose", action="store_true", help="list every case, not only the misses")
+    arguments = parser.parse_args()
+    passed, total = Counter(), Counter()
+    for case in map(json.loads, (arguments.folder / "cases.jsonl").read_text().splitlines()):
+        checks, said = judge(case, arguments.folder)
+        total.update(checks.keys())
+        passed.update(name for name, holds in checks.items() if holds)
+        if (missed := [name for name, holds in checks.items() if not holds]) or arguments.verbose:
+            print(f"{case['file']} is {case['cause']}; {said}" + "".join(f" MISS [{name}]" for name in missed))
+    for name in sorted(total):
+        print(f"{passed[name]:4} of {total[name]:3}  {name}")
+    must_all_hold = ("healthy: no alarm", "undecidable: no overclaim", "core: all holds")
+    sys.exit(any(passed[name] < total[name] for name in must_all_hold))

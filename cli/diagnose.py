@@ -1,0 +1,50 @@
+"""`stallwatch diagnose`: its options."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stallwatch.cli.errors import refuse
+
+
+def diagnose(
+    more_files: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    pid: Annotated[
+        int | None, typer.Option(help="A running job: its launcher, or any of its ranks.", metavar="PID")
+    ] = None,
+    log: Annotated[
+        list[str] | None, typer.Option(help="One or more logs, as they are. - reads standard input.", metavar="FILE...")
+    ] = None,
+    bundle: Annotated[
+        list[str] | None, typer.Option(help="Run today's rules on a saved bundle.", metavar="FILE")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Where the bundle goes.", metavar="FILE")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report alone on stdout, as JSON.")] = False,
+    anonymize: Annotated[bool, typer.Option("--anonymize", help="Give hosts, addresses and users stand-ins.")] = False,
+    duration: Annotated[float, typer.Option(help="For how long to watch a running job.", metavar="SECONDS")] = 3,
+) -> None:
+    """Say whether a job is stuck or slow, where, why, and what to change.
+
+    With no target it finds this user's inference job, or else describes the host.
+    """
+    from stallwatch.cli import consult
+
+    if sum(target is not None for target in (pid, log or None, bundle or None)) > 1:
+        refuse("Give only one of --pid, --log and --bundle.")
+    if more_files and not (log or bundle):
+        refuse(f"Say what {more_files[0]} is, with --log, --bundle or --pid.")
+    if not 2 <= duration <= 3600:
+        refuse(f"--duration is {duration:g}. Use 2 to 3600 seconds; less can't tell a stop from a profiler's pause.")
+    files = [*(log or bundle or ()), *(more_files or ())]
+    if output:
+        consult.check_output(output, files)
+    if log:
+        evidence = consult.from_logs(files)
+    elif bundle:
+        evidence = consult.from_bundle(files)
+    else:
+        evidence = consult.from_machine(pid, duration)
+    raise typer.Exit(consult.deliver(evidence, output, as_json, anonymize))

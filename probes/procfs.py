@@ -1,0 +1,75 @@
+"""Reading /proc, where anything may vanish or be forbidden at any moment."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shlex
+from pathlib import Path
+
+
+def text(path: str | Path) -> str:
+    """Empty if it can't be read."""
+    try:
+        return Path(path).read_bytes().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def pids() -> list[int]:
+    return [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdecimal()]
+
+
+def status_field(pid: int, name: str) -> list[str]:
+    found = re.search(rf"^{name}:(.*)$", text(f"/proc/{pid}/status"), re.MULTILINE)
+    return found[1].split() if found else []
+
+
+def name_of(pid: int) -> str:
+    return text(f"/proc/{pid}/comm").strip()
+
+
+def command_of(pid: int) -> str:
+    arguments = text(f"/proc/{pid}/cmdline").rstrip("\0 ").split("\0")
+    return arguments[0] if len(arguments) == 1 else shlex.join(arguments)  # a rewritten title is one string
+
+
+def environment_of(pid: int) -> dict[str, str]:
+    """As it was when the process started. setproctitle erases it, unless SPT_NOENV is set."""
+    entries = (entry.partition("=") for entry in text(f"/proc/{pid}/environ").split("\0"))
+    return {name: value for name, equals, value in entries if equals}
+
+
+def open_files(pid: int) -> dict[int, str]:
+    """Descriptor to path, or to the likes of `pipe:[123]`."""
+    files = {}
+    with contextlib.suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                files[int(link.name)] = str(link.readlink())
+    return files
+
+
+def mapped_files(pid: int) -> list[str]:
+    return list(dict.fromkeys(re.findall(r" (/.*)$", text(f"/proc/{pid}/maps"), re.MULTILINE)))
+
+
+def inside(pid: int, path: str) -> Path:
+    """A path as the process means it, whatever its mount namespace and working folder."""
+    return Path(f"/proc/{pid}/root{path}" if path.startswith("/") else f"/proc/{pid}/cwd/{path}")
+
+
+def as_seen_inside(path: Path) -> str:
+    return re.sub(r"^/proc/\d+/(root|cwd/)", "", str(path))
+
+
+def namespace_of(pid: int | str, kind: str) -> str | None:
+    try:
+        return str(Path(f"/proc/{pid}/ns/{kind}").readlink())
+    except OSError:
+        return None
+
+
+def inner_pid(pid: int) -> int:
+    """The pid by which the process knows itself, and which its logs show."""
+    return int((status_field(pid, "NSpid") or [str(pid)])[-1])

@@ -1,0 +1,100 @@
+"""Finds the processes of a job, and what each says about its part in it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from stallwatch.probes import procfs
+from stallwatch.probes.deadline import Unavailable
+
+_PART_OF_AN_ENGINE = re.compile(r"(VLLM|APHRODITE|sglang)::|.* -m stallwatch\.engine\b")
+_LAUNCHER = re.compile(
+    r"(\S*/)?(python[\d.]*|pt_\w+)( -[A-Za-z]+)* (\S*/)?"
+    r"(vllm|sglang|aphrodite|torchrun|torch\.distributed\.(run|launch)|trtllm-serve|stallwatch(\.cli)? serve)\b"
+    r"|(\S*/)?(vllm serve|text-generation-launcher)"
+)
+_COLLECTIVE_THREAD = re.compile(r"gloo_|pt_gloo|pt_nccl|pt_tcpstore|NCCL")
+
+
+@dataclass(frozen=True)
+class Node:
+    pid: int
+    parent_pid: int | None
+    name: str
+    command: str
+    environment: dict[str, str]
+    is_python: bool
+    has_collective_threads: bool
+
+
+def find_job(pid: int) -> list[Node]:
+    """The process with its descendants, top first. If it is one rank, its launcher or its peers come too."""
+    try:
+        top = psutil.Process(pid)
+        while _PART_OF_AN_ENGINE.match(procfs.command_of(top.pid)) and (parent := top.parent()) and parent.pid > 1:
+            top = parent
+        processes = [top, *top.children(recursive=True)]
+    except (psutil.NoSuchProcess, ValueError):
+        raise Unavailable(f"There is no process {pid}") from None
+    found = {process.pid for process in processes} - _own_processes()
+    meetings = {meeting for each in found if (meeting := _meeting_of(each))}
+    if meetings:
+        found |= {each for each in procfs.pids() if _meeting_of(each) in meetings} - _own_processes()
+    return [_describe(each) for each in sorted(found, key=lambda each: (each != top.pid, each))]
+
+
+def find_inference_jobs() -> list[int]:
+    """The top process of each inference server or torchrun job that belongs to this user."""
+    candidates = {
+        pid
+        for pid in set(procfs.pids()) - _own_processes()
+        if procfs.status_field(pid, "Uid")[:1] == [str(os.getuid())]
+        and (_LAUNCHER.match(command := procfs.command_of(pid)) or _PART_OF_AN_ENGINE.match(command))
+    }
+    tops = []
+    for pid in sorted(candidates):
+        with contextlib.suppress(psutil.Error):
+            if candidates.isdisjoint(parent.pid for parent in psutil.Process(pid).parents()):
+                tops.append(pid)
+    return tops
+
+
+def _own_processes() -> set[int]:
+    return {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
+
+
+def _meeting_of(pid: int) -> tuple[str | None, ...] | None:
+    """Ranks of one job share a rendezvous address, however they were started."""
+    environment = procfs.environment_of(pid)
+    if "RANK" not in environment or "MASTER_PORT" not in environment or not _is_python(pid):
+        return None
+    return environment.get("MASTER_ADDR"), environment["MASTER_PORT"], procfs.namespace_of(pid, "net")
+
+
+def _is_python(pid: int) -> bool:
+    try:
+        return "python" in Path(f"/proc/{pid}/exe").readlink().name
+    except OSError:
+        return "python" in procfs.name_of(pid) + procfs.command_of(pid).partition(" ")[0]
+
+
+def _describe(pid: int) -> Node:
+    thread_names: list[str] = []
+    with contextlib.suppress(OSError):
+        thread_names = [procfs.text(thread / "comm") for thread in Path(f"/proc/{pid}/task").iterdir()]
+    parent = procfs.status_field(pid, "PPid")
+    return Node(
+        pid=pid,
+        parent_pid=int(parent[0]) if parent else None,
+        name=procfs.name_of(pid),
+        command=procfs.command_of(pid),
+        environment=procfs.environment_of(pid),
+        is_python=_is_python(pid),
+        has_collective_threads=any(map(_COLLECTIVE_THREAD.match, thread_names)),
+    )

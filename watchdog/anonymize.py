@@ -1,0 +1,76 @@
+"""Gives hosts, addresses and users stand-ins. One name has one stand-in throughout, so the evidence still reads."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import ipaddress
+import re
+from collections import Counter
+
+from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.logs.prefixes import parse_line
+from stallwatch.watchdog.redact import rewrite
+
+_ADDRESS = re.compile(
+    r"(?<![\w.=+-]=)(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)"
+    r"|(?<![\w:.])(?:[0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4}(?![\w:.])"
+)
+_USER = re.compile(r"/(?:home|Users|u)/([\w.-]+)|\b([a-z_][\w.-]{0,31})@[\w.-]+:[~/]")
+_HOST = re.compile(
+    r"\b[a-z][a-z0-9+]{1,9}://(?:[^\s/@]{0,200}@)?([\w.-]+)|@([\w.-]+):[~/]|\[pod/([\w.-]+)/"
+    r"|(?:HOSTNAME|MASTER_ADDR|master_addr|[Hh]ost(?:name)?) ?[=:] ?['\"]?([\w.-]+)"
+    r"|\(([\w.-]+), \d{2,5}\)|\[([\w.-]+)\]:\d{2,5}"
+)
+# These say nothing about anyone, and rules and readers depend on them.
+_TELLING_NETWORKS = [ipaddress.ip_network(each) for each in ("169.254.0.0/16", "172.17.0.0/16")]
+_COMMON_NAMES = re.compile(
+    r"localhost|root|None|user|[\d.]+|(.*\.)?(huggingface\.co|hf\.co|github\.com|pytorch\.org|nvidia\.com|vllm\.ai|ray\.io)"
+)
+
+
+def anonymize(evidence: Evidence) -> Evidence:
+    stand_ins = _name_stand_ins(evidence)
+    addresses: dict[str, str] = {}
+    longest_first = "|".join(map(re.escape, sorted(stand_ins, key=len, reverse=True))) or r"(?!)"
+    names = re.compile(rf"(?<![A-Za-z0-9])(?:{longest_first})(?![A-Za-z0-9])")
+
+    def for_address(found: re.Match[str]) -> str:
+        is_hardware = re.fullmatch(r"(?:\w\w:){5}\w\w", found[0])
+        if not (is_hardware or _identifies(found[0])):
+            return found[0]
+        number = len(addresses) + 1  # from ranges that are set aside for tests and documentation
+        if is_hardware:
+            return addresses.setdefault(found[0], f"02:00:00:00:{number >> 8 & 255:02x}:{number & 255:02x}")
+        first = ipaddress.ip_address("2001:db8::" if ":" in found[0] else "198.18.0.0")
+        return addresses.setdefault(found[0], str(first + number))
+
+    return rewrite(evidence, lambda text: names.sub(lambda name: stand_ins[name[0]], _ADDRESS.sub(for_address, text)))
+
+
+def _identifies(text: str) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return not (address.is_loopback or address.is_unspecified or any(address in each for each in _TELLING_NETWORKS))
+
+
+def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
+    texts: list[str] = []
+    rewrite(evidence, lambda text: (texts.append(text), text)[1])  # type: ignore[func-returns-value]
+    hosts = [evidence.host.name if evidence.host else "", evidence.variable("MASTER_ADDR") or ""]
+    hosts += [parse_line(text, "").host or "" for lines in evidence.logs.values() for text in lines]
+    hosts += ["".join(groups) for text in texts for groups in _HOST.findall(text)]
+    users = ["".join(groups) for text in texts for groups in _USER.findall(text)]
+    if evidence.source != "log":
+        with contextlib.suppress(KeyError, OSError):
+            users.append(getpass.getuser())
+    kinds = {name: kind for kind, found in (("user", users), ("host", hosts)) for name in found}
+    numbers: Counter[str] = Counter()
+    stand_ins = {}
+    for name, kind in kinds.items():
+        if len(name) > 1 and not _COMMON_NAMES.fullmatch(name) and not re.fullmatch(r"(host|user)-\d+", name):
+            numbers[kind] += 1
+            stand_ins[name] = f"{kind}-{numbers[kind]}"
+    return stand_ins

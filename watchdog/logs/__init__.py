@@ -1,0 +1,1 @@
+"""Reading what people paste: decoding, sifting, and the story that the lines tell."""

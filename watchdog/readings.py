@@ -1,0 +1,110 @@
+"""Tells from two readings of a job, some seconds apart, whether it moved. It needs no heartbeats."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.sockets import Connection
+from stallwatch.probes.stacks import Frame
+from stallwatch.watchdog.evidence import Evidence, Movement, Process
+from stallwatch.watchdog.waits import FOR_PEERS, IDLE, Wait, gpus_of, telling_frames, uses_nccl, wait_shown_by
+
+Key = TypeVar("Key")
+_READ_BYTES = 16 * 1024  # more than polling a store amounts to
+_WRITTEN_BYTES = 256 * 1024  # more than "still waiting" lines amount to
+_MEMORY_BYTES = 4 << 20
+_MORE_THAN_KEEPALIVES_BYTES = 32 * 1024
+
+
+@dataclass(frozen=True)
+class Reading:
+    """By pid, but for the last two."""
+
+    at: float
+    counters: Mapping[int, Counters] = field(default_factory=dict)
+    sockets: Mapping[int, list[Connection]] = field(default_factory=dict)
+    positions: Mapping[int, Mapping[str, int]] = field(default_factory=dict)
+    compilers: Mapping[int, float] = field(default_factory=dict)
+    """CPU time of the job's own."""
+    all_compilers: Mapping[int, float] = field(default_factory=dict)
+    lock_holders: tuple[int, ...] = ()
+    partial_files: Mapping[str, int] = field(default_factory=dict)
+
+
+def movements(evidence: Evidence, before: Reading, after: Reading) -> list[Movement]:
+    found = [movement for each in evidence.processes for movement in _of_process(each, evidence, before, after)]
+    waits = {wait_shown_by(telling_frames(process)) for process in evidence.processes}
+    # Whoever holds a lock that the job waits for works for the job too.
+    waits_for_a_build = not waits.isdisjoint((Wait.BUILD_LOCK, Wait.FILE_LOCK))
+    old, new = (each.all_compilers if waits_for_a_build else each.compilers for each in (before, after))
+    if _rise(old, new) or new.keys() - old.keys():
+        found.append(Movement("compile"))
+    if not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)):
+        received = sum(_received(before, after, pid) for pid in after.lock_holders)
+        if fetched := received or _rise(before.partial_files, after.partial_files):
+            found.append(Movement("download", None, fetched / (after.at - before.at)))
+    return found
+
+
+def _of_process(process: Process, evidence: Evidence, before: Reading, after: Reading) -> Iterator[Movement]:
+    pid, seconds = process.member.pid or 0, after.at - before.at
+    if pid not in before.counters or pid not in after.counters:
+        return
+    old, new = before.counters[pid], after.counters[pid]
+    samples = [frames for frames in (*process.earlier_stacks, process.main_frames) if frames]
+    waits = {wait_shown_by(frames) for frames in (*samples, telling_frames(process))} if samples else set()
+    if Wait.REQUESTS in waits and process.member.role not in ("rank", "worker"):
+        return  # an HTTP front stirs for every health check, also in front of a hung engine
+    received = _received(before, after, pid, process.variable("MASTER_PORT"))
+    if received and not waits.isdisjoint((Wait.HUB, Wait.HTTP)):
+        yield Movement("download", pid, received / seconds)
+    elif process in evidence.workers and Wait.RENDEZVOUS not in waits:  # there, ranks poll the store
+        if received > (_MORE_THAN_KEEPALIVES_BYTES if uses_nccl(process) else 0):
+            yield Movement("peers", pid, received / seconds)
+    elif received > _MORE_THAN_KEEPALIVES_BYTES:
+        yield Movement("download", pid, received / seconds)
+
+    if waits and waits <= {*FOR_PEERS, *IDLE} and not _moves_between(samples):
+        if any(gpu.memory_busy_percent for gpu in gpus_of(process, evidence)) and not waits <= set(IDLE):
+            yield Movement("gpu", pid)
+        return  # what a waiting process reads and writes is polling
+    read = max((new.read_bytes or 0) - (old.read_bytes or 0), 0)
+    advanced = _rise(before.positions.get(pid, {}), after.positions.get(pid, {}))
+    if advanced or read >= _READ_BYTES or new.major_faults > old.major_faults:
+        paged_in = new.resident_bytes - old.resident_bytes if new.major_faults > old.major_faults else 0
+        yield Movement("reads", pid, max(read, advanced, paged_in) / seconds)
+    if (written := (new.written_bytes or 0) - (old.written_bytes or 0)) >= _WRITTEN_BYTES:
+        yield Movement("writes", pid, written / seconds)
+    if (grown := new.resident_bytes - old.resident_bytes) >= _MEMORY_BYTES:
+        yield Movement("memory", pid, grown / seconds)
+    if _moves_between(samples) and new.cpu_s > old.cpu_s:
+        yield Movement("stacks", pid)
+
+
+def _moves_between(samples: list[list[Frame]]) -> bool:
+    """Between pieces of work, that is. A polling loop moves too, but only within one function or one wait."""
+    places = {wait_shown_by(frames) or tuple(frame.function for frame in frames) for frames in samples}
+    return len(places) > (2 if places & {*IDLE, Wait.FILE_LOCK, Wait.HUB} else 1)
+
+
+def _received(before: Reading, after: Reading, pid: int, store_port: str | None = None) -> int:
+    """On connections that lasted. A retry's new connection brings a handshake and nothing more."""
+
+    def counts(reading: Reading) -> dict[int, int]:
+        return {
+            each.inode: each.bytes_received
+            for each in reading.sockets.get(pid, [])
+            if each.bytes_received and store_port not in (str(each.local_port), each.peer.rpartition(":")[2])
+        }
+
+    old, new = counts(before), counts(after)
+    return int(_rise(old, new)) + sum(
+        n for inode, n in new.items() if inode not in old and n > _MORE_THAN_KEEPALIVES_BYTES
+    )
+
+
+def _rise(before: Mapping[Key, float], after: Mapping[Key, float]) -> float:
+    return sum(max(value - before[key], 0) for key, value in after.items() if key in before)
