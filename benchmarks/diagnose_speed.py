@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 HEADER = "(Worker_TP0 pid=50) INFO 01-02 03:04:05 [loggers.py:9]"
+WORDS = ["".join(random.choices("ghijklmnopqrstuvwxyz", k=6)) for _ in range(5000)]
 LINES = {
     "access log": lambda n: f'INFO:     192.0.2.9:{n % 60000} - "POST /v1/completions HTTP/1.1" 200 OK',
     "statistics": lambda n: (
@@ -19,7 +20,7 @@ LINES = {
         "Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 1.0%"
     ),
     "NCCL debug": lambda n: f"gpu1:7:7 [0] NCCL INFO AllReduce: opCount {n:x} sendbuff 0x7f{n:x} count 4096 datatype 9",
-    "coloured, no repeats": lambda n: f"\x1b[36m{HEADER}\x1b[0m {random.randbytes(30).hex(' ', 5)}",
+    "coloured, no repeats": lambda n: f"\x1b[36m{HEADER}\x1b[0m {' '.join(random.choices(WORDS, k=9))}",
 }
 RANK = """
 import ctypes, os, sys, time, torch, torch.distributed as dist
@@ -66,7 +67,9 @@ def eight_ranks(folder: str) -> None:
         print(f"{'8 ranks, one asleep':>28}: {diagnose(folder, '--pid', str(ranks[0].pid))}")
     finally:
         for rank in ranks:
-            rank.send_signal(signal.SIGKILL)
+            rank.send_signal(signal.SIGSTOP)  # all first, or the last would complain about its peers
+        for rank in ranks:
+            rank.kill()
             rank.wait()
 
 

@@ -8,6 +8,7 @@ import ipaddress
 import re
 from collections import Counter
 
+from stallwatch.watchdog.causes import vocabulary
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.prefixes import parse_line
 from stallwatch.watchdog.redact import rewrite
@@ -25,7 +26,7 @@ _HOST = re.compile(
 # These say nothing about anyone, and rules and readers depend on them.
 _TELLING_NETWORKS = [ipaddress.ip_network(each) for each in ("169.254.0.0/16", "172.17.0.0/16")]
 _COMMON_NAMES = re.compile(
-    r"localhost|root|None|user|[\d.]+|(.*\.)?(huggingface\.co|hf\.co|github\.com|pytorch\.org|nvidia\.com|vllm\.ai|ray\.io)"
+    r"localhost|root|None|user|watch|[\d.]+|(.*\.)?(huggingface\.co|hf\.co|github\.com|pytorch\.org|nvidia\.com|vllm\.ai|ray\.io)"
 )
 
 
@@ -58,7 +59,12 @@ def _identifies(text: str) -> bool:
 
 def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
     texts: list[str] = []
-    rewrite(evidence, lambda text: (texts.append(text), text)[1])  # type: ignore[func-returns-value]
+
+    def note(text: str) -> str:
+        texts.append(text)
+        return text
+
+    rewrite(evidence, note)
     hosts = [evidence.host.name if evidence.host else "", evidence.variable("MASTER_ADDR") or ""]
     hosts += [parse_line(text, "").host or "" for lines in evidence.logs.values() for text in lines]
     hosts += ["".join(groups) for text in texts for groups in _HOST.findall(text)]
@@ -70,7 +76,13 @@ def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
     numbers: Counter[str] = Counter()
     stand_ins = {}
     for name, kind in kinds.items():
-        if len(name) > 1 and not _COMMON_NAMES.fullmatch(name) and not re.fullmatch(r"(host|user)-\d+", name):
+        is_plain_word = name.lower().encode() in vocabulary().words  # which tells of nobody, and rules need it
+        if (
+            len(name) > 1
+            and not is_plain_word
+            and not _COMMON_NAMES.fullmatch(name)
+            and not re.fullmatch(r"(host|user)-\d+", name)
+        ):
             numbers[kind] += 1
             stand_ins[name] = f"{kind}-{numbers[kind]}"
     return stand_ins

@@ -148,7 +148,7 @@ def _summary(
         where = "".join(f" {sentence(process.name)} {whereabouts(process)}." for process in suspects[:3])
         summary = f"Nothing has advanced for {evidence.quiet_s:.0f} s, and no known cause fits.{where}"
     elif evidence.movements:
-        moving = ", and ".join(dict.fromkeys(_MOVEMENTS[each.kind] for each in evidence.movements))
+        moving = ", ".join(dict.fromkeys(_MOVEMENTS[each.kind] for each in evidence.movements))
         summary = f"The job is working: {moving}."
     else:
         summary = f"After {evidence.elapsed_s:.0f} s, work was last seen {evidence.quiet_s:.0f} s ago."

@@ -21,7 +21,7 @@ _ROLES = {
     "worker": r"Worker|sglang::scheduler|stallwatch-r\d",
     "engine core": r"EngineCore|EngineCor$",
     "api server": r"(?i:APIServer)",
-    "helper": r"multiprocessing\.resource_tracker|compile_worker",
+    "helper": r"multiprocessing\.resource_tracker|compile_worker|stallwatch\.probes|stallwatch(\.cli)? serve .*--watch",
 }
 _MAX_WORLD_SIZE = 64  # beyond this, absent ranks are on other hosts
 

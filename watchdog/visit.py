@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import time
 from dataclasses import replace
 from functools import partial
@@ -48,9 +49,9 @@ _SAMPLES = 5
 def visit_job(pid: int, window_s: float = DEFAULT_WINDOW_S) -> Evidence:
     """Raises `Unavailable` if there is no such process."""
     nodes = find_job(pid)
-    members = identify(nodes)
+    members = [_with_dump_file(member) for member in identify(nodes)]
     before = _read(members)
-    sampling = {m.pid: abandonable(partial(_sample, m.pid, window_s)) for m in members if m.pid and m.role != "helper"}
+    sampling = {m.pid: abandonable(partial(_sample, m, window_s)) for m in members if m.pid and m.role != "helper"}
     time.sleep(window_s)
     after = _read(members)
     seconds = after.at - before.at
@@ -143,14 +144,23 @@ def _read(members: list[Member]) -> Reading:
     )
 
 
-def _sample(pid: int, window_s: float) -> list[list[Frame]]:
+def _with_dump_file(member: Member) -> Member:
+    """Our engine's processes keep a file open, into which they dump their stacks when asked."""
+    pid = member.pid or 0
+    ours = re.compile(rf"/stallwatch-[^/]+/stacks-{procfs.inner_pid(pid)}$")
+    path = next(filter(ours.search, procfs.open_files(pid).values()), None)
+    return replace(member, facts={"stack_dump_file": str(procfs.inside(pid, path))}) if path else member
+
+
+def _sample(member: Member, window_s: float) -> list[list[Frame]]:
     samples, began = [], time.monotonic()
     for number in range(_SAMPLES):
         time.sleep(max(began + number * window_s / _SAMPLES - time.monotonic(), 0))
         if time.monotonic() - began > window_s:
             break
         with contextlib.suppress(Unavailable):  # the last look records why
-            samples += [thread.frames for thread in read_stacks(pid, 1.5)[:1]]
+            threads = read_stacks(member.pid or 0, 1.5, member.facts.get("stack_dump_file"))
+            samples += [thread.frames for thread in threads[:1]]
     return samples
 
 

@@ -93,7 +93,6 @@ _WAITS = (
     (Wait.PARKED, _Sign("/concurrent/futures/", ("_worker",))),
     (Wait.PARKED, _Sign("/multiprocessing/forkserver.py", ("main",))),
     (Wait.PARKED, _Sign("/engine/front/engine.py", ("_send_outbox",))),
-    (Wait.PARKED, _anywhere("/watchdog/monitor.py", "turn")),
 )
 _NATIVE_WAITS = (
     (Wait.RENDEZVOUS, re.compile(r"c10d::(TCP|File|Prefix)Store")),

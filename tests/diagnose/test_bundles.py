@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from stallwatch.probes.host import Host
+from stallwatch.probes.nccl import Setting
 from stallwatch.watchdog.anonymize import anonymize
 from stallwatch.watchdog.bundle import MAX_EVIDENCE_BYTES, UnusableBundle, pack_bundle, read_bundle
 from stallwatch.watchdog.diagnosis import diagnose
@@ -84,6 +85,11 @@ def test_stand_ins_are_stable_and_leave_the_diagnosis_as_it_was():
         "Connect to 198.18.0.1<4000> returned 113(No route to host)",
     ]
     assert (hidden.host.name, diagnose(hidden).findings[0].cause) == ("host-1", "firewall-or-route")
+
+
+def test_stand_ins_reach_the_paths_of_settings():
+    rank = replace(STALL.processes[0], nccl_settings={"NCCL_ALGO": Setting("Ring", "/home/mara/.nccl.conf")})
+    assert "mara" not in repr(anonymize(replace(STALL, processes=[rank])))
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium")

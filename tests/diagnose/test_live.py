@@ -12,6 +12,7 @@ import zipfile
 import psutil
 import pytest
 
+from support import faults
 from support.hub import REPO, WEIGHTS, Hub
 from support.jobs import Jobs, gist, run_diagnose
 from support.server import is_gone, wait_for
@@ -254,16 +255,32 @@ def test_pids_paths_and_sockets_are_resolved_in_the_jobs_namespaces(jobs):
     assert "lo" in evidence["host"]["interfaces"] and evidence["host"]["container"] is not None
 
 
-def test_it_works_with_a_broken_torch_and_finds_our_own_idle_server_from_one_rank(jobs, serve, tiny_model):
+def without_ptrace(folder):
+    """The environment of a `diagnose` whose py-spy is refused, and whose torch is broken too."""
+    environment = faults.at_startup(
+        folder, f"import shutil; shutil.which = lambda *_, **__: '{folder}/denied'", "diagnose"
+    )
+    (folder / "denied").write_text("#!/bin/sh\necho 'Permission Denied' >&2; exit 1")
+    (folder / "denied").chmod(0o755)
+    (folder / "torch.py").write_text("raise SystemError('torch is broken')")
+    return os.environ | environment
+
+
+def test_without_ptrace_our_own_ranks_still_give_stacks_and_one_rank_leads_to_all(jobs, serve, tiny_model):
     server = serve(tiny_model, "-tp", 2).wait_ready()
-    (jobs.folder / "torch.py").write_text("raise SystemError('torch is broken')")
-    environment = {**os.environ, "PYTHONPATH": str(jobs.folder)}
-    _, report, _ = run_diagnose(jobs.folder, "--pid", server.member(1).pid, "--duration", 2, env=environment)
+    environment = without_ptrace(jobs.folder / "fault")
+    status, report, _ = run_diagnose(jobs.folder, "--pid", server.member(1).pid, "--duration", 2, env=environment)
     ranks = {each["rank"]: each["pid"] for each in report["processes"] if each["rank"] is not None}
-    assert ranks == {0: server.member(0).pid, 1: server.member(1).pid}
-    if evidence_of(jobs)["processes"][-1]["threads"]:  # under Yama, only the watchdog may read our ranks' stacks
-        assert report["verdict"] == "ready"
+    assert (status, report["verdict"], ranks) == (0, "ready", {0: server.member(0).pid, 1: server.member(1).pid})
+    assert "follow" in str(evidence_of(jobs)["processes"][-1]["threads"])
     assert server.complete().choices and server.bundles() == []
+
+
+def test_without_ptrace_another_job_is_judged_from_proc_and_the_report_says_what_to_grant(jobs):
+    job = jobs.start_marked("mark(); input()", stdin=subprocess.PIPE)
+    environment = without_ptrace(jobs.folder / "fault")
+    _, report, said = run_diagnose(jobs.folder, "--pid", job.pid, "--duration", 2, env=environment)
+    assert gist(report)[:2] == ("stalled", "stdin-prompt") and "SYS_PTRACE" in said
 
 
 def test_a_pid_that_is_not_there(jobs):

@@ -41,6 +41,7 @@ FORMS = {
     "utf-16 without a mark": LOG.encode("utf-16-be"),
     "gzip": gzip.compress(LOG[:300].encode()) + gzip.compress(LOG[300:].encode()),
     "gzip cut short": gzip.compress(LOG.encode())[:-8],
+    "no-break spaces": LOG.replace(" ", "\N{NBSP}").encode(),
     "a hole": bytes(5000) + LOG.encode(),
     "compose": each_line(lambda line: f"llm-1  | 2026-01-03T00:00:10.123456Z {line}"),
     "kubectl": each_line(lambda line: f"[pod/big-0/vllm] {line}"),

@@ -115,7 +115,11 @@ def _oversubscribed(evidence: Evidence, story: Story) -> Match | None:
     runnable = sum(each.state.num_runnable_threads for each in evidence.processes if each.state)
     cpus = (evidence.cgroup and evidence.cgroup.cpu_limit) or (evidence.host and evidence.host.num_cpus)
     if cpus and runnable >= max(4 * cpus, 3 * len(evidence.processes)):
-        return Match("likely", [f"{runnable} threads want to run on {cpus:g} CPUs (/proc, cgroup)."])
+        facts = [f"{runnable} threads want to run on {cpus:g} CPUs (/proc, cgroup)."]
+        throttled = (evidence.cgroup and evidence.cgroup.throttled_share) or 0
+        if throttled < 0.5:  # a glance can catch thread pools that are only just starting
+            return Match("possible", facts)
+        return Match("likely", [*facts, f"The cgroup was throttled in {throttled:.0%} of its periods."])
     for entry in (each for each in story.this_run if each.has([_CAPTURE_TOOK])):
         if (taken := re.search(r"finished in (\d{1,9})", entry.message)) and int(taken[1]) >= _ABSURD_CAPTURE_S:
             return Match("possible", [f"The log says {entry.quote}."], entry=entry)

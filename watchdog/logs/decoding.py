@@ -13,6 +13,7 @@ _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 # Also as people paste them, and as JSON and journald escape them.
 _COLOUR = re.compile(rb"(?:\x1b|ESC|\^\[|\\u001b|\\x1b|\\033|#033|\xe2\x90\x9b|\xef\xbf\xbd)\[[0-9;?]{0,20}[A-Za-z]")
 _COLOUR_OPENINGS = (b"\x1b", b"ESC[", b"^[[", b"001b[", b"x1b[", b"033[", b"\xe2\x90\x9b", b"\xef\xbf\xbd[")
+_RESPELLINGS = ((b"\r\n", b"\n"), (b"\r", b"\n"), (b"^M", b"\n"), (b"\0", b""), ("\N{NBSP}".encode(), b" "))
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -29,7 +30,9 @@ def text_blocks(file: IO[bytes]) -> Iterator[bytes]:
     """Each block is whole lines, but that a line of over a megabyte is cut up. A carriage return ends a line."""
     rest = b""
     for block in _as_utf8(_unzipped(file)):
-        block = (rest + block).replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"^M", b"\n").replace(b"\0", b"")
+        block = rest + block
+        for spelling, meaning in _RESPELLINGS:
+            block = block.replace(spelling, meaning)
         whole, newline, rest = block.rpartition(b"\n")
         if not newline and len(rest) > _BLOCK_BYTES:
             whole, rest = rest, b""

@@ -17,7 +17,6 @@ _INNERMOST_FIRST = re.compile(r"(?:[Tt]hread 0x\w+(?: \[.*\])?|Traceback|Stack) 
 _PYTHON_FRAME = re.compile(r'\s*File "(?P<file>[^"]+)", line (?P<line>\d{1,9}),? in (?P<function>\S+)')
 _TRACE_FILE = re.compile(r"VLLM_TRACE_FUNCTION_for_process_(\d{1,9})")
 _TRACED = re.compile(r"(?P<event>Call to|Return from) (?P<function>\S+) in (?P<file>\S+):(?P<line>\d{1,9})")
-_PS_HEADER = re.compile(r".*\bPID\b.*\bSTAT\b.*\b(COMMAND|CMD)\b")
 
 
 @dataclass
@@ -101,8 +100,9 @@ def _traced(lines: list[Line]) -> list[Sighting]:
 def _listed_by_ps(lines: list[Line]) -> list[Sighting]:
     sightings, columns = [], list[str]()
     for line in lines:
-        if _PS_HEADER.match(line.message):
-            columns = line.message.split()
+        words = line.message.split()
+        if {"PID", "STAT"} <= set(words) and words[-1] in ("COMMAND", "CMD"):
+            columns = words
         elif columns:
             cells = line.message.split(None, len(columns) - 1)
             row = dict(zip(columns, cells, strict=False))

@@ -49,6 +49,7 @@ class Vocabulary:
         for phrase in dict.fromkeys(phrases):
             self._by_anchor.setdefault(anchor_of(phrase), []).append(phrase)
         self.anchors = frozenset(self._by_anchor)
+        self.words = frozenset(word for group in self._by_anchor.values() for each in group for word in words_of(each))
 
     def found_in(self, words: list[bytes]) -> list[str]:
         line = spaced(words)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 
 from stallwatch.watchdog.logs.phrases import TO_WORDS, Vocabulary, anchor_of
@@ -32,9 +33,9 @@ def sift(blocks: Iterable[bytes], vocabulary: Vocabulary) -> list[str]:
     has_no_anchor, count = vocabulary.anchors.isdisjoint, 0
     for block in blocks:
         lines = list(filter(None, block.split(b"\n")))
-        # Within JSON a line end is spelt \n, and its letter would stick to the next word.
-        in_words = filter(None, block.replace(b"\\n", b"  ").translate(TO_WORDS).split(b"\n"))
-        for place, words in enumerate(map(bytes.split, in_words)):
+        for place in _worth_reading(lines):
+            # Within JSON a line end is spelt \n, and its letter would stick to the next word.
+            words = lines[place].replace(b"\\n", b"  ").translate(TO_WORDS).split()
             if not has_no_anchor(words) and (phrases := vocabulary.found_in(words)):
                 kept = count + place, _shortened(lines[place], phrases)
                 for phrase in phrases:
@@ -47,6 +48,17 @@ def sift(blocks: Iterable[bytes], vocabulary: Vocabulary) -> list[str]:
         tail.extend(enumerate(map(_shortened, lines[-_TAIL_LINES:]), count - len(lines[-_TAIL_LINES:])))
     by_number = dict(line for group in (tail, *first.values(), *last.values()) for line in group)
     return [text for _, line in sorted(by_number.items()) for text in _texts(line) if text.strip()]
+
+
+def _worth_reading(lines: list[bytes]) -> list[int]:
+    """Big logs are big by repetition. Of lines that differ only in their numbers, the first and last few will do."""
+    places: defaultdict[bytes, list[int]] = defaultdict(list)
+    for place, line in enumerate(lines):
+        places[line.translate(None, b"0123456789abcdef")].append(place)
+    for alike in places.values():
+        if len(alike) > 2 * _LAST_OF_A_PHRASE:
+            del alike[_LAST_OF_A_PHRASE:-_LAST_OF_A_PHRASE]
+    return sorted(itertools.chain.from_iterable(places.values()))
 
 
 def _shortened(line: bytes, phrases: Sequence[str] = ()) -> bytes:
