@@ -32,12 +32,14 @@ class _Candidate:
     match: Match
 
     @property
-    def order(self) -> tuple[bool, bool, bool, int, float]:
+    def order(self) -> tuple[float, ...]:
         """Root causes come before symptoms, and the first failure before those that it caused."""
         match = self.match
         place = match.entry.place if match.entry else -1
         is_secondary = self.cause.is_symptom and not match.is_guess
-        return match.is_guess, match.confidence == "possible", is_secondary, CONFIDENCES.index(match.confidence), place
+        is_vague = match.is_guess and not (match.entry and match.entry.has(self.cause.suspect_in))
+        strength = CONFIDENCES.index(match.confidence)
+        return match.is_guess, match.confidence == "possible", is_secondary, strength, place, is_vague
 
 
 def diagnose(evidence: Evidence) -> Report:
@@ -134,12 +136,8 @@ def _summary(
         found = f" One thing stands out: {best.match.evidence[0]}" if best else ""
         return f"No inference job of this user is running, so this describes the host.{found}"
     if best and not (best.match.is_guess and verdict != "ready"):
-        summary = best.match.summary or best.cause.summary
-        summary = (
-            f"Possibly: {summary}"
-            if best.match.confidence == "possible" and best.match.summary is None and verdict != "ready"
-            else summary
-        )
+        is_unsure = best.match.confidence == "possible" and verdict != "ready"
+        summary = best.match.summary or f"{'Possibly: ' * is_unsure}{best.cause.summary}"
     elif evidence.failure:
         summary = evidence.failure.message
     elif evidence.source == "log":

@@ -98,6 +98,22 @@ def test_a_waiting_line_is_never_the_cause():
     assert (report.verdict, report.findings) == ("unknown", [])
 
 
+def test_a_worker_that_was_only_cleaned_up_is_no_culprit():
+    report = diagnose(from_log("ERROR 01-02 03:04:05 utils.py:9] Worker VllmWorkerProcess pid 7 died, exit code: -15"))
+    assert (report.verdict, report.findings[0].confidence, report.culprits) == ("crashed", "possible", [])
+
+
+@pytest.mark.parametrize(
+    "ending", [" reqs", " reqs,\nWaiting: 0 reqs, GPU KV cache usage: 1.0%"], ids=["cut", "wrapped"]
+)
+def test_a_statistics_line_counts_once_whether_cut_short_or_wrapped(ending):
+    line = f"INFO: Avg prompt throughput: 0.0 tokens/s, Avg generation throughput: 0.0 tokens/s, Running: 2{ending}\n"
+    found = [diagnose(from_log(line * count)).findings[0] for count in (1, 2)]
+    assert [(each.cause, each.confidence) for each in found] == [
+        ("engine-step-stall", c) for c in ("possible", "likely")
+    ]
+
+
 def test_prompts_are_neither_kept_nor_believed():
     line = "INFO 01-02 03:04:05 logger.py:9] Received request 1: prompt: 'why CUDA out of memory?', params: x"
     evidence = from_log("\n".join([*READY, line]))

@@ -199,6 +199,7 @@ fs_no_flock = Cause(
         confirmed("FileSystem does not appear to support flock"),
         likely("Errno 37] No locks available"),
         likely("Errno 38] Function not implemented", given=["flock", "filelock"]),
+        possible("Errno 38] Function not implemented", unless=["sem_open"]),
     ],
     inspect=_cache_without_locks,
     next_step="Run `flock FILE true` on a file in the cache.",

@@ -76,7 +76,7 @@ nccl_wrong_build = Cause(
             "undefined symbol: ncclCommWindowDeregister",
             "Message truncated : received ... bytes instead of",
         ),
-        possible("enqueue.cc ... NCCL WARN Cuda failure", unless=["out of memory"]),
+        possible("enqueue.cc ... Cuda failure", unless=["out of memory"]),
         possible("NCCL ... invalid usage", without=["Duplicate GPU detected", "Multiple Ranks are using the same GPU"]),
     ],
     inspect=_different_nccl,

@@ -20,6 +20,8 @@ _NAMELESS_SEGMENT = "Error while attaching to shared memory segment"
 def _p2p(evidence: Evidence, story: Story) -> Match | None:
     """Every rank waits in NCCL or for its GPU, no collective is known to have finished, and P2P is in use."""
     ranks = evidence.workers
+    if evidence.source == "log" and {count.completed for count in evidence.collectives} == {-1}:
+        return Match("possible", ["No collective has ever finished (log)."])
     if not evidence.may_be_stuck or len(ranks) < 2 or not any(map(uses_nccl, ranks)):
         return None
     if any(wait_of(rank, evidence) not in (Wait.COLLECTIVE, Wait.DEVICE) for rank in ranks):
@@ -262,6 +264,7 @@ fabric_manager_down = Cause(
         confirmed(
             "system not yet initialized",
             "cudaErrorSystemNotReady",
+            "cuda runtime error (802)",
             "fabric manager ... don't match with driver version",
         )
     ],

@@ -166,7 +166,8 @@ pid_thread_limit = Cause(
             "can't start new thread",
             "Thread creation failed",
             "fork ... Resource temporarily unavailable",
-        )
+        ),
+        possible("Failed to register worker ... Raylet"),
     ],
     inspect=_out_of_pids,
     suspect_in=["Started a local Ray instance"],

@@ -400,7 +400,14 @@ rdma_path_broken = Cause(
     ["firewall-or-route", "worker-crashed"],
     note="A peer that has died gives the same completion error.",
     stage="comm_init",
-    tells=[likely("NET/IB ... Got completion", "IBV_WC_RETRY_EXC_ERR", "Call to ibv_modify_qp failed")],
+    tells=[
+        likely(
+            "Got completion with error",
+            "Got completion from peer",
+            "IBV_WC_RETRY_EXC_ERR",
+            "Call to ibv_modify_qp failed",
+        )
+    ],
     next_step="Start it once with `NCCL_IB_DISABLE=1`, or run `ib_write_bw` between the two nodes.",
     blames_speaker=False,
 )

@@ -81,6 +81,9 @@ def _crashed_in_log(evidence: Evidence, story: Story) -> Match | None:
     first = story.failure
     if first is None:
         return None
+    if re.search(r"exit ?code ?: -15\b", first.message):  # the engine's own clean-up, after some other error
+        facts = [f"The log says {first.quote}, which follows an error that isn't in it."]
+        return Match("possible", facts, "The workers were ended after an earlier failure.")
     if first.has(signs.DEATHS):
         victim = _VICTIM.search(first.message)
         known = [each for each in evidence.workers if victim and each.member.rank == int(victim[1])]

@@ -160,7 +160,7 @@ proxy_localhost = Cause(
             "ProxyError",
             given=[_WARMUP_FAILED],
         ),
-        possible(_WARMUP_FAILED),
+        possible(_WARMUP_FAILED, "AssertionError: res=<Response [502]"),
     ],
     inspect=_proxied,
     next_step="Run `env | grep -i proxy` where the job runs.",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, size
+from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, possible, size
 from stallwatch.watchdog.causes.remedy import LOCAL_DISK, Remedy
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.story import Story
@@ -74,6 +74,7 @@ slow_weight_load = Cause(
     stage="weight_load",
     verdict="progressing",
     action="wait",
+    tells=[possible(*(f"Filesystem type for checkpoints: {kind}" for kind in ("NFS", "NFS4", "LUSTRE", "9P", "FUSE")))],
     inspect=_slow_load,
     suspect_in=["weight_load"],
     blames_speaker=False,

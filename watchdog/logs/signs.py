@@ -165,8 +165,7 @@ ENGINES = {
 }
 """In order of precedence: the others are built on vLLM's code, or mention it."""
 
-THROUGHPUT = "prompt throughput ... Running ... KV cache usage"
-SGLANG_THROUGHPUT = "gen throughput (token/s)"
+THROUGHPUT = ("prompt throughput ... Running", "prompt throughput ... Running ... KV cache usage")
 HOST_FACTS = (
     "Python platform",
     "PyTorch version",
@@ -179,5 +178,5 @@ COUNTS = ("last enqueued ... last completed", "launched up to operation", "opera
 ALL = (
     *(phrase for group in (*STAGES.values(), *ENGINES.values()) for phrase in group),
     *(*NEW_RUN, *READY, *HTTP_IS_UP, *SHUTDOWN, TRACEBACK, *DEATHS, *FAILURES, *EXCEPTIONS),
-    *(THROUGHPUT, SGLANG_THROUGHPUT, *HOST_FACTS, *COUNTS),
+    *(*THROUGHPUT, *HOST_FACTS, *COUNTS),
 )

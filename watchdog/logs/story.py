@@ -17,7 +17,7 @@ _MAX_WRAPS = 5
 _NUMBER = r"(\d{1,12}(?:\.\d+)?)"
 _THROUGHPUT = re.compile(
     rf"prompt throughput: ?{_NUMBER}.{{0,40}}?throughput: ?{_NUMBER}.{{0,40}}?Running: ?{_NUMBER}"
-    rf".{{0,60}}?(?:Waiting|Pending): ?{_NUMBER}.{{0,80}}?cache usage: ?{_NUMBER}"
+    rf"(?:.{{0,60}}?(?:Waiting|Pending): ?{_NUMBER})?(?:.{{0,80}}?cache usage: ?{_NUMBER})?"
 )
 _EXCEPTION = re.compile(r"\s*(?:\w+\.)*(?:\w*(?:Error|Exception|Exit)|KeyboardInterrupt|BdbQuit)(?::|\s*$)")
 
@@ -97,8 +97,11 @@ class Story:
 
     @property
     def throughput(self) -> list[Throughput]:
-        found = ((entry, _THROUGHPUT.search(entry.message)) for entry in self.this_run if entry.has([signs.THROUGHPUT]))
-        return [Throughput(entry, *map(float, numbers.groups())) for entry, numbers in found if numbers]
+        """People cut these long lines short, so what is missing from their end counts as zero."""
+        wrapped = {entry.place - 1 for entry in self.this_run if entry.is_joined and entry.has(signs.THROUGHPUT)}
+        lines = (entry for entry in self.this_run if entry.has(signs.THROUGHPUT) and entry.place not in wrapped)
+        found = ((entry, _THROUGHPUT.search(entry.message)) for entry in lines)
+        return [Throughput(entry, *map(float, numbers.groups("0"))) for entry, numbers in found if numbers]
 
     def has_passed(self, entry: Entry, stage: str | None) -> bool:
         """Whether the job went on to a later stage after a line that was printed in `stage`."""
