@@ -40,7 +40,7 @@ class Supervisor:
         self._url = url_of(listener)
         self._store = ReportStore(options.report_dir)
         self._monitor = Monitor(listener, options.patience)
-        self._stop_requested = False
+        self._stop_signal: int | None = None
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._request_stop)
         observer.note(f"Watching {self._url}. Reports go to {self._store.folder}")
@@ -105,10 +105,10 @@ class Supervisor:
             return EXIT_BAD_INPUT
         if report and report.verdict == "crashed":
             return EXIT_CRASHED
-        if self._stop_requested:
+        if self._stop_signal:
             if progress.condition != "ready":
                 self._look_before_stopping(progress)
-            return 0
+            return 128 + self._stop_signal if options.then else 0  # a command that was cut off didn't succeed
         if progress.condition == "dead":
             return None  # the evidence comes first
         if progress.condition == "stopping" and self._job.exit_code() is not None:
@@ -144,5 +144,5 @@ class Supervisor:
         report = self._incidents.report or report_at_a_glance(progress)
         self._monitor.publish(notice_for(progress, report, self._is_action_due(progress), ending))
 
-    def _request_stop(self, *_: object) -> None:
-        self._stop_requested = True
+    def _request_stop(self, number: int, _frame: object) -> None:
+        self._stop_signal = number

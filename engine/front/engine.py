@@ -7,7 +7,6 @@ import importlib
 import itertools
 import queue
 import secrets
-import sys
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -37,6 +36,7 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self._crew: Crew | None = None
+        self._fetching: ModelSource | None = None
         self._tokenizer: Tokenizer | None = None
         self._outbox: queue.SimpleQueue[messages.Message | None] = queue.SimpleQueue()
         self._open: dict[int, Generation] = {}
@@ -70,8 +70,8 @@ class Engine:
         self._outbox.put(None)
         if self._crew:
             self._crew.end()
-        if hub := sys.modules.get("stallwatch.engine.loading.hub"):
-            hub.discard_partial_files()
+        if self._fetching:
+            self._fetching.abandon()
 
     def encode(self, prompt: str | Sequence[int]) -> list[int]:
         return self._need_tokenizer("prompt").encode(prompt) if isinstance(prompt, str) else list(prompt)
@@ -146,7 +146,9 @@ class Engine:
         return asked or limit
 
     def _fetch(self, source: ModelSource, folder: Path) -> dict[str, str] | None:
+        self._fetching = source
         source.fetch_rest(folder)
+        self._fetching = None
         if not self.config.needs_weights:
             return None
         with heartbeat.stage("weight_load"):

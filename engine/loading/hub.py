@@ -6,7 +6,6 @@ import contextlib
 import errno
 import functools
 import logging
-import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,8 +44,8 @@ class HubSource:
         self._needs_weights = config.needs_weights
         self._cache = Path(config.download_dir or constants.HF_HUB_CACHE).expanduser().absolute()
         self._download_slots = threading.Semaphore(_PARALLEL_FILES)
-        repo_folder = self._cache / f"models--{self._repo.replace('/', '--')}"
-        heartbeat.add_facts(hub_repo_folder=str(repo_folder), hub_endpoint=constants.ENDPOINT)
+        self._repo_folder = self._cache / f"models--{self._repo.replace('/', '--')}"
+        heartbeat.add_facts(hub_repo_folder=str(self._repo_folder), hub_endpoint=constants.ENDPOINT)
         # The client reports and writes only once in 10 MiB, so a slow download would look dead for minutes.
         constants.DOWNLOAD_CHUNK_SIZE = _CHUNK_BYTES
 
@@ -72,6 +71,13 @@ class HubSource:
                 if not usable:
                     raise
                 logger.warning("Going on without a tokenizer, so prompts must be token ids. %s", error)
+
+    def abandon(self) -> None:
+        # The client never resumes a file whose name has a random part, nor removes it if its thread is cut off.
+        with contextlib.suppress(OSError, psutil.Error):
+            for path in (Path(file.path) for file in psutil.Process().open_files()):
+                if path.match("*.????????.incomplete") and path.is_relative_to(self._repo_folder.resolve()):
+                    path.unlink(missing_ok=True)
 
     def _download_rest(self, folder: Path, usable: bool, progress: heartbeat.Stage) -> None:
         # Weights come last: where they are complete, a later start can trust that the rest is too.
@@ -172,11 +178,3 @@ def _bar_feeding(progress: heartbeat.Stage) -> type[Any]:
 
     SilentBar.set_lock(threading.RLock())  # tqdm's own is a semaphore, which would leak
     return SilentBar
-
-
-def discard_partial_files() -> None:
-    """For a process about to exit in mid-download: the hub client never resumes or removes what it leaves."""
-    with contextlib.suppress(OSError, psutil.Error):
-        for file in psutil.Process(os.getpid()).open_files():
-            if file.path.endswith(".incomplete"):
-                Path(file.path).unlink(missing_ok=True)

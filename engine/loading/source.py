@@ -17,6 +17,9 @@ class ModelSource(Protocol):
     def fetch_rest(self, folder: Path) -> None:
         """Add the tokenizer and, if they are needed, the weights."""
 
+    def abandon(self) -> None:
+        """Remove what an unfinished `fetch_rest` would leave behind."""
+
 
 class FolderSource:
     def __init__(self, folder: Path) -> None:
@@ -29,6 +32,9 @@ class FolderSource:
 
     def fetch_rest(self, folder: Path) -> None:
         """All is in place already."""
+
+    def abandon(self) -> None:
+        """Nothing was written."""
 
 
 def find_source(config: EngineConfig) -> ModelSource:

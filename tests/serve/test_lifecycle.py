@@ -79,6 +79,14 @@ def test_then_runs_against_the_ready_server_and_gives_its_status(serve, tiny_mod
     assert serve(tiny_model, "--then", f'{sys.executable} -c "{client}"').wait_exit() == 41
 
 
+def test_a_run_that_is_stopped_before_its_command_ends_does_not_look_successful(serve, tiny_model):
+    server = serve(tiny_model, "--then", "echo begun; sleep 600")
+    server.wait_output("begun")
+    server.descendants()
+    server.process.terminate()
+    assert server.wait_exit() == 128 + signal.SIGTERM
+
+
 def test_ready_timeout_ends_a_start_and_then_never_runs(serve, tiny_model, tmp_path):
     env = faults.on_entering(tmp_path / "fault", "warmup", 0, HANG) | {"STALLWATCH_READY_TIMEOUT": "1"}
     server = serve(tiny_model, "--then", f"touch {tmp_path}/ran", env=env)
@@ -90,8 +98,8 @@ def test_the_users_own_interface_setting_wins_even_if_it_is_wrong(serve, tiny_mo
     server = serve(tiny_model, "-tp", 2, env={"GLOO_SOCKET_IFNAME": "nosuch0"})
     assert server.wait_exit() == 1
     report = server.report()
-    assert (report["stage"], "nosuch0" in report["summary"]) == ("comm_init", True)
-    assert "worker-crashed" in causes(report) and culprit_ranks(report)
+    assert (report["stage"], causes(report)) == ("comm_init", ["ifname-invalid", "worker-crashed"])
+    assert "GLOO_SOCKET_IFNAME is 'nosuch0'" in report["findings"][0]["evidence"][0] and culprit_ranks(report)
 
 
 def test_a_terminal_gets_live_bars_and_its_cursor_back(serve, tiny_model, tmp_path):
