@@ -56,11 +56,10 @@ def gpus_in(folder: Path) -> list[Gpu]:
 def recorded_rank(folder: Path, rank: int) -> Process:
     proc = json.loads((folder / f"rank{rank}.proc.json").read_text())
     main = proc["threads"][str(proc["pid"])]
+    names = sorted({thread["comm"] for thread in proc["threads"].values()})
     return Process(
         Member(proc["pid"], "rank", rank),
-        ProcessState(
-            "", main["state"], main["wchan"], None, proc["cpu_percent"], libraries=["libnccl.so", "libcuda.so"]
-        ),
+        ProcessState("", main["state"], main["wchan"], None, proc["cpu_percent"], thread_names=names),
         parse_py_spy((folder / f"rank{rank}.pyspy.json").read_text()),
         {"NCCL_HOSTID": Setting(f"host{rank}", "environment")},  # how the two came to share one GPU
         native_frames=parse_py_spy((folder / f"rank{rank}.pyspy-native.json").read_text())[0].frames,

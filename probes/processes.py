@@ -7,7 +7,6 @@ import platform
 import re
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from stallwatch.probes import procfs
 from stallwatch.probes.counters import read_counters, stat_fields
@@ -19,7 +18,7 @@ _RELEVANT_VARIABLE = re.compile(
     r"|(?i:(https?|all|no)_proxy$)"
     r"|(RANK|LOCAL_RANK|(LOCAL_)?WORLD_SIZE|HOME|XDG_CACHE_HOME|MAX_JOBS|LD_PRELOAD|LD_LIBRARY_PATH)$"
 )
-_RELEVANT_LIBRARY = re.compile(r"/lib(nccl|rccl|cuda|gomp|iomp)[\w-]*\.so")
+_RELEVANT_LIBRARY = re.compile(r"/lib(nccl|rccl|cuda|gomp|iomp5)(-\w+)?\.so")
 _RELEVANT_LIMITS = ("open files", "locked memory", "processes", "address space")
 _CALLS_ON_A_FILE = {
     "x86_64": {0: "read", 1: "write", 17: "read", 19: "read", 20: "write", 45: "receive", 73: "flock"},
@@ -52,6 +51,8 @@ class ProcessState:
     """Its pid in its own namespace."""
     thread_states: str = ""
     """Each state that some thread is in, once."""
+    thread_names: list[str] = field(default_factory=list)
+    """Each name once."""
     blocked_calls: list[BlockedCall] = field(default_factory=list)
     """System calls on a file in which a thread sat all the while."""
     limits: dict[str, int | None] = field(default_factory=dict)
@@ -83,6 +84,7 @@ def inspect_process(pid: int) -> ProcessState:
         environment=relevant_environment(pid),
         inner_pid=procfs.inner_pid(pid),
         thread_states="".join(sorted(set(thread_states))),
+        thread_names=procfs.thread_names(pid),
         blocked_calls=[BlockedCall(name, fd, files.get(fd, ""), thread == pid) for thread, name, fd, _ in calls],
         limits=_limits(pid),
         num_open_files=len(files) or None,
@@ -98,16 +100,9 @@ def relevant_environment(pid: int) -> dict[str, str]:
     return {name: value for name, value in procfs.environment_of(pid).items() if _RELEVANT_VARIABLE.match(name)}
 
 
-def _threads(pid: int) -> list[Path]:
-    try:
-        return list(Path(f"/proc/{pid}/task").iterdir())
-    except OSError:
-        return []
-
-
 def _thread_states(pid: int) -> list[str]:
     states = []
-    for thread in _threads(pid):
+    for thread in procfs.threads(pid):
         with contextlib.suppress(OSError):
             states.append(stat_fields(thread)[0])
     return states
@@ -117,7 +112,7 @@ def _system_calls(pid: int) -> list[tuple[int, str, int, str]]:
     """Thread, call, descriptor, and the thread's scheduling counts, which change if it has run since."""
     names = _CALLS_ON_A_FILE.get(platform.machine(), {})
     calls = []
-    for thread in _threads(pid):
+    for thread in procfs.threads(pid):
         number, _, arguments = procfs.text(thread / "syscall").partition(" ")
         if number.isdecimal() and int(number) in names:
             fd = int(arguments.split()[0], 16)

@@ -29,6 +29,17 @@ def name_of(pid: int) -> str:
     return text(f"/proc/{pid}/comm").strip()
 
 
+def threads(pid: int) -> list[Path]:
+    try:
+        return list(Path(f"/proc/{pid}/task").iterdir())
+    except OSError:
+        return []
+
+
+def thread_names(pid: int) -> list[str]:
+    return sorted({text(thread / "comm").strip() for thread in threads(pid)})
+
+
 def command_of(pid: int) -> str:
     arguments = text(f"/proc/{pid}/cmdline").rstrip("\0 ").split("\0")
     return arguments[0] if len(arguments) == 1 else shlex.join(arguments)  # a rewritten title is one string

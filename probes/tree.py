@@ -85,9 +85,6 @@ def _is_python(pid: int) -> bool:
 
 
 def _describe(pid: int) -> Node:
-    thread_names: list[str] = []
-    with contextlib.suppress(OSError):
-        thread_names = [procfs.text(thread / "comm") for thread in Path(f"/proc/{pid}/task").iterdir()]
     parent = procfs.status_field(pid, "PPid")
     return Node(
         pid=pid,
@@ -96,5 +93,5 @@ def _describe(pid: int) -> Node:
         command=procfs.command_of(pid),
         environment=procfs.environment_of(pid),
         is_python=_is_python(pid),
-        has_collective_threads=any(map(_COLLECTIVE_THREAD.match, thread_names)),
+        has_collective_threads=any(map(_COLLECTIVE_THREAD.match, procfs.thread_names(pid))),
     )

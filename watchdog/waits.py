@@ -214,11 +214,8 @@ def _gpu_only_spins(process: Process, evidence: Evidence) -> bool:
 
 
 def uses_nccl(process: Process) -> bool:
-    """A CUDA build of torch loads the library either way, so the engine's own word counts first."""
+    """That the library is loaded says nothing: a CUDA build of torch always loads it."""
     if "backend" in process.member.facts:
         return process.member.facts["backend"] == "nccl"
-    loaded = process.state.libraries if process.state else []
-    in_stack = any("nccl" in (frame.file + frame.function).lower() for frame in process.main_frames)
-    return in_stack or (
-        any("ccl" in path for path in loaded) and any("libcuda" in path or "rccl" in path for path in loaded)
-    )
+    names = [frame.file + frame.function for frame in process.main_frames]
+    return any("nccl" in name.lower() for name in names + (process.state.thread_names if process.state else []))

@@ -156,6 +156,14 @@ def test_p2p_is_suggested_off_only_where_it_is_on():
     assert diagnose(silent("comm_init", WAITING, process(1, IN_ALL_REDUCE))).findings == []  # gloo
 
 
+def test_nccl_is_known_by_its_threads_and_not_by_being_loaded():
+    def waiting_with(thread_name):
+        state = replace(WAITING.state, libraries=["/lib/libnccl.so.2", "/lib/libcuda.so.1"], thread_names=[thread_name])
+        return silent("comm_init", *(replace(process(rank, IN_ALL_REDUCE), state=state) for rank in (0, 1)))
+
+    assert [causes_in(waiting_with(name)) for name in ("pt_nccl_watchdg", "gloo_tcp_loop")] == [["p2p-broken"], []]
+
+
 def test_both_fork_causes_suggest_spawn():
     for cause in ("fork-after-cuda", "fork-thread-deadlock"):
         assert diagnose(replace(FIRING_AND_NEAR_MISS[cause][0], engine="stallwatch")).findings[0].fixes[0].args == [
