@@ -9,7 +9,7 @@ from stallwatch.cli.errors import refuse
 
 
 def diagnose(
-    more_files: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    more_files: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FILE")] = None,
     pid: Annotated[
         int | None, typer.Option(help="A running job: its launcher, or any of its ranks.", metavar="PID")
     ] = None,
