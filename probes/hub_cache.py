@@ -29,10 +29,14 @@ class HubCache:
     """Path to size in bytes."""
 
 
+def user_caches(environment: Mapping[str, str]) -> str:
+    return environment.get("XDG_CACHE_HOME") or f"{environment.get('HOME', '/root')}/.cache"
+
+
 def cache_folder(environment: Mapping[str, str], command: str = "") -> str:
     if named := re.search(r"--download[-_]dir[= ](\S+)", command):
         return named[1]
-    caches = environment.get("XDG_CACHE_HOME") or f"{environment.get('HOME', '/root')}/.cache"
+    caches = user_caches(environment)
     return environment.get("HF_HUB_CACHE") or f"{environment.get('HF_HOME') or f'{caches}/huggingface'}/hub"
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from stallwatch.probes import procfs
-from stallwatch.probes.hub_cache import cache_folder
+from stallwatch.probes.hub_cache import cache_folder, user_caches
 
 
 @dataclass(frozen=True)
@@ -56,18 +56,18 @@ def _file_system(pid: int, purpose: str, path: str) -> FileSystem | None:
 
 
 def _build_locks(pid: int, environment: dict[str, str]) -> dict[str, float]:
-    caches = environment.get("XDG_CACHE_HOME") or f"{environment.get('HOME', '/root')}/.cache"
+    caches = user_caches(environment)
     searches = {
         environment.get("TORCH_EXTENSIONS_DIR") or f"{caches}/torch_extensions": ("*/lock", "*/*/lock"),
         f"{caches}/flashinfer": ("*/cached_ops/*/lock", "*/*/cached_ops/*/lock"),
         "/tmp/aiter_configs": ("*.lock",),
     }
-    ages = {}
+    ages: dict[str, float] = {}
     for folder, patterns in searches.items():
         for lock in (lock for pattern in patterns for lock in _glob(procfs.inside(pid, folder), pattern)):
             with contextlib.suppress(OSError):
                 ages[procfs.as_seen_inside(lock)] = round(time.time() - lock.stat().st_mtime)
-    return dict(ages)
+    return ages
 
 
 def _glob(folder: Path, pattern: str) -> list[Path]:

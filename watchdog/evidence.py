@@ -81,8 +81,7 @@ class Evidence:
 
     @property
     def workers(self) -> list[Process]:
-        """The ranks, including those whose number isn't known."""
-        return [process for process in self.processes if process.member.role in ("rank", "worker")]
+        return [process for process in self.processes if process.member.is_worker]
 
     @property
     def may_be_stuck(self) -> bool:

@@ -63,6 +63,11 @@ class Member:
         return label_of(self.role, self.rank)
 
     @property
+    def is_worker(self) -> bool:
+        """A rank, whether or not its number is known."""
+        return self.role in ("rank", "worker")
+
+    @property
     def seconds_left(self) -> float | None:
         return max(self.total - self.done, 0) / self.rate if self.total and self.rate else None
 

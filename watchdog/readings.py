@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from stallwatch.probes.counters import Counters
@@ -21,17 +21,17 @@ _MORE_THAN_KEEPALIVES_BYTES = 32 * 1024
 
 @dataclass(frozen=True)
 class Reading:
-    """By pid, but for the last two."""
+    """The mappings are by pid, but for `partial_files`, which is by path."""
 
     at: float
-    counters: Mapping[int, Counters] = field(default_factory=dict)
-    sockets: Mapping[int, list[Connection]] = field(default_factory=dict)
-    positions: Mapping[int, Mapping[str, int]] = field(default_factory=dict)
-    compilers: Mapping[int, float] = field(default_factory=dict)
+    counters: Mapping[int, Counters]
+    sockets: Mapping[int, list[Connection]]
+    positions: Mapping[int, Mapping[str, int]]
+    compilers: Mapping[int, float]
     """CPU time of the job's own."""
-    all_compilers: Mapping[int, float] = field(default_factory=dict)
-    lock_holders: tuple[int, ...] = ()
-    partial_files: Mapping[str, int] = field(default_factory=dict)
+    all_compilers: Mapping[int, float]
+    lock_holders: tuple[int, ...]
+    partial_files: Mapping[str, int]
 
 
 def movements(evidence: Evidence, before: Reading, after: Reading) -> list[Movement]:
@@ -56,12 +56,12 @@ def _of_process(process: Process, evidence: Evidence, before: Reading, after: Re
     old, new = before.counters[pid], after.counters[pid]
     samples = [frames for frames in (*process.earlier_stacks, process.main_frames) if frames]
     waits = {wait_shown_by(frames) for frames in (*samples, telling_frames(process))} if samples else set()
-    if Wait.REQUESTS in waits and process.member.role not in ("rank", "worker"):
+    if Wait.REQUESTS in waits and not process.member.is_worker:
         return  # an HTTP front stirs for every health check, also in front of a hung engine
     received = _received(before, after, pid, process.variable("MASTER_PORT"))
     if received and not waits.isdisjoint((Wait.HUB, Wait.HTTP)):
         yield Movement("download", pid, received / seconds)
-    elif process in evidence.workers and Wait.RENDEZVOUS not in waits:  # there, ranks poll the store
+    elif process.member.is_worker and Wait.RENDEZVOUS not in waits:  # there, ranks poll the store
         if received > (_MORE_THAN_KEEPALIVES_BYTES if uses_nccl(process) else 0):
             yield Movement("peers", pid, received / seconds)
     elif received > _MORE_THAN_KEEPALIVES_BYTES:

@@ -39,14 +39,13 @@ from stallwatch.watchdog.waits import (
     works_on_a_request,
 )
 
-DEFAULT_WINDOW_S = 3.0
 _GATHER_S = 3.0
 _DEEPER_S = 2.0
 _SMALL_PROBE_S = 0.5
 _SAMPLES = 5
 
 
-def visit_job(pid: int, window_s: float = DEFAULT_WINDOW_S) -> Evidence:
+def visit_job(pid: int, window_s: float) -> Evidence:
     """Raises `Unavailable` if there is no such process."""
     nodes = find_job(pid)
     members = [_with_dump_file(member) for member in identify(nodes)]
@@ -84,10 +83,9 @@ def condition_of(evidence: Evidence) -> Condition:
     if evidence.movements:
         is_starting = any(stage_shown_by(telling_frames(each)) not in (None, "serving") for each in evidence.processes)
         return "ready" if is_server and not is_starting else "starting"
-    is_idle = is_server and all(_is_idle(process, evidence) for process in evidence.processes)
-    if any(member.is_dead and (member.role != "helper" or not is_idle) for member in members):
+    if any(member.is_dead for member in members):
         return "dead"
-    return "ready" if is_idle else "silent"
+    return "ready" if is_server and all(_is_idle(process, evidence) for process in evidence.processes) else "silent"
 
 
 def with_stages(evidence: Evidence) -> Evidence:
@@ -115,13 +113,13 @@ def _takes_requests(process: Process, evidence: Evidence) -> bool:
 def _is_idle(process: Process, evidence: Evidence) -> bool:
     if process.state and any(call.name == "write" for call in process.state.blocked_calls):
         return False
-    if process.member.role == "helper" or process.member.is_dead:
+    if process.member.role == "helper":
         return True
     wait = wait_of(process, evidence)
     if stage_shown_by(telling_frames(process)) not in (None, "serving") or works_on_a_request(process):
         return False
     # Some servers leave their main thread to sleep, and some were caught answering a health check.
-    is_front = process not in evidence.workers and _takes_requests(process, evidence)
+    is_front = not process.member.is_worker and _takes_requests(process, evidence)
     return wait in IDLE or (wait is None and is_front and not is_busy(process))
 
 
@@ -170,7 +168,7 @@ def _as_seen(member: Member, before: Reading, after: Reading) -> Member | None:
     new: Counters | None = after.counters.get(member.pid or 0)
     if new is None or new.state == "Z":
         exit_code = new.exit_code if new else None
-        matters = member.role in ("rank", "worker") or (exit_code and member.role != "helper")
+        matters = member.is_worker or (exit_code and member.role != "helper")
         return replace(member, is_dead=True, exit_code=exit_code) if matters else None
     if old and old.is_stopped and new.is_stopped and old.cpu_s == new.cpu_s:
         return replace(member, stopped_s=after.at - before.at)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from stallwatch.watchdog.logs import signs
 from stallwatch.watchdog.logs.phrases import Vocabulary, spaced, words_of
@@ -85,7 +86,7 @@ class Story:
     def ever(self, *phrases: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.has(phrases)]
 
-    @property
+    @cached_property
     def last_marker(self) -> Entry | None:
         return next((entry for entry in reversed(self.this_run) if entry.stage), None)
 
@@ -95,7 +96,7 @@ class Story:
             return "serving"
         return self.last_marker.stage if self.last_marker else None
 
-    @property
+    @cached_property
     def throughput(self) -> list[Throughput]:
         """People cut these long lines short, so what is missing from their end counts as zero."""
         wrapped = {entry.place - 1 for entry in self.this_run if entry.is_joined and entry.has(signs.THROUGHPUT)}
@@ -112,7 +113,7 @@ class Story:
         )
         return any(each.place > entry.place and _STAGE_ORDER.index(each.stage or "") > reached for each in same_source)
 
-    @property
+    @cached_property
     def failure(self) -> Entry | None:
         """The first sign that a process died or raised, of those that the job didn't get over."""
         for entry in self.current:

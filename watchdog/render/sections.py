@@ -42,7 +42,7 @@ def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:
     groups: dict[tuple[bool, tuple[Frame, ...]], list[Process]] = {}
     for process in evidence.processes:
         is_culprit = (process.member.pid, process.member.rank) in culprits
-        is_bystander = evidence.workers and process not in evidence.workers and not is_culprit
+        is_bystander = evidence.workers and not process.member.is_worker and not is_culprit
         only_waits = (is_bystander and wait_of(process, evidence) in IDLE) or (
             process.member.role == "front" and evidence.failure
         )
