@@ -5,13 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import shlex
-import sys
 from dataclasses import asdict
-from importlib.util import find_spec
 from typing import NoReturn
 
-from stallwatch.cli.errors import refuse
 from stallwatch.cli.terminal import Terminal
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import EngineError
@@ -21,25 +17,6 @@ from stallwatch.watchdog.options import WatchOptions
 from stallwatch.watchdog.port import bind, url_of
 from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.supervisor import Supervisor
-
-_ENGINE_MODULES = (
-    "fastapi",
-    "huggingface_hub",
-    "jinja2",
-    "msgspec",
-    "safetensors",
-    "torch",
-    "transformers",
-    "uvicorn",
-)
-
-
-def require_engine() -> None:
-    if sys.platform != "linux":
-        refuse("`serve` needs Linux. Run it there, or in a Linux container.")
-    if missing := [module for module in _ENGINE_MODULES if find_spec(module) is None]:
-        command = shlex.join([sys.executable, "-m", "pip", "install", "stallwatch[engine]"])
-        refuse(f"`serve` needs the engine extra ({', '.join(missing)} missing). Install it with:\n  {command}")
 
 
 def serve_watched(config: ServerConfig, host: str, port: int, options: WatchOptions) -> int:

@@ -1,13 +1,11 @@
 """`stallwatch serve`: its options."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from stallwatch.cli import watch_options as watching
 from stallwatch.cli.errors import refuse
-
-_WATCH_ONLY = ("stall_after", "act_after", "ready_timeout", "on_stall", "report_dir", "then")
 
 
 def _server(text: str, *names: str, **more: Any) -> Any:
@@ -16,13 +14,6 @@ def _server(text: str, *names: str, **more: Any) -> Any:
 
 def _engine(text: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Engine", **more)
-
-
-def _watch(text: str, name: str, metavar: str) -> Any:
-    variable = f"STALLWATCH_{name.removeprefix('--').replace('-', '_').upper()}"
-    return typer.Option(
-        name, help=text, metavar=metavar, envvar=variable, show_envvar=False, rich_help_panel="Watchdog"
-    )
 
 
 def serve(
@@ -36,27 +27,14 @@ def serve(
             rich_help_panel="Watchdog",
         ),
     ] = False,
-    stall_after: Annotated[
-        list[str] | None,
-        _watch(
-            "Time without progress that is a stall; 20 by default. STAGE=SECONDS sets one stage.",
-            "--stall-after",
-            "SECONDS",
-        ),
-    ] = None,
-    act_after: Annotated[
-        float,
-        _watch("Time without progress until /livez fails and --on-stall acts.", "--act-after", "SECONDS"),
-    ] = 180,
-    ready_timeout: Annotated[
-        float | None,
-        _watch("End a server that isn't ready by then, progress or no.", "--ready-timeout", "SECONDS"),
-    ] = None,
-    on_stall: Annotated[str, _watch("report, or exit with status 124.", "--on-stall", "ACTION")] = "report",
-    report_dir: Annotated[Path | None, _watch("Where report.json and bundles go.", "--report-dir", "DIR")] = None,
-    then: Annotated[
-        str | None, _watch("Once ready, run this with OPENAI_BASE_URL set, then stop.", "--then", "COMMAND")
-    ] = None,
+    stall_after: watching.StallAfter = None,
+    act_after: watching.ActAfter = 180,
+    ready_timeout: watching.ReadyTimeout = None,
+    on_stall: watching.OnStall = "report",
+    max_restarts: watching.MaxRestarts = None,
+    on_report: watching.OnReport = None,
+    report_dir: watching.ReportDir = None,
+    then: watching.Then = None,
     host: Annotated[str, _server("The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _server("0 lets the system choose.", min=0, max=65535, metavar="PORT")] = 8000,
     served_model_name: Annotated[
@@ -87,21 +65,21 @@ def serve(
     from dataclasses import fields
 
     from stallwatch.cli import launch
+    from stallwatch.cli.requirements import require_engine
     from stallwatch.engine.config import EngineConfig, ServerConfig
     from stallwatch.engine.errors import SetupError
-    from stallwatch.watchdog.options import OptionError, Patience, WatchOptions
+    from stallwatch.watchdog.options import OptionError
 
-    for name in _WATCH_ONLY:
+    for name in watching.NAMES:
         source = context.get_parameter_source(name)
         if not watch and source and source.name == "COMMANDLINE":
             refuse(f"--{name.replace('_', '-')} is an option of the watchdog. Add --watch.")
     try:
         engine = EngineConfig(**{field.name: context.params[field.name] for field in fields(EngineConfig)})
         config = ServerConfig(engine, tuple(served_model_name or ()))
-        launch.require_engine()
+        require_engine()
         if not watch:
             launch.serve_alone(config, host, port)
-        options = WatchOptions(Patience.parse(stall_after or ()), act_after, ready_timeout, on_stall, report_dir, then)
-        raise typer.Exit(launch.serve_watched(config, host, port, options))
+        raise typer.Exit(launch.serve_watched(config, host, port, watching.watch_options(context)))
     except (OptionError, SetupError) as error:
         refuse(error)

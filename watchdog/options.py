@@ -46,6 +46,8 @@ class WatchOptions:
     on_stall: str = "report"
     report_dir: Path | None = None
     then: str | None = None
+    max_restarts: int | None = None
+    on_report: str | None = None
 
     def __post_init__(self) -> None:
         if self.act_after_s != 0:
