@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import os
 import platform
 import re
@@ -10,6 +11,8 @@ import socket
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 from stallwatch.probes import procfs
 
@@ -39,6 +42,8 @@ class Host:
     """Bridges that redirect peer-to-peer traffic. None without root."""
     gpu_kernel_messages: list[str] | None = None
     """Xid and IOMMU faults since the process started. None where the kernel's log is closed to us."""
+    addresses: dict[str, str] | None = None
+    """Of each interface that is up and has one, as `10.0.0.2/24`. None for another network namespace."""
 
 
 def inspect_host(pid: int) -> Host:
@@ -58,7 +63,22 @@ def inspect_host(pid: int) -> Host:
         iommu_modes=sorted({procfs.text(path).strip() for path in iommu_groups}),
         acs_bridges=acs_bridges(Path("/sys/bus/pci/devices")),
         gpu_kernel_messages=_gpu_kernel_messages(pid),
+        addresses=_addresses() if procfs.namespace_of(pid, "net") == procfs.namespace_of("self", "net") else None,
     )
+
+
+def _addresses() -> dict[str, str] | None:
+    try:
+        states, by_interface = psutil.net_if_stats(), psutil.net_if_addrs()
+    except OSError:  # some sandboxes refuse the calls
+        return None
+    found = {}
+    for name, addresses in by_interface.items():
+        for each in sorted(addresses, key=lambda each: each.family):  # IPv4 first
+            is_routable = each.family in (socket.AF_INET, socket.AF_INET6) and not each.address.startswith("fe80:")
+            if is_routable and each.netmask and name not in found and name in states and states[name].isup:
+                found[name] = f"{each.address}/{int(ipaddress.ip_address(each.netmask)).bit_count()}"
+    return found
 
 
 def acs_bridges(devices: Path) -> list[str] | None:

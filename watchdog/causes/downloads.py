@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence, size
 from stallwatch.watchdog.causes.processes import failed_processes
-from stallwatch.watchdog.causes.remedy import OFFLINE, PRE_DOWNLOAD, Remedy
+from stallwatch.watchdog.causes.remedy import NO_XET, OFFLINE, PRE_DOWNLOAD, Remedy
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.report import Confidence
 from stallwatch.watchdog.waits import Wait, short_name, telling_frames, wait_shown_by, waiting
 
 _OWN_CACHE = Remedy("Use a cache of this job's own (HF_HOME or --download-dir). The model is downloaded once more.")
-_NO_XET = Remedy("Download over plain HTTP, not Xet, or upgrade hf-xet to 1.5.2 or later.", "HF_HUB_DISABLE_XET=1")
 _CHECK_THE_WAY = Remedy(
     "Check the way to the hub (HF_ENDPOINT, proxy variables, firewall), then restart. Finished files are kept."
 )
@@ -72,7 +71,7 @@ def _stalled(evidence: Evidence, story: Story) -> Match | None:
     member, sockets = waiters[0].member, waiters[0].sockets
     facts = [f"{names(waiters)} waits in {'the hub' if at_hub else 'an HTTP'} client (stack)."]
     if evidence.source == "log":
-        summary, remedies = "A process was waiting for the hub.", [OFFLINE, _CHECK_THE_WAY, _NO_XET]
+        summary, remedies = "A process was waiting for the hub.", [OFFLINE, _CHECK_THE_WAY, NO_XET]
         return Match("possible", facts, summary, waiters, remedies, stage="download")
     if member.total:
         facts.append(f"{size(member.done)} of {size(member.total)} have come (heartbeats).")
@@ -80,7 +79,7 @@ def _stalled(evidence: Evidence, story: Story) -> Match | None:
     facts += [f"Its connection to {each.peer} is open and silent (sock_diag)." for each in silent[:3]]
     functions = {short_name(frame) for thread in waiters[0].threads for frame in thread.frames}
     is_look_up = bool(at_hub) and functions.isdisjoint(("http_get", "xet_get")) and evidence.engine != "stallwatch"
-    remedies = [*[_NO_XET] * ("xet_get" in functions), *[OFFLINE] * is_look_up, _CHECK_THE_WAY, PRE_DOWNLOAD]
+    remedies = [*[NO_XET] * ("xet_get" in functions), *[OFFLINE] * is_look_up, _CHECK_THE_WAY, PRE_DOWNLOAD]
     summary = f"no byte has come from {evidence.fact('hub_endpoint') or 'the server'} for {evidence.quiet_s:.0f} s."
     # Without the socket's count, a trickle and a stall look the same.
     confidence: Confidence = "possible"
@@ -93,7 +92,7 @@ download_stalled = Cause(
     "download-stalled",
     "A download has stopped moving, with no error and no timeout.",
     [
-        _NO_XET,
+        NO_XET,
         Remedy("On old hub clients, do without hf_transfer. It is much slower.", "HF_HUB_ENABLE_HF_TRANSFER=0"),
         _CHECK_THE_WAY,
         PRE_DOWNLOAD,

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 from stallwatch.watchdog.causes.cause import ASK_NCCL, ONE_GPU, Cause, Match, confirmed, likely, names, possible, size
-from stallwatch.watchdog.causes.remedy import EAGER, NO_CUSTOM_ALL_REDUCE, NO_P2P, Remedy
+from stallwatch.watchdog.causes.remedy import (
+    EAGER,
+    NO_CUMEM,
+    NO_CUSTOM_ALL_REDUCE,
+    NO_NVLS,
+    NO_P2P,
+    NO_SHM,
+    Remedy,
+    p2p_up_to,
+)
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.waits import Wait, gpus_of, uses_nccl, wait_of
@@ -65,7 +74,7 @@ p2p_broken = Cause(
     "The driver says that two GPUs can write to each other, but ACS, an IOMMU or a driver bug drops the writes.",
     [
         NO_P2P,
-        Remedy("Or keep peer-to-peer on NVLink only, which is faster where there is any.", "NCCL_P2P_LEVEL=NVL"),
+        p2p_up_to("NVL"),
         Remedy(
             "For good: turn off ACS and the IOMMU, or boot with iommu=pt. It needs root, "
             "and isn't for virtual machines."
@@ -118,7 +127,7 @@ shm_too_small = Cause(
             "Enlarge it: `--shm-size 16g` or `--ipc=host` in Docker, an emptyDir with `medium: Memory` in Kubernetes."
         ),
         Remedy("Remove the /dev/shm/nccl-* files that no process uses."),
-        Remedy("Keep NCCL out of shared memory. It is slow.", "NCCL_SHM_DISABLE=1"),
+        NO_SHM,
     ],
     ["cumem-host"],
     note="vLLM's line about no available shared memory broadcast block is not this. It only says that a peer is slow.",
@@ -140,10 +149,7 @@ sandbox_blocks_cuda = Cause(
     "sandbox-blocks-cuda",
     "A seccomp profile or a sandbox such as gVisor refuses a system call that the GPU driver needs.",
     [
-        Remedy(
-            "If NCCL raised it, keep NCCL from sharing memory through the driver. It costs little.",
-            "NCCL_CUMEM_ENABLE=0",
-        ),
+        NO_CUMEM,
         NO_P2P,
         Remedy(
             "Allow the call in the seccomp profile, or use a newer gVisor. `seccomp=unconfined` is only for a test."
@@ -277,7 +283,7 @@ nvls_broken = Cause(
     "nvls-broken",
     "CUDA works, but NVSwitch multicast (NVLS) can't be set up.",
     [
-        Remedy("Do without it. Collectives are somewhat slower.", "NCCL_NVLS_ENABLE=0"),
+        NO_NVLS,
         Remedy("For good: reset the GPUs and restart fabric manager, or reboot."),
     ],
     ["fabric-manager-down"],

@@ -15,11 +15,12 @@ from stallwatch.watchdog.causes.cause import (
     possible,
     sentence,
 )
-from stallwatch.watchdog.causes.remedy import Remedy
+from stallwatch.watchdog.causes.remedy import NO_RDMA, Remedy
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.waits import Wait, waiting
 
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _PLACEMENT = "Waiting for creating a placement group"
 _RAY_STATUS = "Run `ray status` and `ray list nodes`."
 _NO_NODE_FITS = "No available node types can fulfill resource request"
@@ -31,16 +32,22 @@ _REGISTRATION_FAILED = (
 )
 
 
+def spans_hosts(evidence: Evidence) -> bool:
+    commands = " ".join(each.state.command for each in evidence.processes if each.state)
+    if re.search(r"--nnodes[= ](?!1\b)\d", commands):
+        return True
+    master, world_size = evidence.variable("MASTER_ADDR") or "localhost", evidence.variable("WORLD_SIZE") or ""
+    has_more_ranks = world_size.isdecimal() and int(world_size[:6]) > len(evidence.workers)
+    return has_more_ranks and not re.match(r"localhost|127\.|::1", master)
+
+
 def _gloo_on_loopback(evidence: Evidence, story: Story) -> Match | None:
     """A job on several hosts hangs in gloo's set-up, and this host's name resolves to loopback."""
-    master, resolved = evidence.variable("MASTER_ADDR") or "localhost", evidence.host and evidence.host.name_resolves_to
-    spans_hosts = not re.match(r"localhost|127\.|::1", master) and int(
-        (evidence.variable("WORLD_SIZE") or "0")[:6]
-    ) > len(evidence.workers)
+    resolved = evidence.host and evidence.host.name_resolves_to
     if (
         evidence.condition == "silent"
         and evidence.stage == "comm_init"
-        and spans_hosts
+        and spans_hosts(evidence)
         and not evidence.variable("GLOO_SOCKET_IFNAME")
     ):
         return (
@@ -74,20 +81,31 @@ gloo_wrong_interface = Cause(
 )
 
 
-def _absent_interface(evidence: Evidence, story: Story) -> Match | None:
-    """GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME fits no interface in the job's network namespace."""
-    present = evidence.host.interfaces if evidence.host else None
-    if not present or evidence.condition not in ("silent", "dead") or evidence.stage not in ("rendezvous", "comm_init"):
-        return None
-    gloo, nccl = evidence.variable("GLOO_SOCKET_IFNAME"), evidence.variable("NCCL_SOCKET_IFNAME")
+def unfit_interface_settings(evidence: Evidence) -> dict[str, str]:
+    """Gloo needs every name in its list. NCCL takes prefixes, or whole names after `=`, and needs one to fit."""
+    host = evidence.host
+    present = (host.interfaces if host.addresses is None else list(host.addresses)) if host else None
+    if not present:
+        return {}
+    gloo, nccl = map(evidence.variable, INTERFACE_VARIABLES)
     wrong = {"GLOO_SOCKET_IFNAME": gloo} if gloo and not set(gloo.split(",")) <= set(present) else {}
-    if (
-        nccl
-        and not nccl.startswith("^")
-        and not any(name.startswith(tuple(nccl.lstrip("=").split(","))) for name in present)
-    ):
-        wrong["NCCL_SOCKET_IFNAME"] = nccl
-    facts = [f"{name} is '{value}', and the interfaces are {', '.join(present[:12])}." for name, value in wrong.items()]
+    if nccl and not nccl.startswith("^"):
+        wanted = tuple(each.partition(":")[0] for each in nccl.lstrip("=").split(","))
+        if not any(name in wanted if nccl.startswith("=") else name.startswith(wanted) for name in present):
+            wrong["NCCL_SOCKET_IFNAME"] = nccl
+    return wrong
+
+
+def _absent_interface(evidence: Evidence, story: Story) -> Match | None:
+    """GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME fits no usable interface in the job's network namespace."""
+    host = evidence.host
+    if not host or evidence.condition not in ("silent", "dead") or evidence.stage not in ("rendezvous", "comm_init"):
+        return None
+    wrong, present = unfit_interface_settings(evidence), list(host.addresses or host.interfaces or [])
+    facts = [
+        f"{name} is '{value}', and the usable interfaces are {', '.join(present[:12])}."
+        for name, value in wrong.items()
+    ]
     remedies = [Remedy("Name a real interface, or unset it. It is free.", " ".join(f"{name}=" for name in wrong))]
     return (
         Match("confirmed" if story.find(*_NO_SUCH_INTERFACE) else "possible", facts, remedies=remedies)
@@ -395,7 +413,7 @@ rdma_path_broken = Cause(
             "NCCL_CROSS_NIC=0",
         ),
         Remedy("Match the MTUs. Leave NCCL_IB_GID_INDEX unset on new NCCL; on old, pick the RoCE v2 GID."),
-        Remedy("As a test only, do without RDMA. It is far slower.", "NCCL_IB_DISABLE=1"),
+        NO_RDMA,
     ],
     ["firewall-or-route", "worker-crashed"],
     note="A peer that has died gives the same completion error.",

@@ -7,19 +7,13 @@ import signal
 from dataclasses import replace
 
 from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence
-from stallwatch.watchdog.causes.remedy import RESTART, Remedy
+from stallwatch.watchdog.causes.remedy import RESTART, SPAWN, SPAWN_IN_CODE, Remedy
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.logs import signs
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.waits import is_busy, unexplained, whereabouts
 
-_SPAWN = Remedy(
-    "Start the workers with spawn, not fork. It costs their imports, and a script needs a `__main__` guard.",
-    stallwatch="--start-method spawn",
-    vllm="VLLM_WORKER_MULTIPROC_METHOD=spawn",
-)
-_SPAWN_IN_CODE = Remedy('In your own code, use `multiprocessing.get_context("spawn")`, or start the workers first.')
 _VICTIM = re.compile(r"(?:VllmWorker-|Rank |local_rank: |process )(\d{1,5})\b")
 
 
@@ -125,7 +119,7 @@ worker_crashed = Cause(
 fork_after_cuda = Cause(
     "fork-after-cuda",
     "A worker was forked from a process that had already used CUDA, often through an import.",
-    [_SPAWN, _SPAWN_IN_CODE],
+    [SPAWN, SPAWN_IN_CODE],
     ["fork-thread-deadlock"],
     note="vLLM's warning that it must use spawn is harmless: it has switched already. "
     "It doesn't heed `set_start_method`.",
@@ -173,8 +167,8 @@ fork_thread_deadlock = Cause(
     "fork-thread-deadlock",
     "The parent used OpenMP or other threads and then forked. The child waits for threads that it doesn't have.",
     [
-        _SPAWN,
-        _SPAWN_IN_CODE,
+        SPAWN,
+        SPAWN_IN_CODE,
         Remedy("Keep the fork, without OpenMP threads. CPU work slows down.", "OMP_NUM_THREADS=1"),
     ],
     ["fork-after-cuda", "download-slow"],

@@ -27,6 +27,10 @@ class Remedy:
             return None
         return _fix(self._summary, f"{self._setting} {own or ''}")
 
+    def is_behind(self, fix: Fix) -> bool:
+        """Whether the fix is this remedy, in any engine's spelling."""
+        return fix.summary.startswith(self._summary)
+
 
 def _fix(summary: str, spelling: str) -> Fix:
     assignments = [word.partition("=") for word in spelling.split() if word[0].isupper() and "=" in word]
@@ -34,7 +38,14 @@ def _fix(summary: str, spelling: str) -> Fix:
     return Fix(summary, {name: value or None for name, _, value in assignments}, arguments)
 
 
-# Remedies that several causes share.
+def p2p_up_to(level: str) -> Remedy:
+    links = "on NVLink only" if level == "NVL" else f"only between GPUs no further apart than {level}"
+    return Remedy(
+        f"Keep peer-to-peer {links}. The other pairs slow down.", f"NCCL_P2P_LEVEL={level}", **NO_CUSTOM_ALL_REDUCE
+    )
+
+
+# Remedies that several causes share, or that trials know.
 RESTART = Remedy("Restart the job. Open requests are lost.")
 NO_CUSTOM_ALL_REDUCE = {"vllm": "--disable-custom-all-reduce", "sglang": "--disable-custom-all-reduce"}
 NO_P2P = Remedy(
@@ -53,3 +64,19 @@ NEWER_NCCL = Remedy(
 LOCAL_DISK = Remedy("Put the weights on a local disk. It costs the space.")
 PRE_DOWNLOAD = Remedy("Fetch the model beforehand with `hf download`, and name its folder.")
 OFFLINE = Remedy("If the model is cached, don't ask the hub at all.", "HF_HUB_OFFLINE=1")
+NO_XET = Remedy("Download over plain HTTP, not Xet, or upgrade hf-xet to 1.5.2 or later.", "HF_HUB_DISABLE_XET=1")
+NO_CUMEM = Remedy("Keep NCCL from sharing memory through the driver. It costs little.", "NCCL_CUMEM_ENABLE=0")
+NO_NVLS = Remedy("Do without NVSwitch multicast. Collectives are somewhat slower.", "NCCL_NVLS_ENABLE=0")
+NO_SHM = Remedy("Keep NCCL out of shared memory. It is slow.", "NCCL_SHM_DISABLE=1")
+NO_RDMA = Remedy("As a stopgap, do without RDMA. It is far slower.", "NCCL_IB_DISABLE=1")
+SPAWN = Remedy(
+    "Start the workers with spawn, not fork. It costs their imports, and a script needs a `__main__` guard.",
+    stallwatch="--start-method spawn",
+    vllm="VLLM_WORKER_MULTIPROC_METHOD=spawn",
+)
+SPAWN_IN_CODE = Remedy('In your own code, use `multiprocessing.get_context("spawn")`, or start the workers first.')
+FORK = Remedy(
+    "Start the workers with fork. That works only while the parent has used neither CUDA nor threads.",
+    stallwatch="--start-method fork",
+    vllm="VLLM_WORKER_MULTIPROC_METHOD=fork",
+)

@@ -1,0 +1,1 @@
+"""Trials: small disposable jobs that show a fault, and prove the remedy for it."""

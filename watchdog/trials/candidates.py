@@ -1,0 +1,155 @@
+"""Which remedies may be tried without asking, and which of them fit a diagnosis."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+from stallwatch.watchdog.causes import remedy
+from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES, spans_hosts, unfit_interface_settings
+from stallwatch.watchdog.causes.remedy import Remedy
+from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.matching import CONFIDENCES
+from stallwatch.watchdog.report import Finding, Fix, Report
+
+# All that a remedy may change, cheapest first. Each touches only the job's own processes, and leaves what it
+# serves as it is: no smaller context or cache, no other model, no remote code.
+ALLOWED = (
+    "VLLM_TRACE_FUNCTION",
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "--start-method",
+    "VLLM_WORKER_MULTIPROC_METHOD",
+    "APHRODITE_WORKER_MULTIPROC_METHOD",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "MAX_JOBS",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_ENABLE_HF_TRANSFER",
+    "HF_HUB_OFFLINE",
+    "NCCL_CUMEM_HOST_ENABLE",
+    "NCCL_CUMEM_ENABLE",
+    "NCCL_NVLS_ENABLE",
+    "NCCL_CROSS_NIC",
+    "--disable-custom-all-reduce",
+    "OMP_NUM_THREADS",
+    "NCCL_MNNVL_ENABLE",
+    "NCCL_P2P_LEVEL",
+    "NCCL_P2P_DISABLE",
+    "--enforce-eager",
+    "--disable-cuda-graph",
+    "--cuda-graphs",
+    "NCCL_SHM_DISABLE",
+    "NCCL_IB_DISABLE",
+)
+_PATHS_NEAREST_FIRST = {"NVLink": "NVL", "PIX": "PIX", "PXB": "PXB", "PHB": "PHB", "NODE": None, "SYS": None}
+_INTERFACE_CAUSES = ("ifname-invalid", "gloo-wrong-interface", "firewall-or-route")
+_CONTAINER_PLUMBING = re.compile(r"docker|br-|virbr|veth|cni|flannel|cali")
+_PLAIN_NAME = re.compile(r"\w[\w.-]*")
+
+
+def candidates_for(report: Report, evidence: Evidence) -> list[Fix]:
+    """Concrete, allowed and not yet in effect. The surest findings' come first, and among those the cheapest."""
+    ranked = [
+        (CONFIDENCES.index(finding.confidence), cost(fix), fix)
+        for finding in itertools.takewhile(lambda each: each.action != "wait", report.findings)
+        for fix in candidates_of(finding, evidence)
+    ]
+    return distinct(fix for *_, fix in sorted(ranked, key=lambda each: each[:2]))
+
+
+def candidates_of(finding: Finding, evidence: Evidence) -> list[Fix]:
+    if finding.cause in _INTERFACE_CAUSES:
+        return _usable([*_interface_fixes(finding.cause, evidence), *finding.fixes], evidence)
+    own = [fix for fix in finding.fixes if "NCCL_P2P_LEVEL" not in fix.env]  # the levels depend on the topology
+    return _usable([*own, *_spelt(_further_remedies(finding.cause, evidence), evidence)], evidence)
+
+
+def nccl_ladder(evidence: Evidence) -> list[Fix]:
+    """For an NCCL failure that no cause explains, where a try costs only seconds."""
+    return _usable(_spelt([*_around_p2p(evidence), remedy.NO_SHM, remedy.NO_RDMA], evidence), evidence)
+
+
+def is_allowed(fix: Fix) -> bool:
+    return bool(changed_by(fix)) and all(name in ALLOWED for name in changed_by(fix))
+
+
+def changed_by(fix: Fix) -> list[str]:
+    """The variables and flags, without their values."""
+    return [*fix.env, *(word.partition("=")[0] for word in fix.args if word.startswith("-"))]
+
+
+def cost(fix: Fix) -> int:
+    return max((ALLOWED.index(name) for name in changed_by(fix) if name in ALLOWED), default=0)
+
+
+def distinct(fixes: Iterable[Fix]) -> list[Fix]:
+    first: dict[str, Fix] = {}
+    for fix in fixes:
+        first.setdefault(fix.spelling or fix.summary, fix)
+    return list(first.values())
+
+
+def _usable(fixes: Iterable[Fix], evidence: Evidence) -> list[Fix]:
+    return sorted(distinct(fix for fix in fixes if is_allowed(fix) and not _is_in_effect(fix, evidence)), key=cost)
+
+
+def _is_in_effect(fix: Fix, evidence: Evidence) -> bool:
+    commands = [f"{each.state.command} " for each in evidence.processes if each.state]
+    is_known = any(each.state and each.state.environment for each in evidence.processes)
+    has_flags = not fix.args or any(f" {' '.join(fix.args)} " in command for command in commands)
+    return has_flags and all(
+        evidence.variable(name) == value and (is_known or value is not None) for name, value in fix.env.items()
+    )
+
+
+def _spelt(remedies: Iterable[Remedy], evidence: Evidence) -> list[Fix]:
+    return [fix for each in remedies if (fix := each.spelt_for(evidence.engine))]
+
+
+def _further_remedies(cause: str, evidence: Evidence) -> Sequence[Remedy]:
+    """Those too uncertain to advise, but cheap to try."""
+    return {
+        "p2p-broken": _around_p2p(evidence),
+        "cumem-host": [remedy.NO_CUMEM, remedy.NO_SHM],
+        "ib-memlock": [remedy.NO_RDMA],
+        "missing-main-guard": [remedy.FORK],
+        "download-stalled": [remedy.NO_XET, remedy.OFFLINE],
+    }.get(cause, [])
+
+
+def _around_p2p(evidence: Evidence) -> list[Remedy]:
+    """A level is worth a try only if it keeps some pairs' P2P and drops others'."""
+    found = {link.path for gpu in evidence.gpus for link in gpu.links or []}
+    paths = [path for path in _PATHS_NEAREST_FIRST if path in found] or ["NVLink", "SYS"]
+    levels = [level for path in reversed(paths[:-1]) if (level := _PATHS_NEAREST_FIRST[path])]
+    return [remedy.NO_CUMEM, *[remedy.NO_NVLS] * ("NVLink" in paths), *map(remedy.p2p_up_to, levels), remedy.NO_P2P]
+
+
+def _interface_fixes(cause: str, evidence: Evidence) -> list[Fix]:
+    variables: Sequence[str] = INTERFACE_VARIABLES  # where one library has chosen badly, the other tends to as well
+    if cause == "ifname-invalid":
+        already_set = [name for name in INTERFACE_VARIABLES if evidence.variable(name)]
+        variables = list(unfit_interface_settings(evidence)) or already_set or INTERFACE_VARIABLES
+    names = usable_interfaces(evidence)
+    return [interface_fix(name, variables, names) for name in names]
+
+
+def usable_interfaces(evidence: Evidence) -> list[str]:
+    """Loopback is best on one host, and no use between several."""
+    host = evidence.host
+    known = (host.interfaces or [] if host.addresses is None else list(host.addresses)) if host else []
+    others = sorted(
+        (name for name in known if name != "lo" and _PLAIN_NAME.fullmatch(name)),
+        key=lambda name: bool(_CONTAINER_PLUMBING.match(name)),
+    )
+    return ["lo"] * ("lo" in known and not spans_hosts(evidence)) + others
+
+
+def interface_fix(name: str, variables: Sequence[str], all_names: Sequence[str]) -> Fix:
+    is_a_prefix = any(other != name and other.startswith(name) for other in all_names)  # NCCL would take both
+    values: dict[str, str | None] = {
+        variable: "=" * (is_a_prefix and variable.startswith("NCCL")) + name for variable in variables
+    }
+    where = "loopback. It is free, and works only within one host" if name == "lo" else f"{name}. It is free"
+    return Fix(f"Have the ranks talk over {where}.", values)
