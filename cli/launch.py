@@ -5,36 +5,72 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from dataclasses import asdict
-from typing import NoReturn
+import signal
+import socket
+import sys
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NoReturn
 
 from stallwatch.cli.terminal import Terminal
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import EngineError
 from stallwatch.probes.deadline import python_module
-from stallwatch.watchdog.narrator import narrated
-from stallwatch.watchdog.options import WatchOptions
+from stallwatch.watchdog.options import Patience, WatchOptions
 from stallwatch.watchdog.port import bind, url_of
 from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.served.job import ServedJob
+from stallwatch.watchdog.served.narrator import narrated
+from stallwatch.watchdog.settings import environment_with, shell_line
 from stallwatch.watchdog.supervisor import Supervisor
 
 
-def serve_watched(config: ServerConfig, host: str, port: int, options: WatchOptions) -> int:
-    with bind(host, port) as listener, contextlib.closing(Terminal(url_of(listener))) as terminal:
+@dataclass(frozen=True)
+class _EngineLauncher:
+    """See `Launcher`."""
+
+    config: ServerConfig
+    listener: socket.socket
+    patience: Patience
+    terminal: Terminal
+
+    def can_apply(self, fix: Fix) -> Fix | None:
+        return fix if _fields_set_by(fix).keys() <= asdict(self.config.engine).keys() else None
+
+    def spell(self, fixes: list[Fix]) -> str:
+        return redact_for(shell_line(fixes, ["stallwatch", *sys.argv[1:]]))
+
+    def launch(self, fixes: list[Fix]) -> ServedJob:
+        config = self.config
+        for fix in fixes:
+            config = replace(config, engine=replace(config.engine, **_fields_set_by(fix)))
         arguments = {
             "--config": json.dumps(asdict(config)),
-            "--listen-fd": listener.fileno(),
+            "--listen-fd": self.listener.fileno(),
             "--parent-pid": os.getpid(),
         }
         command = python_module("stallwatch.engine", *(f"{name}={value}" for name, value in arguments.items()))
-        return Supervisor(command, listener, options, terminal).run()
+        environment = environment_with(fixes, os.environ)
+        return ServedJob(command, environment, self.listener, self.patience, self.terminal.job_output)
+
+
+def _fields_set_by(fix: Fix) -> dict[str, Any]:
+    flags = (flag.partition(" ") for flag in f" {' '.join(fix.args)}".split(" --")[1:])
+    return {name.replace("-", "_"): value or True for name, _, value in flags}
+
+
+def serve_watched(config: ServerConfig, host: str, port: int, options: WatchOptions) -> int:
+    with bind(host, port) as listener, contextlib.closing(Terminal()) as terminal:
+        launcher = _EngineLauncher(config, listener, options.patience, terminal)
+        stops = (signal.SIGINT, signal.SIGTERM)
+        return Supervisor(launcher, options, terminal, listener, stops, "server").run(url_of(listener))
 
 
 def serve_alone(config: ServerConfig, host: str, port: int) -> NoReturn:
     from stallwatch.engine.api.server import exit_status, serve
 
     listener, status = bind(host, port), 0
-    with contextlib.closing(Terminal(url_of(listener))) as terminal:
+    with contextlib.closing(Terminal()) as terminal:
         try:
             with narrated(listener, terminal):
                 serve(config, listener, watched=False)

@@ -9,9 +9,13 @@ import typer
 from stallwatch.cli.diagnose import diagnose
 from stallwatch.cli.explain import explain
 from stallwatch.cli.serve import serve
+from stallwatch.cli.wait import wait
+from stallwatch.cli.watch import CONTEXT_SETTINGS, watch
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)  # pretty ones would print locals
 app.command(no_args_is_help=True)(serve)
+app.command(no_args_is_help=True, context_settings=CONTEXT_SETTINGS)(watch)
+app.command(no_args_is_help=True)(wait)
 app.command()(diagnose)
 app.command()(explain)
 

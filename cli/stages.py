@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from stallwatch.watchdog.progress import STAGES, Member, Progress
+from stallwatch.watchdog.progress import Member, Progress, seconds_by_stage
 
 _LINE_EVERY_S = 5
 _QUIET_WORTH_SAYING_S = 5
@@ -34,9 +34,12 @@ class StageLines:
 
     def __init__(self) -> None:
         self._num_spans = 0
-        self._counted_at = 0.0
+        self._counted_at = self._seen_at = 0.0
 
     def news(self, progress: Progress) -> list[str]:
+        if progress.elapsed_s < self._seen_at:  # a restart
+            self._num_spans, self._counted_at = 0, 0.0
+        self._seen_at = progress.elapsed_s
         lines = [f"{span.start_s:5.1f} s  {span.label}: {span.stage}" for span in progress.timeline[self._num_spans :]]
         self._num_spans = len(progress.timeline)
         if progress.elapsed_s - self._counted_at >= _LINE_EVERY_S and progress.condition == "starting":
@@ -50,13 +53,9 @@ class StageLines:
 
 
 def time_spent(progress: Progress) -> str:
-    """Each stage as long as its slowest process took. Processes work side by side, so the sum may exceed the whole."""
-    seconds: dict[tuple[str, str], float] = {}
-    for span in progress.timeline:
-        if span.end_s is not None:
-            seconds[span.stage, span.label] = seconds.get((span.stage, span.label), 0) + span.end_s - span.start_s
-    slowest = {stage: max((s for (name, _), s in seconds.items() if name == stage), default=0) for stage in STAGES}
-    return ", ".join(f"{stage} {taken:.1f} s" for stage, taken in slowest.items() if taken >= 0.05)
+    """Processes work side by side, so the sum may exceed the whole."""
+    seconds = seconds_by_stage(progress.timeline)
+    return ", ".join(f"{stage} {taken:.1f} s" for stage, taken in seconds.items() if taken >= 0.05)
 
 
 def _counts(member: Member) -> str:

@@ -19,14 +19,14 @@ from stallwatch.watchdog.report import Report
 class Terminal:
     """All writing is done by errands, so a blocked terminal can't block the watchdog."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, may_redraw: bool = True) -> None:
         self._console = wide_console(stderr=True)
         self._errands = Errands()
         self._lines = StageLines()
         self._progress: Progress | None = None
         self._live: Live | None = None
-        if os.isatty(2) and not self._console.is_dumb_terminal:
+        self._is_live = may_redraw and os.isatty(2) and not self._console.is_dumb_terminal
+        if self._is_live:
             self._live = Live(
                 console=self._console, get_renderable=self._live_table, transient=True, redirect_stdout=False
             )
@@ -34,15 +34,16 @@ class Terminal:
 
     def starting(self, progress: Progress) -> None:
         self._progress = progress
-        if self._live is None:
-            for line in self._lines.news(progress):
+        for line in self._lines.news(progress):
+            if not self._is_live:
                 self.note(line)
 
-    def ready(self, progress: Progress) -> None:
+    def ready(self, progress: Progress, url: str | None) -> None:
         self._stop_live()
-        self._say(plain(f"stallwatch: Ready in {progress.elapsed_s:.1f} s at {self._url}/v1", "bold green"))
+        where = f" at {url}/v1" if url else ""
+        self._say(plain(f"stallwatch: Ready in {progress.elapsed_s:.1f} s{where}", "bold green"))
         details = {"Engine": progress.fact("summary") or "", "Start-up": time_spent(progress)}
-        table = labelled({label: [plain(text)] for label, text in details.items()})
+        table = labelled({label: [plain(text)] for label, text in details.items() if text})
         self._errands.add(lambda: print_unpadded(self._console, table))
 
     def incident(self, report: Report, evidence: Evidence, whereabouts: str) -> None:
@@ -71,6 +72,7 @@ class Terminal:
         return live_table(self._progress) if self._progress else ""
 
     def _stop_live(self) -> None:
+        self._is_live = False
         if self._live:
             self._errands.add(self._live.stop)
 

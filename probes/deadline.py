@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
+from stallwatch.probes import children
+
 Result = TypeVar("Result")
 
 
@@ -58,7 +60,7 @@ def settle(future: Future[Result], work: Callable[[], Result]) -> None:
 def run_tool(command: Sequence[str], timeout_s: float) -> str:
     """Its output. A child that overruns is killed but not awaited: inside a driver it may never die."""
     try:
-        child = subprocess.Popen(
+        child = children.start(
             command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -76,7 +78,7 @@ def run_tool(command: Sequence[str], timeout_s: float) -> str:
         raise Unavailable(f"no answer within {timeout_s:g} s") from None
     if child.returncode != 0:
         raise Unavailable(" ".join(complaint.split())[-300:] or f"it ended with status {child.returncode}")
-    return output
+    return str(output)
 
 
 def python_module(name: str, *arguments: str) -> list[str]:

@@ -25,7 +25,7 @@ _INET_DIAG_INFO = 2
 _CLONE_NEWNET = 0x40000000
 _STATES = {1: "established", 2: "connecting", 8: "closed by peer", 10: "listening"}
 _HEADER = struct.Struct("=IHHII")
-_DIAG_MESSAGE = struct.Struct("=BB2x2s2s16x16s12x16xI")  # family, state, both ports, peer's address, inode
+_DIAG_MESSAGE = struct.Struct("=BB2x2s2s16s16s12x16xI")  # family, state, both ports, both addresses, inode
 _BYTES_RECEIVED_AT = 128
 
 
@@ -36,6 +36,7 @@ class Connection:
     state: str
     bytes_received: int | None
     local_port: int = 0
+    local_host: str = ""
 
 
 def tcp_sockets(pids: Collection[int]) -> dict[int, list[Connection]]:
@@ -49,6 +50,16 @@ def tcp_sockets(pids: Collection[int]) -> dict[int, list[Connection]]:
         files = set(procfs.open_files(pid).values())
         found[pid] = [each for each in by_namespace[namespace] if f"socket:[{each.inode}]" in files]
     return found
+
+
+def is_own_address(host: str) -> bool:
+    """Only this host's addresses can be bound."""
+    with contextlib.suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as trial:
+                trial.bind(address)
+                return True
+    return False
 
 
 def socket_beside(pid: int, family: int, kind: int, protocol: int = 0) -> socket.socket:
@@ -79,10 +90,14 @@ def _listed_in_proc(pid: int, table: str) -> Iterator[Connection]:
     """All but the byte counts, for where there is no sock_diag."""
     for _, local, remote, state, *rest in map(str.split, procfs.text(f"/proc/{pid}/net/{table}").splitlines()[1:]):
         if int(state, 16) in _STATES:
-            words, _, port = remote.partition(":")
-            address = b"".join(struct.pack("=I", int(words[at : at + 8], 16)) for at in range(0, len(words), 8))
-            peer = _address(address, int(port, 16))
-            yield Connection(int(rest[5]), peer, _STATES[int(state, 16)], None, int(local[-4:], 16))
+            host, port = _from_hex(local)
+            yield Connection(int(rest[5]), _address(*_from_hex(remote)), _STATES[int(state, 16)], None, port, host)
+
+
+def _from_hex(address: str) -> tuple[str, int]:
+    words, _, port = address.partition(":")
+    packed = b"".join(struct.pack("=I", int(words[at : at + 8], 16)) for at in range(0, len(words), 8))
+    return _host(packed), int(port, 16)
 
 
 def _dump(link: socket.socket, family: int) -> Iterator[Connection]:
@@ -102,20 +117,26 @@ def _dump(link: socket.socket, family: int) -> Iterator[Connection]:
 
 
 def _parse(message: bytes) -> Connection:
-    family, state, local_port, port, address, inode = _DIAG_MESSAGE.unpack_from(message)
-    peer = _address(address[:4] if family == socket.AF_INET else address, int.from_bytes(port, "big"))
+    family, state, local_port, port, *addresses, inode = _DIAG_MESSAGE.unpack_from(message)
+    local_host, host = (_host(each[:4] if family == socket.AF_INET else each) for each in addresses)
+    peer = _address(host, int.from_bytes(port, "big"))
     received, at = None, _DIAG_MESSAGE.size
     while at < len(message):
         length, kind = struct.unpack_from("=HH", message, at)
         if kind == _INET_DIAG_INFO and length >= 4 + _BYTES_RECEIVED_AT + 8:
             (received,) = struct.unpack_from("=Q", message, at + 4 + _BYTES_RECEIVED_AT)
         at += _aligned(max(length, 4))
-    return Connection(inode, peer, _STATES.get(state, str(state)), received, int.from_bytes(local_port, "big"))
+    return Connection(
+        inode, peer, _STATES.get(state, str(state)), received, int.from_bytes(local_port, "big"), local_host
+    )
 
 
-def _address(packed: bytes, port: int) -> str:
-    host = socket.inet_ntoa(packed) if len(packed) == 4 else f"[{socket.inet_ntop(socket.AF_INET6, packed)}]"
-    return f"{host}:{port}"
+def _host(packed: bytes) -> str:
+    return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _aligned(length: int) -> int:

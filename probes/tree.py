@@ -30,7 +30,11 @@ class Node:
     command: str
     environment: dict[str, str]
     is_python: bool
-    has_collective_threads: bool
+    thread_names: list[str]
+
+    @property
+    def has_collective_threads(self) -> bool:
+        return any(map(_COLLECTIVE_THREAD.match, self.thread_names))
 
 
 def find_job(pid: int) -> list[Node]:
@@ -46,7 +50,7 @@ def find_job(pid: int) -> list[Node]:
     meetings = {meeting for each in found if (meeting := _meeting_of(each))}
     if meetings:
         found |= {each for each in procfs.pids() if _meeting_of(each) in meetings} - _own_processes()
-    return [_describe(each) for each in sorted(found, key=lambda each: (each != top.pid, each))]
+    return [describe(each) for each in sorted(found, key=lambda each: (each != top.pid, each))]
 
 
 def find_inference_jobs() -> list[int]:
@@ -84,7 +88,7 @@ def _is_python(pid: int) -> bool:
         return "python" in procfs.name_of(pid) + procfs.command_of(pid).partition(" ")[0]
 
 
-def _describe(pid: int) -> Node:
+def describe(pid: int) -> Node:
     parent = procfs.status_field(pid, "PPid")
     return Node(
         pid=pid,
@@ -93,5 +97,5 @@ def _describe(pid: int) -> Node:
         command=procfs.command_of(pid),
         environment=procfs.environment_of(pid),
         is_python=_is_python(pid),
-        has_collective_threads=any(map(_COLLECTIVE_THREAD.match, procfs.thread_names(pid))),
+        thread_names=procfs.thread_names(pid),
     )

@@ -79,11 +79,12 @@ class Channel:
             return True
         return False
 
-    def close(self) -> None:
+    def close(self, keep_folder: bool = False) -> None:
         for key in list(self._selector.get_map().values()):
             cast(socket.socket, key.fileobj).close()
         self._selector.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if not keep_folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):

@@ -179,6 +179,8 @@ def _next_step(evidence: Evidence, best: _Candidate | None, verdict: Verdict) ->
         return step
     if any(name.startswith("stacks") for name in evidence.gaps):
         return "Look again with ptrace allowed, so that there are stacks."
+    if evidence.source == "watch":
+        return "Read the stacks in the bundle. If this is slow work, raise `--stall-after`."
     return "Watch it for longer: `stallwatch diagnose --pid PID --duration 60`."
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TypeVar
 from stallwatch.probes import nccl, procfs
 from stallwatch.probes.cgroup import inspect_cgroup
 from stallwatch.probes.deadline import Probing
-from stallwatch.probes.gpus import read_gpus
+from stallwatch.probes.gpus import Gpu, read_gpus
 from stallwatch.probes.host import inspect_host
 from stallwatch.probes.hub_cache import cache_folder, read_hub_cache
 from stallwatch.probes.isolated import isolated
@@ -38,18 +39,21 @@ def gather_watched(progress: Progress, output_tail: list[str]) -> Evidence:
         "the engine's report": f"{failure.traceback}\n{failure.message}" if failure else "",
         "the server's output": "\n".join(output_tail),
     }
-    evidence = replace(
+    logs = {source: read_text(text) for source, text in texts.items() if text}
+    return redact_for(replace(gather_progress(progress), engine="stallwatch", logs=logs))
+
+
+def gather_progress(progress: Progress) -> Evidence:
+    """Not yet redacted."""
+    return replace(
         gather(progress.members, _WATCH_DEADLINE_S),
-        engine="stallwatch",
         condition=progress.condition,
         stage=progress.stage,
         elapsed_s=round(progress.elapsed_s, 1),
         quiet_s=round(progress.quiet_s, 1),
         timeline=progress.timeline,
-        failure=failure,
-        logs={source: read_text(text) for source, text in texts.items() if text},
+        failure=progress.failure,
     )
-    return redact_for(evidence)
 
 
 def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = None) -> Evidence:
@@ -83,6 +87,18 @@ def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = No
         gpus=gpus() or [],
         gaps=probing.gaps,
     )
+
+
+def jobs_gpus(gpus: list[Gpu], pids: Collection[int | None], environment: Mapping[str, str]) -> list[Gpu]:
+    return gpus
+
+
+def with_dump_file(member: Member) -> Member:
+    """Our engine's processes, and those prepared by `watch`, keep a file open into which they dump their stacks."""
+    pid = member.pid or 0
+    ours = re.compile(rf"/stallwatch-[^/]+/stacks-{procfs.inner_pid(pid)}$")
+    path = next(filter(ours.search, procfs.open_files(pid).values()), None)
+    return replace(member, facts={**member.facts, "stack_dump_file": str(procfs.inside(pid, path))}) if path else member
 
 
 def hub_location(members: list[Member]) -> tuple[str, list[str]]:
@@ -137,7 +153,8 @@ def _safe_to_pause(evidence: Evidence) -> list[Process]:
 
 def _ask_recorder(process: Process, timeout_s: float) -> list[nccl.CollectiveCount]:
     pid, rank = process.member.pid, process.member.rank
-    environment: Mapping[str, str] = process.state.environment if process.state else {}
+    environment = process.state.environment if process.state else {}
+    environment = environment | {name: setting.value for name, setting in process.nccl_settings.items()}
     return nccl.read_flight_recorder(pid, rank, environment, timeout_s) if pid and rank is not None else []
 
 

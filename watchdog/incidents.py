@@ -8,39 +8,42 @@ from dataclasses import replace
 
 from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.diagnosis import diagnose
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.gather import gather_watched
-from stallwatch.watchdog.observer import Observer
+from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.progress import TROUBLES, Condition, Progress
-from stallwatch.watchdog.report import Report
-from stallwatch.watchdog.store import ReportStore
+from stallwatch.watchdog.report import Report, report_at_a_glance
+from stallwatch.watchdog.station import Station
 
 _LOOK_AGAIN_S = 10  # a process that was computing may be stuck by now, or the other way round
+_LOOK_AGAIN_AT_LEAST_EVERY_S = 60
 
 
 class Incidents:
-    def __init__(self, store: ReportStore, observer: Observer, output_tail: Callable[[], list[str]]) -> None:
+    def __init__(self, station: Station, examine: Callable[[Progress], Callable[[], Evidence]]) -> None:
         self.report: Report | None = None
         """The diagnosis of the present trouble, once there is one."""
-        self._store = store
-        self._observer = observer
-        self._output_tail = output_tail
+        self.evidence: Evidence | None = None
+        self._station = station
+        self._examine = examine
         self._look: Future[Evidence] | None = None
         self._looked_at: tuple[Condition, float] | None = None
         self._quiet_s = 0.0
+        self._is_last_word = False
+        self._is_aloud = True
+        self._bundle_of_doubt: str | None = None
+        """Of an `unknown` that passed. A job that computes in long stretches is remarked on only once."""
 
     def update(self, progress: Progress) -> None:
         if progress.condition not in TROUBLES:
-            if self.report and progress.condition != "stopping":
-                self._observer.note(f"Recovered after {self._quiet_s:.0f} s: work is advancing again.")
-            self.report = self._look = self._looked_at = None
+            if not self._is_last_word and progress.condition != "stopping":
+                self._note_calm(progress)
             return
         self._quiet_s = progress.quiet_s
+        pause_s = min(max(_LOOK_AGAIN_S, progress.quiet_s / 4), _LOOK_AGAIN_AT_LEAST_EVERY_S)
         is_new = self._looked_at is None or self._looked_at[0] != progress.condition
-        is_stale = self._looked_at is not None and progress.elapsed_s - self._looked_at[1] >= _LOOK_AGAIN_S
-        if is_new or (is_stale and self._look is None):
+        is_stale = self._looked_at is not None and progress.elapsed_s - self._looked_at[1] >= pause_s
+        if is_new or (is_stale and self._look is None and progress.condition != "dead"):
             self._looked_at = progress.condition, progress.elapsed_s
-            self._look = abandonable(lambda: gather_watched(progress, self._output_tail()))
+            self._look = abandonable(self._examination(progress))
         elif self._look and self._look.done():
             look, self._look = self._look, None
             self._record(look.result())
@@ -48,20 +51,43 @@ class Incidents:
     def look_now(self, progress: Progress) -> None:
         """Before the job is ended with its state unexamined."""
         if self.report is None:
-            self._record(gather_watched(progress, self._output_tail()))
+            self._record(self._examination(progress)())
+        self._is_last_word = True
+
+    def _note_calm(self, progress: Progress) -> None:
+        if self.report:
+            self._station.note_recovery(self._quiet_s, self._is_aloud)
+            if self.report.verdict == "unknown":
+                self._bundle_of_doubt = self.report.bundle
+        self.report = self.evidence = self._look = self._looked_at = None
+        self._station.save(report_at_a_glance(progress))
+
+    def _examination(self, progress: Progress) -> Callable[[], Evidence]:
+        examine = self._examine(progress)
+
+        def whatever_happens() -> Evidence:
+            try:
+                return examine()
+            except Exception as error:
+                processes = list(map(Process, progress.members))
+                gaps = {"all probes": f"they raised {type(error).__name__}, which is a bug in stallwatch"}
+                return Evidence(progress.condition, progress.stage, processes, quiet_s=progress.quiet_s, gaps=gaps)
+
+        return whatever_happens
 
     def _record(self, evidence: Evidence) -> None:
         report, earlier = diagnose(evidence), self.report
         if earlier and _gist(earlier) == _gist(report):
             return
+        is_old_doubt = report.verdict == "unknown" and self._bundle_of_doubt is not None and earlier is None
         # A crash gets a bundle of its own, so that the stacks of the stall before it are kept.
-        bundle = earlier.bundle if earlier and report.verdict != "crashed" else None
-        self.report = replace(report, bundle=bundle or self._store.new_bundle_name())
-        path = self._store.folder / str(self.report.bundle)
-        problem = self._store.save_incident(self.report, evidence)
-        self._observer.incident(
-            self.report, evidence, f"not yet written to {path}: {problem}" if problem else str(path)
-        )
+        is_same_incident = earlier and (earlier.verdict == "crashed") == (report.verdict == "crashed")
+        bundle = earlier.bundle if earlier and is_same_incident else self._bundle_of_doubt if is_old_doubt else None
+        self.report = replace(report, bundle=bundle or self._station.store.new_bundle_name())
+        self.evidence, self._is_aloud = evidence, not is_old_doubt
+        if self._is_aloud and bundle == self._bundle_of_doubt:
+            self._bundle_of_doubt = None  # it holds a real stall now
+        self._station.announce(self.report, evidence, self._is_aloud)
 
 
 def _gist(report: Report) -> object:

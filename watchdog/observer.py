@@ -15,7 +15,7 @@ class Observer(Protocol):
     def starting(self, progress: Progress) -> None:
         """Called several times a second until the job is ready."""
 
-    def ready(self, progress: Progress) -> None: ...
+    def ready(self, progress: Progress, url: str | None) -> None: ...
 
     def incident(self, report: Report, evidence: Evidence, whereabouts: str) -> None:
         """`whereabouts` says where the bundle is, or why there is none."""

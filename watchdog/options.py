@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from stallwatch.watchdog.progress import STAGES
 
-ON_STALL = ("report", "exit")
+ON_STALL = ("report", "exit", "restart", "fix")
 
 
 class OptionError(ValueError):
@@ -48,6 +50,7 @@ class WatchOptions:
     then: str | None = None
     max_restarts: int | None = None
     on_report: str | None = None
+    termination_log: Path | None = None
 
     def __post_init__(self) -> None:
         if self.act_after_s != 0:
@@ -55,7 +58,41 @@ class WatchOptions:
         if self.ready_timeout_s is not None:
             _seconds("--ready-timeout", self.ready_timeout_s)
         if self.on_stall not in ON_STALL:
-            raise OptionError(f"--on-stall is {self.on_stall!r}. Use {' or '.join(ON_STALL)}.")
+            raise OptionError(f"--on-stall is {self.on_stall!r}. Use one of {', '.join(ON_STALL)}.")
+        if self.max_restarts is not None and self.max_restarts < 0:
+            raise OptionError(f"--max-restarts is {self.max_restarts}. Use 0 or more.")
+
+    @property
+    def restarts(self) -> bool:
+        return self.on_stall in ("restart", "fix")
+
+
+@dataclass(frozen=True)
+class WrapOptions:
+    """Those that only `watch` has."""
+
+    ready_url: str | None = None
+    canary: bool = False
+    prepare: bool = True
+    status_host: str = "127.0.0.1"
+    status_port: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.ready_url is not None:
+            object.__setattr__(self, "ready_url", checked_url("--ready-url", self.ready_url))
+        if not 0 <= (self.status_port or 0) <= 65535:
+            raise OptionError(f"--status-port is {self.status_port}. Use 0 to 65535.")
+
+
+def checked_url(option: str, text: str) -> str:
+    """`host:port` will do."""
+    url = text if "://" in text else f"http://{text}"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = url.isascii() and url.isprintable() and " " not in url
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
+            return url
+    raise OptionError(f"{option} is {text!r}. Use an address such as http://127.0.0.1:8000.")
 
 
 def _seconds(option: str, value: str | float) -> float:

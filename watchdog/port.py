@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from stallwatch.watchdog.options import OptionError
+from stallwatch.watchdog.outlets import metrics
 from stallwatch.watchdog.status import Notice
 
 _MAX_CLIENTS = 64
@@ -21,23 +22,29 @@ _CLIENT_TIMEOUT_S = 2
 _MAX_BODY_BYTES = 16 << 20
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, flag: str = "--") -> socket.socket:
+    """`flag` is what stands before `host` and `port` in the options' names."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server((address[0], port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise OptionError(f"Port {port} is in use{_by_whom(port)}. Stop that, or use another --port.") from None
-        raise OptionError(f"Can't listen on {host}:{port} ({error.strerror}). Use another --host or --port.") from None
+            message = f"Port {port} is in use{_by_whom(port)}. Stop that, or use another {flag}port."
+        else:
+            message = f"Can't listen on {host}:{port} ({error.strerror}). Use another {flag}host or {flag}port."
+        raise OptionError(message) from None
     listener.setblocking(False)
     return listener
 
 
 def url_of(listener: socket.socket) -> str:
-    """An address at which this host reaches the listener."""
-    host, port = listener.getsockname()[:2]
+    return url_for(*listener.getsockname()[:2])
+
+
+def url_for(host: str, port: int, scheme: str = "http") -> str:
+    """An address at which this host reaches a listener that is bound so."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
 
 def _by_whom(port: int) -> str:
@@ -60,11 +67,11 @@ class StandIn:
         self._clients = threading.Semaphore(_MAX_CLIENTS)
         threading.Thread(target=self._accept_while_needed, name="stand-in", daemon=True).start()
 
-    def answer_with(self, notice: Notice | None) -> None:
-        """After a call with None has returned, no further connection is taken from the front."""
+    def heed(self, notice: Notice) -> None:
+        """Once this has returned for a notice that the front answers, no further connection is taken from it."""
         with self._changed:
-            self._notice = notice
-            if notice:
+            self._notice = None if notice.front_answers else notice
+            if self._notice:
                 self._changed.notify()
 
     def close(self) -> None:
@@ -112,9 +119,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.rfile.read(max(min(int(self.headers.get("Content-Length", 0)), _MAX_BODY_BYTES), 0))
         notice, path = self._notice, self.path.partition("?")[0]
         refusal = {"message": notice.refusal, "type": "server_error", "param": None, "code": notice.cause}
-        body = json.dumps(notice.status if path in notice.probe_codes else {"error": refusal}).encode()
-        self.send_response(notice.probe_codes.get(path, 503))
-        self.send_header("Content-Type", "application/json")
+        text = json.dumps(notice.status if path in notice.probe_codes else {"error": refusal})
+        code, kind = notice.probe_codes.get(path, 503), "application/json"
+        if path == "/metrics":
+            text, code, kind = notice.metrics, 200, metrics.CONTENT_TYPE
+        body = text.encode(errors="replace")
+        self.send_response(code)
+        self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if self.command != "HEAD":

@@ -95,6 +95,8 @@ class Progress:
     members: list[Member]
     timeline: list[Span]
     failure: Failure | None = None
+    has_served: bool = False
+    """It has had a request."""
 
     @property
     def front(self) -> Member | None:
@@ -102,6 +104,16 @@ class Progress:
 
     def fact(self, name: str) -> str | None:
         return next((member.facts[name] for member in self.members if name in member.facts), None)
+
+
+def seconds_by_stage(timeline: list[Span], now_s: float | None = None) -> dict[str, float]:
+    """Each stage as long as its slowest process took. Those still open count only if `now_s` is given."""
+    seconds: dict[str, dict[str, float]] = {stage: {} for stage in STAGES}
+    for span in timeline:
+        if (end_s := now_s if span.end_s is None else span.end_s) is not None:
+            by_process = seconds.setdefault(span.stage, {})
+            by_process[span.label] = by_process.get(span.label, 0) + end_s - span.start_s
+    return {stage: max(by_process.values()) for stage, by_process in seconds.items() if by_process}
 
 
 def label_of(role: str, rank: int | None) -> str:

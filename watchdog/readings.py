@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
-from stallwatch.probes.counters import Counters
-from stallwatch.probes.sockets import Connection
+from stallwatch.probes import procfs
+from stallwatch.probes.counters import Counters, compiler_cpu_s, read_counters, read_positions
+from stallwatch.probes.deadline import abandonable
+from stallwatch.probes.hub_cache import HubCache, read_hub_cache
+from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.evidence import Evidence, Movement, Process
+from stallwatch.watchdog.gather import hub_location
+from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.waits import FOR_PEERS, IDLE, Wait, gpus_of, telling_frames, uses_nccl, wait_shown_by
 
 Key = TypeVar("Key")
@@ -17,6 +25,7 @@ _READ_BYTES = 16 * 1024  # more than polling a store amounts to
 _WRITTEN_BYTES = 256 * 1024  # more than "still waiting" lines amount to
 _MEMORY_BYTES = 4 << 20
 _MORE_THAN_KEEPALIVES_BYTES = 32 * 1024
+_HUB_CACHE_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,40 @@ class Reading:
     all_compilers: Mapping[int, float]
     lock_holders: tuple[int, ...]
     partial_files: Mapping[str, int]
+    downloaders: frozenset[int]
+    """Those with one of the hub client's partial files open."""
+
+
+class Reader:
+    def __init__(self) -> None:
+        self._cache: Future[HubCache] | None = None
+
+    def read(self, members: list[Member], with_hub_cache: bool = True, with_other_compilers: bool = False) -> Reading:
+        """The first member is the top of the job."""
+        pids = [member.pid for member in members if member.pid]
+        cache = self._hub_cache(members) if with_hub_cache else HubCache([], {})
+        holders = tuple({lock.holder_pid for lock in cache.locks} - set(pids))
+        return Reading(
+            at=time.monotonic(),
+            counters={pid: counters for pid in pids if (counters := read_counters(pid))},
+            sockets=tcp_sockets([*pids, *holders]),
+            positions={pid: read_positions(pid) for pid in pids},
+            compilers=compiler_cpu_s(pids[0]),
+            all_compilers=compiler_cpu_s(None) if with_other_compilers else {},
+            lock_holders=holders,
+            partial_files=cache.partial_files,
+            downloaders=frozenset(
+                pid for pid in pids if any(path.endswith(".incomplete") for path in procfs.open_files(pid).values())
+            ),
+        )
+
+    def _hub_cache(self, members: list[Member]) -> HubCache:
+        """On a dead mount only one read is ever left hanging."""
+        if self._cache is None or self._cache.done():
+            vantage = next((member for member in members if member.role != "helper"), members[0])
+            self._cache = abandonable(partial(read_hub_cache, vantage.pid or 0, *hub_location(members)))
+        has_answer = wait([self._cache], _HUB_CACHE_S).done and not self._cache.exception()
+        return self._cache.result() if has_answer else HubCache([], {})
 
 
 def movements(evidence: Evidence, before: Reading, after: Reading) -> list[Movement]:
@@ -39,14 +82,25 @@ def movements(evidence: Evidence, before: Reading, after: Reading) -> list[Movem
     waits = {wait_shown_by(telling_frames(process)) for process in evidence.processes}
     # Whoever holds a lock that the job waits for works for the job too.
     waits_for_a_build = not waits.isdisjoint((Wait.BUILD_LOCK, Wait.FILE_LOCK))
-    old, new = (each.all_compilers if waits_for_a_build else each.compilers for each in (before, after))
-    if _rise(old, new) or new.keys() - old.keys():
+    if compiled(before, after) or (waits_for_a_build and _worked(before.all_compilers, after.all_compilers)):
         found.append(Movement("compile"))
-    if not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)):
-        received = sum(_received(before, after, pid) for pid in after.lock_holders)
-        if fetched := received or _rise(before.partial_files, after.partial_files):
-            found.append(Movement("download", None, fetched / (after.at - before.at)))
+    if not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)) and (fetched := downloaded_bytes(before, after)):
+        found.append(Movement("download", None, fetched / (after.at - before.at)))
     return found
+
+
+def compiled(before: Reading, after: Reading) -> bool:
+    return _worked(before.compilers, after.compilers)
+
+
+def downloaded_bytes(before: Reading, after: Reading, *pids: int) -> float:
+    """By these processes, and by whoever holds a lock in the hub cache."""
+    received = sum(_received(before, after, pid) for pid in (*pids, *after.lock_holders))
+    return received or _rise(before.partial_files, after.partial_files)
+
+
+def _worked(before: Mapping[int, float], after: Mapping[int, float]) -> bool:
+    return bool(_rise(before, after) or after.keys() - before.keys())
 
 
 def _of_process(process: Process, evidence: Evidence, before: Reading, after: Reading) -> Iterator[Movement]:
@@ -59,7 +113,7 @@ def _of_process(process: Process, evidence: Evidence, before: Reading, after: Re
     if Wait.REQUESTS in waits and not process.member.is_worker:
         return  # an HTTP front stirs for every health check, also in front of a hung engine
     received = _received(before, after, pid, process.variable("MASTER_PORT"))
-    if received and not waits.isdisjoint((Wait.HUB, Wait.HTTP)):
+    if received and (pid in after.downloaders or not waits.isdisjoint((Wait.HUB, Wait.HTTP))):
         yield Movement("download", pid, received / seconds)
     elif process.member.is_worker and Wait.RENDEZVOUS not in waits:  # there, ranks poll the store
         if received > (_MORE_THAN_KEEPALIVES_BYTES if uses_nccl(process) else 0):
@@ -84,9 +138,13 @@ def _of_process(process: Process, evidence: Evidence, before: Reading, after: Re
         yield Movement("stacks", pid)
 
 
+def place_of(frames: list[Frame]) -> Wait | tuple[str, ...]:
+    return wait_shown_by(frames) or tuple(frame.function for frame in frames)
+
+
 def _moves_between(samples: list[list[Frame]]) -> bool:
     """Between pieces of work, that is. A polling loop moves too, but only within one function or one wait."""
-    places = {wait_shown_by(frames) or tuple(frame.function for frame in frames) for frames in samples}
+    places = set(map(place_of, samples))
     return len(places) > (2 if places & {*IDLE, Wait.FILE_LOCK, Wait.HUB} else 1)
 
 

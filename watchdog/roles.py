@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from stallwatch.probes.tree import Node
@@ -23,6 +25,7 @@ _ROLES = {
     "api server": r"(?i:APIServer)",
     "helper": r"multiprocessing\.resource_tracker|compile_worker|stallwatch\.probes|stallwatch(\.cli)? serve .*--watch",
 }
+_BEFORE_THE_PROGRAM = re.compile(r"env|uv|run|python[\d.]*|-[A-Za-z]|\w+=.*")
 _MAX_WORLD_SIZE = 64  # beyond this, absent ranks are on other hosts
 
 
@@ -30,14 +33,21 @@ def engine_of(nodes: list[Node]) -> str | None:
     return next((name for name, mark in _ENGINES.items() if any(re.search(mark, node.command) for node in nodes)), None)
 
 
+def engine_started_by(command: Sequence[str]) -> str | None:
+    """Only if it is the engine's own command, which takes the engine's flags."""
+    words = list(itertools.dropwhile(_BEFORE_THE_PROGRAM.fullmatch, (word.rpartition("/")[2] for word in command)))
+    program = f"{words[0]} {''.join(words[1:2])}" if words and not words[0].endswith((".py", ".sh")) else ""
+    return next((name for name, mark in _ENGINES.items() if re.match(mark, program)), None)
+
+
 def role_in_title(title: str) -> str | None:
     return next((role for role, mark in _ROLES.items() if re.search(mark, title)), None)
 
 
-def identify(nodes: list[Node]) -> list[Member]:
+def identify(nodes: list[Node], logged_ranks: Mapping[int, int] | None = None) -> list[Member]:
     """A worker whose rank nothing tells keeps None, unless it is the only one left."""
     by_pid = {node.pid: node for node in nodes}
-    members = [_identify(node, by_pid) for node in nodes]
+    members = [_identify(node, by_pid, (logged_ranks or {}).get(node.pid)) for node in nodes]
     taken = {member.rank for member in members}
     nameless = [member for member in members if member.role == "worker"]
     world_size = local_world_size(nodes) or len(taken - {None}) + len(nameless)
@@ -61,7 +71,7 @@ def local_world_size(nodes: list[Node]) -> int | None:
     return None
 
 
-def _identify(node: Node, by_pid: dict[int, Node]) -> Member:
+def _identify(node: Node, by_pid: dict[int, Node], logged_rank: int | None) -> Member:
     is_titled = "::" in node.command[:20] or not node.command  # a zombie has only its name left
     title = (node.command or node.name) if is_titled else node.name
     role = role_in_title(title) or ("helper" if role_in_title(node.command) == "helper" else None)
@@ -69,6 +79,8 @@ def _identify(node: Node, by_pid: dict[int, Node]) -> Member:
     rank = int(own_name[1]) if own_name else rank_in_name(title) if role == "worker" else None
     if rank is None and role != "helper":
         rank = _rank_in_environment(node, by_pid)
+    if rank is None and role in (None, "worker"):  # an engine core logs as rank 0 when it is its own worker
+        rank = logged_rank
     if rank is not None:
         return Member(node.pid, "rank", rank)
     if (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from stallwatch.watchdog.outlets.metrics import Tally, exposition
 from stallwatch.watchdog.progress import Member, Progress
 from stallwatch.watchdog.report import Report
 
@@ -22,11 +23,15 @@ class Notice:
     action_due: bool
     ending: bool
     """The evidence is saved, and the job is to end."""
+    metrics: str
+    front_answers: bool
+    """Our engine's front serves the port, so the stand-in must leave it alone."""
 
 
-def notice_for(progress: Progress, report: Report, action_due: bool = False, ending: bool = False) -> Notice:
-    front = progress.front
-    can_serve = progress.condition == "ready" and front is not None and front.is_responsive and not ending
+def notice_for(
+    progress: Progress, report: Report, action_due: bool = False, ending: bool = False, tally: Tally | None = None
+) -> Notice:
+    can_serve = progress.condition == "ready" and any(each.is_responsive for each in progress.members) and not ending
     culprit_ranks = [culprit.rank for culprit in report.culprits]
     cause = report.findings[0].cause if report.findings else None
     status = {
@@ -54,7 +59,9 @@ def notice_for(progress: Progress, report: Report, action_due: bool = False, end
         "/livez": 503 if action_due else 200,
         "/status": 200,
     }
-    return Notice(status, codes, refusal, cause, action_due, ending)
+    metrics = exposition(progress, report, can_serve, tally or Tally())
+    front_answers = progress.front is not None and progress.front.is_responsive and not ending
+    return Notice(status, codes, refusal, cause, action_due, ending, metrics, front_answers)
 
 
 def _process_status(member: Member) -> dict[str, Any]:

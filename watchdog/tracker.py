@@ -19,6 +19,19 @@ _RATE_SAMPLES = 50
 _MAX_SPANS = 10_000
 
 
+@dataclass(frozen=True)
+class Service:
+    """A wrapped server that has got ready, as it was last seen."""
+
+    pid: int
+    answers: bool
+    has_requests: bool
+
+    @property
+    def is_work_due(self) -> bool:
+        return self.has_requests or not self.answers
+
+
 @dataclass
 class _Process:
     pid: int
@@ -31,6 +44,9 @@ class _Process:
     stopped_at: float | None = None
     died_at: float | None = None
     exit_code: int | None = None
+    seen_as: tuple[str, int | None] | None = None
+    """Role and rank, as seen from outside."""
+    speaks: bool = False
 
     @property
     def current(self) -> StageCount | None:
@@ -44,6 +60,8 @@ class Tracker:
         self._timeline: list[Span] = []
         self._moved_at = 0.0
         self._failure: Failure | None = None
+        self._service: Service | None = None
+        self._has_served = False
 
     def expect(self, pid: int, role: str, rank: int | None, now: float) -> None:
         """A process was started. It is in `spawn` until it speaks."""
@@ -52,7 +70,11 @@ class Tracker:
 
     def hear(self, pid: int, beat: Heartbeat, now: float) -> None:
         process = self._processes.setdefault(pid, _Process(pid, Heartbeat(work=-1), now))
-        before, process.heard_at = process.beat, now
+        before, process.heard_at, process.speaks = process.beat, now, True
+        self._has_served |= beat.has_requests
+        if process.seen_as and beat.role == "process":
+            role, rank = process.seen_as
+            beat = replace(beat, role=role, rank=beat.rank if rank is None else rank)
         if beat.failure or before.failure:  # its stages stay as they were when it failed
             self._failure = self._failure or beat.failure
             process.beat = replace(before, failure=self._failure)
@@ -63,6 +85,34 @@ class Tracker:
         self._record_stages(process, before, now)
         for rank, rank_pid in enumerate(beat.rank_pids):
             self.expect(rank_pid, "rank", rank, now)
+
+    def infer(self, member: Member, now: float) -> None:
+        """What can be told of a process from outside. Its own heartbeats are exact, and win. This is no progress."""
+        assert member.pid is not None
+        process = self._processes.setdefault(member.pid, _Process(member.pid, Heartbeat(work=-1), now))
+        before, process.seen_as = process.beat, (member.role, member.rank)
+        stages = [StageCount(member.stage, member.done, member.total, member.unit)] if member.stage else []
+        rank = before.rank if member.rank is None else member.rank
+        process.beat = replace(before, role=member.role, rank=rank, stages=before.stages if process.speaks else stages)
+        if not process.speaks:
+            self._record_stages(process, before, now)
+
+    def forget(self, pid: int, now: float) -> None:
+        """Its end is no crash, or is for the caller to judge."""
+        if process := self._processes.pop(pid, None):
+            before, process.beat = process.beat, replace(process.beat, stages=[])
+            self._record_stages(process, before, now)
+
+    def note_service(self, service: Service | None, now: float) -> None:
+        if self._service and not self._service.is_work_due:
+            self._moved_at = now  # the wait for tokens begins with the first request
+        self._service = service
+
+    def says_it_serves(self) -> int | None:
+        """The pid of one of the processes that send heartbeats, if all of them are in `serving`."""
+        speakers = [process for process in self._processes.values() if process.speaks]
+        serving = all(process.current and process.current.name == "serving" for process in speakers)
+        return speakers[0].pid if speakers and serving else None
 
     def observe(self, pid: int, counters: Counters | None, now: float) -> None:
         process = self._processes[pid]
@@ -82,13 +132,16 @@ class Tracker:
                 self._moved_at = now
 
     def note_exit(self, pid: int, exit_code: int | None, now: float) -> None:
-        process = self._processes[pid]
-        process.died_at = now if process.died_at is None else process.died_at
-        process.exit_code = process.exit_code if exit_code is None else exit_code
+        if process := self._processes.get(pid):
+            process.died_at = now if process.died_at is None else process.died_at
+            process.exit_code = process.exit_code if exit_code is None else exit_code
 
     def note_movement(self, now: float) -> None:
         """Progress that no heartbeat shows: bytes from the hub, or a compiler at work."""
         self._moved_at = now
+
+    def pids(self) -> list[int]:
+        return list(self._processes)
 
     def live_pids(self) -> list[int]:
         return [pid for pid, process in self._processes.items() if process.died_at is None]
@@ -111,16 +164,18 @@ class Tracker:
             condition = "silent"
         else:
             condition = "ready" if self._is_up() else "starting"
-        return Progress(condition, stage, now, quiet_s, members, list(self._timeline), self._failure)
+        return Progress(condition, stage, now, quiet_s, members, list(self._timeline), self._failure, self._has_served)
 
     def _front(self) -> _Process | None:
         return next((process for process in self._processes.values() if process.beat.role == "front"), None)
 
     def _is_up(self) -> bool:
         front = self._front()
-        return front is not None and front.beat.answers_http
+        return self._service is not None or (front is not None and front.beat.answers_http)
 
     def _silence_s(self, now: float) -> float:
+        if self._service:
+            return now - self._moved_at if self._service.is_work_due else 0
         front = self._front()
         if front is None or not front.beat.answers_http:
             return now - self._moved_at
@@ -135,7 +190,8 @@ class Tracker:
         if self._is_up():
             return "serving"
         if not stages:
-            return self._timeline[-1].stage if self._timeline else None
+            is_between_stages = self._timeline and self._front()  # other jobs may do work that is no stage
+            return self._timeline[-1].stage if is_between_stages else None
         return min(stages, key=lambda stage: STAGES.index(stage) if stage in STAGES else len(STAGES))
 
     def _member(self, process: _Process, now: float) -> Member:
@@ -145,6 +201,9 @@ class Tracker:
         is_stopped = stopped_s >= STOP_PROOF_S and process.died_at is None
         is_blamed = self._failure is not None and beat.rank is not None and beat.rank == self._failure.rank
         told_code = self._failure.exit_code if self._failure and is_blamed else None
+        answers = beat.answers_http and now - process.heard_at < UNRESPONSIVE_S
+        if self._service and self._service.pid == process.pid:
+            answers = self._service.answers
         return Member(
             pid=process.pid,
             role=beat.role,
@@ -154,9 +213,7 @@ class Tracker:
             total=current.total,
             unit=current.unit,
             rate=(current.done - done_then) / (now - since) if now - since >= 1 else None,
-            is_responsive=beat.answers_http
-            and now - process.heard_at < UNRESPONSIVE_S
-            and not (is_stopped or beat.stopping or beat.failure or process.died_at is not None),
+            is_responsive=answers and not (is_stopped or beat.stopping or beat.failure or process.died_at is not None),
             stopped_s=stopped_s if is_stopped else None,
             is_dead=told_code is not None or (process.died_at is not None and now - process.died_at >= DEATH_GRACE_S),
             exit_code=process.exit_code if told_code is None else told_code,

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from stallwatch.probes import procfs
-from stallwatch.probes.counters import Counters, compiler_cpu_s, read_counters, read_positions
+from stallwatch.probes.counters import Counters
 from stallwatch.probes.deadline import Probing, Unavailable, abandonable
-from stallwatch.probes.hub_cache import HubCache, read_hub_cache
 from stallwatch.probes.nccl import debug_log_path
-from stallwatch.probes.sockets import tcp_sockets
 from stallwatch.probes.stacks import Frame, read_stacks
 from stallwatch.probes.tree import Node, find_job
 from stallwatch.watchdog.causes import vocabulary
 from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.gather import gather, hub_location, look_deeper
+from stallwatch.watchdog.gather import gather, look_deeper, with_dump_file
 from stallwatch.watchdog.logs.reading import collective_counts, read_end_of
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.progress import STAGES, Condition, Member
-from stallwatch.watchdog.readings import Reading, movements
+from stallwatch.watchdog.readings import Reader, Reading, movements
 from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.roles import engine_of, identify, local_world_size
 from stallwatch.watchdog.waits import (
@@ -33,9 +30,9 @@ from stallwatch.watchdog.waits import (
     Wait,
     is_busy,
     stage_shown_by,
+    takes_requests,
     telling_frames,
     wait_of,
-    wait_shown_by,
     works_on_a_request,
 )
 
@@ -48,11 +45,12 @@ _SAMPLES = 5
 def visit_job(pid: int, window_s: float) -> Evidence:
     """Raises `Unavailable` if there is no such process."""
     nodes = find_job(pid)
-    members = [_with_dump_file(member) for member in identify(nodes)]
-    before = _read(members)
+    members = list(map(with_dump_file, identify(nodes)))
+    read = partial(Reader().read, members, with_other_compilers=True)
+    before = read()
     sampling = {m.pid: abandonable(partial(_sample, m, window_s)) for m in members if m.pid and m.role != "helper"}
     time.sleep(window_s)
-    after = _read(members)
+    after = read()
     seconds = after.at - before.at
     evidence = gather([seen for member in members if (seen := _as_seen(member, before, after))], _GATHER_S)
     samples = {pid: future.result() for pid, future in sampling.items() if future.done() and not future.exception()}
@@ -60,7 +58,7 @@ def visit_job(pid: int, window_s: float) -> Evidence:
     evidence = replace(
         evidence, source="pid", engine=engine_of(nodes), processes=processes, elapsed_s=round(seconds, 1)
     )
-    evidence = _with_absent_ranks(replace(evidence, movements=movements(evidence, before, after)), nodes)
+    evidence = with_absent_ranks(replace(evidence, movements=movements(evidence, before, after)), nodes)
     condition = condition_of(evidence)
     evidence = replace(evidence, condition=condition, quiet_s=0 if evidence.movements else evidence.elapsed_s)
     if condition in ("silent", "dead", "stopped"):
@@ -79,7 +77,7 @@ def condition_of(evidence: Evidence) -> Condition:
     if any(member.stopped_s is not None for member in members):
         return "stopped"
     listens = any(each.state == "listening" for process in evidence.processes for each in process.sockets or [])
-    is_server = listens and any(_takes_requests(process, evidence) for process in evidence.processes)
+    is_server = listens and any(takes_requests(process, evidence) for process in evidence.processes)
     if evidence.movements:
         is_starting = any(stage_shown_by(telling_frames(each)) not in (None, "serving") for each in evidence.processes)
         return "ready" if is_server and not is_starting else "starting"
@@ -102,14 +100,6 @@ def with_stages(evidence: Evidence) -> Evidence:
     return replace(evidence, processes=processes, stage="serving" if evidence.condition == "ready" else stage)
 
 
-def _takes_requests(process: Process, evidence: Evidence) -> bool:
-    if not process.threads:  # without stacks, the kernel's word has to do
-        channel = (process.state and process.state.wait_channel) or ""
-        return not evidence.workers and any(call in channel for call in ("epoll", "ep_poll", "accept"))
-    stacks = [*process.earlier_stacks, *(thread.frames for thread in process.threads)]
-    return any(wait_shown_by(frames) is Wait.REQUESTS for frames in stacks)
-
-
 def _is_idle(process: Process, evidence: Evidence) -> bool:
     if process.state and any(call.name == "write" for call in process.state.blocked_calls):
         return False
@@ -119,35 +109,8 @@ def _is_idle(process: Process, evidence: Evidence) -> bool:
     if stage_shown_by(telling_frames(process)) not in (None, "serving") or works_on_a_request(process):
         return False
     # Some servers leave their main thread to sleep, and some were caught answering a health check.
-    is_front = not process.member.is_worker and _takes_requests(process, evidence)
+    is_front = not process.member.is_worker and takes_requests(process, evidence)
     return wait in IDLE or (wait is None and is_front and not is_busy(process))
-
-
-def _read(members: list[Member]) -> Reading:
-    pids = [member.pid for member in members if member.pid]
-    vantage = next((member.pid for member in members if member.pid and member.role != "helper"), pids[0])
-    cache = Probing(_SMALL_PROBE_S).start("", partial(read_hub_cache, vantage, *hub_location(members)))() or HubCache(
-        [], {}
-    )
-    holders = tuple({lock.holder_pid for lock in cache.locks} - set(pids))
-    return Reading(
-        at=time.monotonic(),
-        counters={pid: counters for pid in pids if (counters := read_counters(pid))},
-        sockets=tcp_sockets([*pids, *holders]),
-        positions={pid: read_positions(pid) for pid in pids},
-        compilers=compiler_cpu_s(pids[0]),
-        all_compilers=compiler_cpu_s(None),
-        lock_holders=holders,
-        partial_files=cache.partial_files,
-    )
-
-
-def _with_dump_file(member: Member) -> Member:
-    """Our engine's processes keep a file open, into which they dump their stacks when asked."""
-    pid = member.pid or 0
-    ours = re.compile(rf"/stallwatch-[^/]+/stacks-{procfs.inner_pid(pid)}$")
-    path = next(filter(ours.search, procfs.open_files(pid).values()), None)
-    return replace(member, facts={"stack_dump_file": str(procfs.inside(pid, path))}) if path else member
 
 
 def _sample(member: Member, window_s: float) -> list[list[Frame]]:
@@ -175,7 +138,7 @@ def _as_seen(member: Member, before: Reading, after: Reading) -> Member | None:
     return member
 
 
-def _with_absent_ranks(evidence: Evidence, nodes: list[Node]) -> Evidence:
+def with_absent_ranks(evidence: Evidence, nodes: list[Node]) -> Evidence:
     """An absent rank never came if the others are still at the rendezvous. If they are past it, it has died."""
     present = {process.member.rank for process in evidence.workers}
     absent = [rank for rank in range(local_world_size(nodes) or 0) if rank not in present]

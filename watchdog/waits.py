@@ -175,6 +175,19 @@ def works_on_a_request(process: Process) -> bool:
     return any(short_name(frame) in _ON_A_REQUEST for frame in process.main_frames)
 
 
+def awaits_requests(process: Process) -> bool:
+    """A scheduler that has nothing to run."""
+    return any(short_name(frame) == "_process_input_queue" for frame in process.main_frames)
+
+
+def takes_requests(process: Process, evidence: Evidence) -> bool:
+    if not process.threads:  # without stacks, the kernel's word has to do
+        channel = (process.state and process.state.wait_channel) or ""
+        return not evidence.workers and any(call in channel for call in ("epoll", "ep_poll", "accept"))
+    stacks = [*process.earlier_stacks, *(thread.frames for thread in process.threads)]
+    return any(wait_shown_by(frames) is Wait.REQUESTS for frames in stacks)
+
+
 def unexplained(evidence: Evidence) -> list[Process]:
     """The processes that are in no wait that we know. A helper, such as a shell, counts only while it is busy."""
     return [

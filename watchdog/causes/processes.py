@@ -10,11 +10,10 @@ from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, na
 from stallwatch.watchdog.causes.remedy import RESTART, SPAWN, SPAWN_IN_CODE, Remedy
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.logs import signs
+from stallwatch.watchdog.logs.prefixes import victim_in
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.waits import is_busy, unexplained, whereabouts
-
-_VICTIM = re.compile(r"(?:VllmWorker-|Rank |local_rank: |process )(\d{1,5})\b")
 
 
 def _stopped(evidence: Evidence, story: Story) -> Match | None:
@@ -68,6 +67,9 @@ def _crashed(evidence: Evidence, story: Story) -> Match | None:
     else:
         facts = [f"{process.name} {_ending(process.member.exit_code)} (/proc)." for process in culprits]
         summary = f"{sentence(names(culprits))} {_ending(culprits[0].member.exit_code)}."
+        if first := story.failure:
+            error = first if first.has(signs.DEATHS) else story.exception_after(first) or first
+            facts.append(f"The first error in its log is {error.quote}.")
     return Match("confirmed", facts, summary, culprits)
 
 
@@ -79,9 +81,9 @@ def _crashed_in_log(evidence: Evidence, story: Story) -> Match | None:
         facts = [f"The log says {first.quote}, which follows an error that isn't in it."]
         return Match("possible", facts, "The workers were ended after an earlier failure.")
     if first.has(signs.DEATHS):
-        victim = _VICTIM.search(first.message)
-        known = [each for each in evidence.workers if victim and each.member.rank == int(victim[1])]
-        culprits = known or ([Process(Member(None, "rank", int(victim[1])))] if victim else [])
+        victim = victim_in(first.message)
+        known = [each for each in evidence.workers if victim is not None and each.member.rank == victim]
+        culprits = known or ([] if victim is None else [Process(Member(None, "rank", victim))])
         who = sentence(names(culprits)) or "A process"
         return Match("likely", [f"The log says {first.quote}."], f"{who} died.", culprits, entry=first)
     error = story.exception_after(first) or first

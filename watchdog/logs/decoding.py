@@ -30,14 +30,22 @@ def text_blocks(file: IO[bytes]) -> Iterator[bytes]:
     """Each block is whole lines, but that a line of over a megabyte is cut up. A carriage return ends a line."""
     rest = b""
     for block in _as_utf8(_unzipped(file)):
-        block = rest + block
-        for spelling, meaning in _RESPELLINGS:
-            block = block.replace(spelling, meaning)
-        whole, newline, rest = block.rpartition(b"\n")
+        whole, newline, rest = _respelt(rest + block).rpartition(b"\n")
         if not newline and len(rest) > _BLOCK_BYTES:
             whole, rest = rest, b""
         yield _without_colours(whole)
     yield _without_colours(rest)
+
+
+def plain_lines(output: bytes) -> bytes:
+    """For a job's own output, which needs no unpacking."""
+    return _without_colours(_respelt(output))
+
+
+def _respelt(block: bytes) -> bytes:
+    for spelling, meaning in _RESPELLINGS:
+        block = block.replace(spelling, meaning)
+    return block
 
 
 def _without_colours(block: bytes) -> bytes:

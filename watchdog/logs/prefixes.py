@@ -31,6 +31,7 @@ _PREFIXES = [
 ]
 _RANK_IN_NAME = re.compile(r"(?<![A-Z])TP(\d+)|rank=(\d+)|Worker-(\d+)")
 _RANK_IN_MESSAGE = re.compile(r"world_size=\d+ rank=(\d+)|\brank (\d+) n[Rr]anks|\[(?:PG [^\]]*)?Rank (\d+)\]")
+_VICTIM = re.compile(r"(?:VllmWorker-|Rank |local_rank: |process )(\d{1,5})\b")
 _MAX_LAYERS = 8
 
 
@@ -77,6 +78,10 @@ def parse_line(text: str, source: str) -> Line:
 def rank_in_name(name: str) -> int | None:
     """From a process title or log tag such as `VLLM::Worker_TP1`. With other parallelism it is the TP rank."""
     return _first_number(_RANK_IN_NAME.search(name))
+
+
+def victim_in(death_notice: str) -> int | None:
+    return _first_number(_VICTIM.search(death_notice))
 
 
 def _first_number(match: re.Match[str] | None) -> int | None:

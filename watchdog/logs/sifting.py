@@ -26,28 +26,52 @@ _Numbered = tuple[int, bytes]
 
 
 def sift(blocks: Iterable[bytes], vocabulary: Vocabulary) -> list[str]:
-    """The last lines, and the first and last few that have each phrase, in their order."""
-    first: dict[str, list[_Numbered]] = {}
-    last: dict[str, deque[_Numbered]] = {}
-    tail: deque[_Numbered] = deque(maxlen=_TAIL_LINES)
-    has_no_anchor, count = vocabulary.anchors.isdisjoint, 0
+    sieve = Sieve(vocabulary)
     for block in blocks:
-        lines = list(filter(None, block.split(b"\n")))
+        sieve.add(block)
+    return sieve.lines()
+
+
+class Sieve:
+    """Keeps the last lines, and the first and last few that have each phrase."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._first: dict[str, list[_Numbered]] = {}
+        self._last: dict[str, deque[_Numbered]] = {}
+        self._tail: deque[_Numbered] = deque(maxlen=_TAIL_LINES)
+        self._count = 0
+
+    def add(self, block: bytes) -> list[bytes]:
+        """Takes whole lines, and returns those that have a phrase."""
+        lines, found = list(filter(None, block.split(b"\n"))), []
+        has_no_anchor = self._vocabulary.anchors.isdisjoint
         for place in _worth_reading(lines):
             # Within JSON a line end is spelt \n, and its letter would stick to the next word.
             words = lines[place].replace(b"\\n", b"  ").translate(TO_WORDS).split()
-            if not has_no_anchor(words) and (phrases := vocabulary.found_in(words)):
-                kept = count + place, _shortened(lines[place], phrases)
-                for phrase in phrases:
-                    if len(earliest := first.setdefault(phrase, [])) < _FIRST_OF_A_PHRASE:
-                        earliest.append(kept)
-                        last[phrase] = deque(maxlen=_LAST_OF_A_PHRASE)
-                    else:
-                        last[phrase].append(kept)
-        count += len(lines)
-        tail.extend(enumerate(map(_shortened, lines[-_TAIL_LINES:]), count - len(lines[-_TAIL_LINES:])))
-    by_number = dict(line for group in (tail, *first.values(), *last.values()) for line in group)
-    return [text for _, line in sorted(by_number.items()) for text in _texts(line) if text.strip()]
+            if not has_no_anchor(words) and (phrases := self._vocabulary.found_in(words)):
+                found.append(_shortened(lines[place], phrases))
+                self._keep((self._count + place, found[-1]), phrases)
+        self._count += len(lines)
+        last = lines[-_TAIL_LINES:]
+        self._tail.extend(enumerate(map(_shortened, last), self._count - len(last)))
+        return found
+
+    def lines(self) -> list[str]:
+        groups = (self._tail, *self._first.values(), *self._last.values())
+        return as_texts(line for _, line in sorted(dict(line for group in groups for line in group).items()))
+
+    def _keep(self, line: _Numbered, phrases: list[str]) -> None:
+        for phrase in phrases:
+            if len(earliest := self._first.setdefault(phrase, [])) < _FIRST_OF_A_PHRASE:
+                earliest.append(line)
+                self._last[phrase] = deque(maxlen=_LAST_OF_A_PHRASE)
+            else:
+                self._last[phrase].append(line)
+
+
+def as_texts(lines: Iterable[bytes]) -> list[str]:
+    return [text for line in lines for text in _texts(line) if text.strip()]
 
 
 def _worth_reading(lines: list[bytes]) -> list[int]:

@@ -130,11 +130,11 @@ DEATHS = (
     "Fatal Python error",
     "Segmentation fault",
 )
+ENGINE_DEATHS = ("EngineCore encountered a fatal error", "EngineDeadError", "AsyncEngineDeadError")
+"""After these, vLLM shuts down and exits with status 0."""
 FAILURES = (
+    *ENGINE_DEATHS,
     "EngineCore failed to start",
-    "EngineCore encountered a fatal error",
-    "EngineDeadError",
-    "AsyncEngineDeadError",
     "WorkerProc failed to start",
     "WorkerProc initialization failed",
     "Engine core initialization failed",

@@ -146,7 +146,7 @@ class Story:
         ready_signs = signs.READY if self.engine == "sglang" else signs.READY + signs.HTTP_IS_UP
         began = _last_place(entries, signs.NEW_RUN)
         readies = [each for each in entries if each.has(ready_signs) or each.stage == "serving"]
-        tokens = [each.place for each in entries if _shows_tokens(each)]
+        tokens = [each.place for each in entries if shows_tokens(each)]
         # The last count of tokens can follow the crash that ended them, so it proves nothing.
         overtaken = max([_last_place(entries, ready_signs), *tokens[-2:-1]])
         if readies and readies[-1].place >= began:
@@ -165,7 +165,7 @@ def _last_place(entries: list[Entry], phrases: Iterable[str]) -> int:
     return max((entry.place for entry in entries if entry.has(phrases)), default=-1)
 
 
-def _shows_tokens(entry: Entry) -> bool:
+def shows_tokens(entry: Entry) -> bool:
     rate = re.search(rf"(?:generation throughput|gen throughput \(token/s\)): ?{_NUMBER}", entry.message)
     return rate is not None and not entry.is_joined and float(rate[1]) > 0
 

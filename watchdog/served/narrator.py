@@ -9,39 +9,43 @@ import threading
 from collections.abc import Iterator
 
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
-from stallwatch.watchdog.monitor import Monitor
 from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.port import StandIn, url_of
 from stallwatch.watchdog.report import report_at_a_glance
+from stallwatch.watchdog.served.lookout import Lookout
 from stallwatch.watchdog.status import notice_for
 
 
 @contextlib.contextmanager
 def narrated(listener: socket.socket, observer: Observer) -> Iterator[None]:
-    monitor = Monitor(listener, Patience())
-    monitor.expect_front(os.getpid())
-    os.environ[ADDRESS_VARIABLE] = monitor.address
-    over = threading.Event()
-    thread = threading.Thread(target=_narrate, args=(monitor, observer, over), name="narrator", daemon=True)
+    lookout = Lookout(Patience())
+    lookout.expect_front(os.getpid())
+    os.environ[ADDRESS_VARIABLE] = lookout.channel.address
+    over, stand_in = threading.Event(), StandIn(listener)
+    arguments = lookout, stand_in, url_of(listener), observer, over
+    thread = threading.Thread(target=_narrate, args=arguments, name="narrator", daemon=True)
     thread.start()
     try:
         yield
     finally:
         over.set()
         thread.join()
-        monitor.close()
+        stand_in.close()
+        lookout.channel.close()
 
 
-def _narrate(monitor: Monitor, observer: Observer, over: threading.Event) -> None:
+def _narrate(lookout: Lookout, stand_in: StandIn, url: str, observer: Observer, over: threading.Event) -> None:
     was_ready = was_stuck = False
     while not over.is_set():
-        progress = monitor.turn()
+        progress = lookout.turn()
         report = report_at_a_glance(progress)
-        monitor.publish(notice_for(progress, report))
+        stand_in.heed(notice := notice_for(progress, report))
+        lookout.tell(notice)
         if not was_ready:
             observer.starting(progress)
             if was_ready := progress.condition == "ready":
-                observer.ready(progress)
+                observer.ready(progress, url)
         is_stuck = progress.condition in ("silent", "stopped")
         if is_stuck and not was_stuck:
             observer.note(

@@ -1,0 +1,37 @@
+"""`stallwatch wait`."""
+
+import math
+import time
+from typing import Annotated
+
+import typer
+
+from stallwatch.cli.errors import refuse
+
+
+def wait(
+    url: Annotated[str, typer.Argument(help="The server, its /v1, or the very route to ask.", show_default=False)],
+    timeout: Annotated[float, typer.Option(help="When to give up; 0 is never.", metavar="SECONDS")] = 3600,
+) -> None:
+    """Return once a server really answers. Fail at once if it reports a crash."""
+    from stallwatch.cli.verdict import plain
+    from stallwatch.watchdog.options import OptionError, checked_url
+    from stallwatch.watchdog.redact import redact_for
+    from stallwatch.watchdog.waiting import wait_for_server
+
+    def say(text: str) -> None:
+        typer.echo(plain(f"stallwatch: {redact_for(text)}").plain, err=True)
+
+    if not timeout >= 0:
+        refuse(f"--timeout is {timeout:g}. Use a number of seconds, or 0 for no limit.")
+    try:
+        url = checked_url("URL", url)
+    except OptionError as error:
+        refuse(error)
+    began = time.monotonic()
+    state = wait_for_server(url, timeout or math.inf, lambda text: say(f"Waiting for {url}: {text}."))
+    seconds = time.monotonic() - began
+    if not state.is_ready:
+        say(f"error: Gave up on {url} after {seconds:.0f} s: {state.text}.")
+        raise typer.Exit(1)
+    say(f"{url} is ready, after {seconds:.1f} s.")

@@ -1,0 +1,37 @@
+"""Wires a command, the watchdog and the terminal together for `watch`."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import textwrap
+
+from stallwatch.cli.terminal import Terminal
+from stallwatch.watchdog.options import WatchOptions, WrapOptions
+from stallwatch.watchdog.port import bind, url_of
+from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.supervisor import Supervisor
+from stallwatch.watchdog.wrapped.child import CannotRun
+from stallwatch.watchdog.wrapped.launcher import CommandLauncher
+from stallwatch.watchdog.wrapped.signalling import signals_to_forward
+from stallwatch.watchdog.wrapped.streams import fill_closed_descriptors
+
+_TITLE_WIDTH = 60
+
+
+def watch_command(command: list[str], options: WatchOptions, wrapping: WrapOptions) -> int:
+    fill_closed_descriptors()
+    with contextlib.ExitStack() as stack:
+        listener, title = None, textwrap.shorten(redact_for(shlex.join(command)), _TITLE_WIDTH, placeholder=" ...")
+        if wrapping.status_port is not None:
+            listener = stack.enter_context(bind(wrapping.status_host, wrapping.status_port, "--status-"))
+        terminal = stack.enter_context(contextlib.closing(Terminal(may_redraw=False)))  # the screen is the job's
+        launcher = stack.enter_context(
+            contextlib.closing(CommandLauncher(command, wrapping, options.patience, terminal))
+        )
+        supervisor = Supervisor(launcher, options, terminal, listener, signals_to_forward(), "job")
+        try:
+            return supervisor.run(f"`{title}`" + (f", with status at {url_of(listener)}" if listener else ""))
+        except CannotRun as error:
+            terminal.error(str(error))
+            return error.status

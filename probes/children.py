@@ -1,0 +1,84 @@
+"""Tells our own child processes from a job's. As a subreaper we are also the parent of the job's orphans."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_KILL_WAIT_S = 5
+_started: dict[int, subprocess.Popen[Any]] = {}
+
+
+def start(command: str | Sequence[str], **options: Any) -> subprocess.Popen[Any]:
+    for pid, earlier in _started.copy().items():
+        if earlier.returncode is not None:
+            _started.pop(pid, None)
+    child = subprocess.Popen(command, **options)
+    _started[child.pid] = child
+    return child
+
+
+def adopt_orphans() -> None:
+    """So that we can wait until their GPU memory is free, and leave no zombies."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def reap_orphans() -> dict[int, int]:
+    """Their exit codes by pid, negative for a signal."""
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if own := _running(ended.si_pid):
+                if own.poll() is None:  # another thread is collecting it
+                    break
+            else:
+                codes[ended.si_pid] = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+    return codes
+
+
+def processes_of(job: subprocess.Popen[Any]) -> list[psutil.Process]:
+    """Those that descend from it, and its orphans. Parents come before their children."""
+    found, theirs = [], {os.getpid()}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.ppid() in theirs and _running(process.pid) in (None, job):
+                found.append(process)
+                theirs.add(process.pid)
+    return found
+
+
+def family_of(child: subprocess.Popen[Any]) -> list[psutil.Process]:
+    try:
+        top = psutil.Process(child.pid)
+        return [top, *top.children(recursive=True)] if child.poll() is None else []
+    except psutil.Error:
+        return []
+
+
+def kill_all(find: Callable[[], list[psutil.Process]]) -> list[int]:
+    """Asks again and again, since a process may fork as it is killed. Returns the pids that would not die."""
+    deadline = time.monotonic() + _KILL_WAIT_S
+    while (left := find()) and time.monotonic() < deadline:
+        for process in left:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.02)
+        reap_orphans()
+    return [process.pid for process in left]
+
+
+def shell_status(exit_code: int) -> int:
+    return exit_code if exit_code >= 0 else 128 - exit_code
+
+
+def _running(pid: int) -> subprocess.Popen[Any] | None:
+    child = _started.get(pid)
+    return child if child and child.returncode is None else None

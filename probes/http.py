@@ -1,0 +1,50 @@
+"""One HTTP request, straight to the address given: no proxy, and no redirect."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import ssl
+from collections.abc import Mapping
+from urllib.parse import urlsplit
+
+from stallwatch.probes.deadline import Unavailable
+
+_MAX_BODY_BYTES = 8 << 20
+
+
+class NotHttp(Unavailable):
+    """Something else listens there."""
+
+
+class Refused(Unavailable):
+    """Nothing listens there."""
+
+
+def ask(
+    url: str,
+    timeout_s: float,
+    body: bytes | None = None,
+    headers: Mapping[str, str] | None = None,
+    verify: bool = True,
+) -> tuple[int, bytes]:
+    """A GET, or with a body a POST. `verify` may be off where the listener is known by its pid."""
+    parts = urlsplit(url)
+    host, target = parts.hostname or "", (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+    connection = http.client.HTTPConnection(host, parts.port or 80, timeout_s)
+    if parts.scheme == "https":
+        context = ssl.create_default_context() if verify else ssl._create_unverified_context()
+        connection = http.client.HTTPSConnection(host, parts.port or 443, timeout=timeout_s, context=context)
+    try:
+        with contextlib.closing(connection):
+            connection.request("GET" if body is None else "POST", target, body, dict(headers or {}))
+            with connection.getresponse() as response:
+                return response.status, response.read(_MAX_BODY_BYTES)
+    except ConnectionRefusedError:
+        raise Refused("nothing listens there") from None
+    except OSError as error:
+        raise Unavailable(error.strerror or str(error)) from None
+    except http.client.BadStatusLine:
+        raise NotHttp("it doesn't speak HTTP") from None
+    except (http.client.HTTPException, ValueError) as error:
+        raise Unavailable(type(error).__name__) from None

@@ -1,0 +1,129 @@
+"""One life of a job, from its launch until it is over or has to be ended."""
+
+from __future__ import annotations
+
+import traceback
+from dataclasses import dataclass, replace
+
+from stallwatch.watchdog.incidents import Incidents
+from stallwatch.watchdog.job import Job
+from stallwatch.watchdog.progress import Progress
+from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.report import Report, report_at_a_glance
+from stallwatch.watchdog.signals import STOPS
+from stallwatch.watchdog.station import Station
+
+EXIT_CRASHED = 1
+EXIT_BAD_INPUT = 2
+EXIT_ENDED_BY_WATCHDOG = 124
+_SAY_IT_IS_IDLE_AFTER_S = 10
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: int
+    is_failure: bool = False
+    """It stalled or crashed, so another attempt could do better."""
+    by_force: bool = False
+
+
+class Attempt:
+    def __init__(self, job: Job, station: Station) -> None:
+        self.incidents = Incidents(station, job.examine)
+        self.progress = Progress("starting", "spawn", 0, 0, [], [])
+        self.ready_at_s: float | None = None
+        self.stop_signal: int | None = None
+        self._job = job
+        self._station = station
+        self._options = station.options
+
+    @property
+    def report(self) -> Report:
+        return self.incidents.report or report_at_a_glance(self.progress)
+
+    def run(self) -> Ending:
+        """Returns once the job is gone."""
+        ending = None
+        try:
+            while ending is None:
+                self._turn()
+                ending = self._decide()
+            self._publish(ending=True)
+        except Exception:
+            self._station.observer.error(f"The watchdog has failed, which is a bug:\n{traceback.format_exc()}")
+            status = self._job.carry_on_alone(self._station.signals.take)
+            ending = Ending(EXIT_CRASHED, by_force=True) if status is None else Ending(status)
+        if survivors := self._job.end(ending.by_force, lambda: self._station.signals.take_fatal() is not None):
+            self._station.observer.error(f"Pids {survivors} outlast SIGKILL: they are stuck in the kernel or a driver.")
+            return replace(ending, is_failure=False)  # they still hold the GPUs
+        return ending
+
+    def _turn(self) -> None:
+        progress = self.progress = self._job.turn()
+        if not (progress.failure and progress.failure.is_bad_input):
+            self.incidents.update(progress)
+        if self.ready_at_s is None:
+            self._station.observer.starting(progress)
+            if progress.condition == "ready":
+                self.ready_at_s = progress.elapsed_s
+                self._station.welcome(progress, self._job.url)
+        elif progress.condition == "ready" and not progress.has_served:
+            idle_s, patience_s = progress.elapsed_s - self.ready_at_s, self._options.patience.default_s
+            if self._job.url and idle_s >= min(_SAY_IT_IS_IDLE_AFTER_S, patience_s):
+                self._station.mention_idleness(self._job.url)
+        self._publish()
+
+    def _decide(self) -> Ending | None:
+        progress, options, observer = self.progress, self._options, self._station.observer
+        if progress.failure and progress.failure.is_bad_input:
+            message = redact_for(progress.failure.message)
+            self._station.save(replace(self.report, summary=message))
+            observer.error(message)
+            return Ending(EXIT_BAD_INPUT)
+        for number in self._station.signals.take():
+            self._take_signal(number)
+        has_crashed = progress.condition == "dead" and not self.stop_signal
+        if has_crashed and not (self.incidents.report and self.incidents.report.verdict == "crashed"):
+            return None  # the evidence comes first
+        if (status := self._job.exit_status(progress)) is not None:
+            if options.then and self.stop_signal:  # a command that was cut off didn't succeed
+                status = status or 128 + self.stop_signal
+            return Ending(status, is_failure=has_crashed, by_force=has_crashed and options.on_stall != "report")
+        if (status := self._station.then_status()) is not None:
+            return Ending(status, by_force=True)
+        if options.on_stall != "report" and self._is_action_due():
+            trouble = "It has lost a process" if has_crashed else f"No progress for {progress.quiet_s:.0f} s"
+            observer.error(f"{trouble}, so the {self._station.noun} is ended (--on-stall {options.on_stall}).")
+            return self._forced(EXIT_CRASHED if has_crashed else EXIT_ENDED_BY_WATCHDOG)
+        if options.ready_timeout_s and self.ready_at_s is None and progress.elapsed_s >= options.ready_timeout_s:
+            self.incidents.look_now(progress)
+            noun = self._station.noun
+            observer.error(f"Not ready after {progress.elapsed_s:.0f} s, so the {noun} is ended (--ready-timeout).")
+            return self._forced(EXIT_ENDED_BY_WATCHDOG)
+        return None
+
+    def _forced(self, status: int) -> Ending:
+        return Ending(status, is_failure=not self.stop_signal, by_force=True)
+
+    def _take_signal(self, number: int) -> None:
+        if number in STOPS and self.stop_signal is None:
+            self.stop_signal, progress = number, self.progress
+            # A start that is cut short may have been a hang to whoever cut it.
+            if progress.condition in ("silent", "stopped") or self.ready_at_s is None:
+                # If the signal went to the whole group, the processes that it ended didn't crash.
+                self.incidents.look_now(
+                    replace(progress, condition="stopping") if progress.condition == "dead" else progress
+                )
+        self._job.pass_on(number)
+
+    def _is_action_due(self) -> bool:
+        report = self.incidents.report
+        if self.progress.condition == "dead":
+            return True
+        is_sure = report is not None and report.verdict in ("stalled", "crashed")
+        return is_sure and self.progress.quiet_s >= self._options.act_after_s
+
+    def _publish(self, ending: bool = False) -> None:
+        notice = self._station.notice(self.progress, self.report, self._is_action_due(), ending)
+        self._station.publish(notice)
+        self._job.tell(notice)  # second, since the front takes the port on its first notice

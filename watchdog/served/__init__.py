@@ -1,0 +1,1 @@
+"""`serve`: our own engine, whose processes all send heartbeats."""

@@ -1,0 +1,104 @@
+"""Our engine's front process under the watchdog: its output, and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import socket
+import subprocess
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from functools import partial
+from typing import IO
+
+from stallwatch.probes import children
+from stallwatch.probes.deadline import abandonable
+from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.gather import gather_watched
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
+from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.port import url_of
+from stallwatch.watchdog.progress import Progress
+from stallwatch.watchdog.served.lookout import Lookout
+from stallwatch.watchdog.status import Notice
+
+_TAIL_LINES = 200
+_MAX_LINE_BYTES = 64 * 1024
+_DRAIN_GRACE_S = 6
+_SHORT_GRACE_S = 2
+
+
+class ServedJob:
+    """See `Job`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        listener: socket.socket,
+        patience: Patience,
+        on_output: Callable[[int, bytes], None],
+    ) -> None:
+        self.url = url_of(listener)
+        self._lookout = Lookout(patience)
+        self._is_asked_to_stop = False
+        # The child inherits this mask: on Ctrl-C it has to stay until we have taken the evidence.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            self._process = children.start(
+                command,
+                env={**environment, ADDRESS_VARIABLE: self._lookout.channel.address},
+                pass_fds=[listener.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        self._lookout.expect_front(self._process.pid)
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        streams = {1: self._process.stdout, 2: self._process.stderr}
+        self._relays = [abandonable(partial(self._relay, s, fd, on_output)) for fd, s in streams.items() if s]
+
+    def turn(self) -> Progress:
+        tracker, ended = self._lookout.tracker, children.reap_orphans()
+        if (code := self._process.poll()) is not None:
+            ended[self._process.pid] = code
+        for pid, code in ended.items():
+            tracker.note_exit(pid, code, self._lookout.clock.now())
+        return self._lookout.turn()
+
+    def examine(self, progress: Progress) -> Callable[[], Evidence]:
+        return partial(gather_watched, progress, list(self._tail.copy()))
+
+    def tell(self, notice: Notice) -> None:
+        self._lookout.tell(notice)
+
+    def pass_on(self, signal_number: int) -> None:
+        self._is_asked_to_stop = True  # `end` asks the front
+
+    def exit_status(self, progress: Progress) -> int | None:
+        if self._is_asked_to_stop or (progress.condition == "stopping" and self._process.poll() is not None):
+            return 0
+        return 1 if progress.condition == "dead" else None
+
+    def carry_on_alone(self, take_signals: Callable[[], list[int]]) -> None:
+        """Our engine ends with its watchdog."""
+
+    def end(self, by_force: bool, is_interrupted: Callable[[], bool]) -> list[int]:
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_DRAIN_GRACE_S if self._lookout.progress.condition == "ready" else _SHORT_GRACE_S)
+        survivors = children.kill_all(partial(children.processes_of, self._process))
+        wait(self._relays, timeout=1)
+        self._lookout.channel.close()
+        return survivors
+
+    def _relay(self, stream: IO[bytes], fd: int, on_output: Callable[[int, bytes], None]) -> None:
+        with stream:
+            while line := stream.readline(_MAX_LINE_BYTES):
+                self._tail.append(line[:4000].decode(errors="replace").rstrip())
+                with contextlib.suppress(OSError):  # the job goes on though our own output is gone
+                    on_output(fd, line)

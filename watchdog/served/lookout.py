@@ -1,0 +1,54 @@
+"""Follows our engine: by its heartbeats, and from outside for the progress that sends none."""
+
+from __future__ import annotations
+
+import json
+from concurrent.futures import Future
+
+from stallwatch.probes.counters import read_counters
+from stallwatch.probes.deadline import abandonable
+from stallwatch.watchdog.monitor import LOOK_EVERY_S, Monitor
+from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.progress import Member, Progress
+from stallwatch.watchdog.readings import Reader, Reading, compiled, downloaded_bytes
+from stallwatch.watchdog.status import Notice
+
+
+class Lookout(Monitor):
+    def __init__(self, patience: Patience) -> None:
+        super().__init__(patience)
+        self._reader = Reader()
+        self._reading: Reading | None = None
+        self._look: Future[bool] | None = None
+
+    def expect_front(self, pid: int) -> None:
+        self.tracker.expect(pid, "front", None, self.clock.now())
+
+    def turn(self) -> Progress:
+        now = self.listen()
+        if self.is_time_to_look(now):
+            for pid in self.tracker.live_pids():
+                self.tracker.observe(pid, read_counters(pid), now)
+            front = self.progress.front
+            # While heartbeats come, there is no need to look further.
+            if front and self._look is None and self.progress.quiet_s >= LOOK_EVERY_S:
+                self._look = abandonable(lambda: self._has_moved(front))
+        if self._look and self._look.done():
+            if not self._look.exception() and self._look.result():
+                self.tracker.note_movement(now)
+            self._look = None
+        return self.conclude(now)
+
+    def tell(self, notice: Notice) -> None:
+        front = self.progress.front
+        # A front that is starting or frozen reads nothing, and would later find a queue of stale notices.
+        if front and front.pid and (notice.front_answers or notice.ending):
+            self.channel.tell(front.pid, json.dumps(vars(notice)).encode())
+
+    def _has_moved(self, front: Member) -> bool:
+        downloads = front.stage == "download" and "hub_repo_folder" in front.facts
+        before, after = self._reading, self._reader.read([front], with_hub_cache=downloads)
+        self._reading = after
+        if before is None:
+            return False
+        return compiled(before, after) or (downloads and downloaded_bytes(before, after, front.pid or 0) > 0)

@@ -1,0 +1,23 @@
+"""Signals, kept until the watchdog's loop comes round to them."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterable
+
+STOPS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_FOR_THE_JOB_ALONE = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Signals:
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self._received: list[int] = []
+        for number in numbers:
+            signal.signal(number, lambda number, _: self._received.append(number))
+
+    def take(self) -> list[int]:
+        return [self._received.pop(0) for _ in range(len(self._received))]
+
+    def take_fatal(self) -> int | None:
+        """For when there is no job to pass them to."""
+        return next((number for number in self.take() if number not in _FOR_THE_JOB_ALONE), None)

@@ -1,0 +1,127 @@
+"""All that lasts across a job's restarts: the report folder, the port, the operator's commands, the tallies."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+from dataclasses import replace
+
+from stallwatch.probes import children
+from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.observer import Observer
+from stallwatch.watchdog.options import WatchOptions
+from stallwatch.watchdog.outlets.alerts import Alerts
+from stallwatch.watchdog.outlets.metrics import Tally
+from stallwatch.watchdog.outlets.systemd import Systemd
+from stallwatch.watchdog.outlets.termination_log import TerminationLog
+from stallwatch.watchdog.port import StandIn
+from stallwatch.watchdog.progress import Progress
+from stallwatch.watchdog.recovery import Recovery
+from stallwatch.watchdog.report import Report
+from stallwatch.watchdog.signals import Signals
+from stallwatch.watchdog.status import Notice, notice_for
+from stallwatch.watchdog.store import ReportStore
+
+
+class Station:
+    def __init__(
+        self,
+        options: WatchOptions,
+        observer: Observer,
+        listener: socket.socket | None,
+        signals: Signals,
+        recovery: Recovery,
+        noun: str,
+    ) -> None:
+        self.options = options
+        self.observer = observer
+        self.signals = signals
+        self.noun = noun
+        """What to call the job."""
+        self.store = ReportStore(options.report_dir)
+        self.alerts = Alerts(options.on_report, observer)
+        self._recovery = recovery
+        self._stand_in = StandIn(listener) if listener else None
+        self._systemd = Systemd(options.act_after_s)
+        self._termination_log = TerminationLog(options.termination_log)
+        self._tally = Tally()
+        self._saved: Report | None = None
+        self._then: subprocess.Popen[bytes] | None = None
+        self._may_mention_idleness = not (options.then or os.isatty(2))
+
+    def save(self, report: Report) -> None:
+        if report != self._saved:
+            self._saved = report
+            self.store.save(self._recovery.annotate(report))
+
+    def announce(self, report: Report, evidence: Evidence, aloud: bool) -> None:
+        """An incident has been looked into."""
+        self._saved, path = report, self.store.folder / str(report.bundle)
+        problem = self.store.save_incident(self._recovery.annotate(report), evidence)
+        self._tally.count(report)
+        if aloud:
+            self.observer.incident(report, evidence, f"not yet written to {path}: {problem}" if problem else str(path))
+        if aloud and report.verdict not in ("ready", "progressing"):
+            self._termination_log.write(report, path)
+            self.alerts.send(self.store.folder / "report.json", path)
+
+    def note_recovery(self, quiet_s: float, aloud: bool) -> None:
+        self._termination_log.clear()
+        if aloud:
+            self.observer.note(f"Recovered after {quiet_s:.0f} s: work is advancing again.")
+
+    def welcome(self, progress: Progress, url: str | None) -> None:
+        """The job is ready."""
+        self.observer.ready(progress, url)
+        self.note_success()
+        if self.options.then and self._then is None:
+            address = {"OPENAI_BASE_URL": f"{url}/v1"} if url else {}
+            self._then = children.start(self.options.then, shell=True, env={**os.environ, **address})
+
+    def note_success(self) -> None:
+        self._termination_log.clear()
+        if advice := self._recovery.succeed():
+            self.observer.note(advice)
+            self._saved = None
+
+    def mention_idleness(self, url: str) -> None:
+        """In a batch script's output, a healthy server looks just like a hang."""
+        if self._may_mention_idleness:
+            self._may_mention_idleness = False
+            self.observer.note(
+                f"The server is ready at {url} and has had no request. Nothing is wrong, but it won't return by "
+                "itself. To run a client and then stop, add --then COMMAND; or put it in the background, and use "
+                f"`stallwatch wait {url}`."
+            )
+
+    def then_status(self) -> int | None:
+        code = self._then.poll() if self._then else None
+        return None if code is None else children.shell_status(code)
+
+    def notice(self, progress: Progress, report: Report, action_due: bool, ending: bool) -> Notice:
+        tally = replace(self._tally, num_restarts=self._recovery.num_restarts)
+        notice = notice_for(progress, report, action_due, ending, tally)
+        notice.status.update(self._recovery.status())
+        return notice
+
+    def publish(self, notice: Notice) -> None:
+        if self._stand_in:
+            self._stand_in.heed(notice)
+        self._systemd.publish(notice)
+        self.alerts.check()
+
+    def give_up(self, report: Report, reason: str) -> None:
+        self.observer.error(reason)
+        report = replace(report, next_step=reason)
+        self.save(report)
+        self._termination_log.write(report, self.store.folder / str(report.bundle))
+
+    def close(self) -> None:
+        self._systemd.announce_stop()
+        if then := self._then:
+            children.kill_all(lambda: children.family_of(then))
+        self.store.close()
+        self.alerts.finish()
+        if self._stand_in:
+            self._stand_in.close()

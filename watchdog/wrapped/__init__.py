@@ -1,0 +1,1 @@
+"""`watch`: any other command, which is followed from outside."""

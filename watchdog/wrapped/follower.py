@@ -1,0 +1,155 @@
+"""Follows a job that sends no heartbeats, by its output, its processes and its port, and feeds the tracker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+
+from stallwatch.probes.counters import read_counters
+from stallwatch.probes.deadline import abandonable
+from stallwatch.watchdog.monitor import Monitor
+from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.progress import Member, Progress
+from stallwatch.watchdog.roles import engine_of
+from stallwatch.watchdog.tracker import Service
+from stallwatch.watchdog.waits import FOR_PEERS, Wait, telling_frames, wait_shown_by
+from stallwatch.watchdog.wrapped.losses import Losses
+from stallwatch.watchdog.wrapped.profiles import GENERIC, PROFILES, Profile
+from stallwatch.watchdog.wrapped.scout import Look, Scout
+from stallwatch.watchdog.wrapped.serving import Serving
+from stallwatch.watchdog.wrapped.staging import Staging
+from stallwatch.watchdog.wrapped.transcript import News, Transcript
+
+_BLOCKING = (*FOR_PEERS, Wait.FILE_LOCK, Wait.BUILD_LOCK, Wait.HUB)
+# Stacks cost a py-spy run for each process, so they are taken often only while nothing else moves.
+_STACKS_WHILE_STARTING_S = 2
+_STACKS_WHILE_WORKING_S = 15
+_STACKS_WHILE_SERVING_S = 60
+_FIRST_MINUTE_S = 60
+
+
+class Follower(Monitor):
+    def __init__(self, patience: Patience, serving: Serving, pids: Callable[[], list[int]]) -> None:
+        """`pids` gives the job's, top first."""
+        super().__init__(patience)
+        self.transcript = Transcript()
+        self.losses = Losses(self.transcript)
+        self.look = Look()
+        self.serving = serving
+        self._named_engine: str | None = None
+        self._patience = patience
+        self._pids = pids
+        self._scout = Scout()
+        self._staging = Staging()
+        self._survey: Future[Look] | None = None
+        self._surveyed_at = self._sampled_at = -1e9
+        self._tracked: dict[int, Member] = {}
+        self._service: Service | None = None
+
+    @property
+    def engine(self) -> str | None:
+        return self._named_engine or self.transcript.engine
+
+    @property
+    def profile(self) -> Profile:
+        return PROFILES.get(self.engine or "", GENERIC)
+
+    def turn(self, news: News, exit_codes: dict[int, int], now: float) -> Progress:
+        self._staging.lasts_until_the_next = self.profile.has_stages_throughout
+        if self._survey and self._survey.done():
+            survey, self._survey, self._surveyed_at = self._survey, None, now
+            if survey.exception() is None:  # a process may end in the middle of any probe
+                self._take_in(survey.result(), now)
+        self._heed(news, now)
+        if self.is_time_to_look(now) or exit_codes:
+            self.count_heads(exit_codes, now)
+        self._update_members(now)
+        self._update_service(now)
+        if self._survey is None and now - self._surveyed_at >= self._pause_s():
+            self._survey = abandonable(self._next_survey(now))
+        return replace(self.conclude(now), has_served=self.serving.has_served)
+
+    def count_heads(self, exit_codes: dict[int, int], now: float) -> None:
+        last_seen = {member.pid: member for member in self.progress.members}
+        for pid in self.tracker.pids():
+            counters = read_counters(pid)
+            if counters and counters.state != "Z":
+                self.tracker.observe(pid, counters, now)
+            if counters is None or counters.state == "Z" or pid not in self.tracker.live_pids():
+                code = exit_codes.get(pid, counters.exit_code if counters else None)
+                if member := last_seen.get(pid):
+                    self.losses.note_departure(member, code, now, while_serving=self._service is not None)
+                self.tracker.forget(pid, now)
+                self._tracked.pop(pid, None)
+
+    def _pause_s(self) -> float:
+        patience_s = self._patience.for_stage(self.progress.stage)
+        if self._service or self.progress.quiet_s > 2 * patience_s:
+            return min(patience_s / 5, 4)
+        return min(patience_s / 8, 0.75)
+
+    def _next_survey(self, now: float) -> Callable[[], Look]:
+        progress = self.progress
+        if self._service:
+            every_s = 0 if self.serving.needs_stacks else _STACKS_WHILE_SERVING_S
+        elif progress.quiet_s > 1.5 * self._pause_s():
+            every_s = 0
+        else:
+            is_starting = progress.stage is not None or now < _FIRST_MINUTE_S
+            every_s = _STACKS_WHILE_STARTING_S if is_starting else _STACKS_WHILE_WORKING_S
+        if with_stacks := now - self._sampled_at >= every_s:
+            self._sampled_at = now
+        with_gpus = progress.quiet_s >= self._patience.for_stage(progress.stage) / 3
+        look = partial(
+            self._scout.look, ranks=dict(self.transcript.ranks), with_stacks=with_stacks, with_gpus=with_gpus
+        )
+        ports, profile = set(self.transcript.ports), self.profile
+
+        def survey() -> Look:
+            seen = look(self._pids())
+            self.serving.ask(seen, profile, ports)
+            return seen
+
+        return survey
+
+    def _take_in(self, look: Look, now: float) -> None:
+        self.look = look
+        self._named_engine = engine_of(look.nodes) or self._named_engine
+        self._staging.lasts_until_the_next = self.profile.has_stages_throughout
+        self._staging.see(look)
+        for member in (each.member for each in look.processes):
+            pid, is_top = member.pid or 0, member.pid == look.nodes[0].pid
+            if (member.role != "helper" or is_top or self.serving.is_at(pid)) and read_counters(pid):
+                if self._tracked.get(pid) != member:
+                    self.losses.note_arrival(member)
+                self._tracked[pid] = member
+        if self.serving.judge(look):
+            self.tracker.note_movement(now)
+
+    def _heed(self, news: News, now: float) -> None:
+        if self._service:
+            moved = self.serving.hear(news)
+        else:
+            for mark in news.marks:
+                self._staging.hear(mark)
+            waits = (wait_shown_by(telling_frames(each)) for each in self.look.processes)
+            moved = news.counts_on or (news.chatters and not any(wait in _BLOCKING for wait in waits))
+        if moved:
+            self.tracker.note_movement(now)
+
+    def _update_members(self, now: float) -> None:
+        members, has_entered_a_stage = self._staging.members()
+        for member in members:
+            if member.pid in self._tracked:
+                serves = replace(member, stage="serving", done=0, unit="")
+                self.tracker.infer(serves if self._service else member, now)
+        if has_entered_a_stage and not self._service:
+            self.tracker.note_movement(now)
+
+    def _update_service(self, now: float) -> None:
+        self._service = self.serving.service
+        if self._service is None and not self.serving.expects_a_port and (pid := self.tracker.says_it_serves()):
+            self._service = Service(pid, answers=True, has_requests=False)
+        self.tracker.note_service(self._service, now)

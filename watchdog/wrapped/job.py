@@ -1,0 +1,184 @@
+"""A wrapped command under the watchdog."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from stallwatch.probes import children
+from stallwatch.watchdog.errands import Errands
+from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
+from stallwatch.watchdog.observer import Observer
+from stallwatch.watchdog.options import Patience, WrapOptions
+from stallwatch.watchdog.progress import Member, Progress
+from stallwatch.watchdog.signals import STOPS
+from stallwatch.watchdog.status import Notice
+from stallwatch.watchdog.wrapped import preparation
+from stallwatch.watchdog.wrapped.child import CannotRun, Child
+from stallwatch.watchdog.wrapped.examination import examine
+from stallwatch.watchdog.wrapped.follower import Follower
+from stallwatch.watchdog.wrapped.nccl_logs import NcclLogs, warnings_in
+from stallwatch.watchdog.wrapped.serving import Serving
+from stallwatch.watchdog.wrapped.transcript import News
+
+_OUTPUT = "the job's output"
+_GRACE_S = 10
+_GRACE_WHEN_STUCK_S = 3
+_DRAIN_WHEN_FORCED_S = 2
+_TIDY_EVERY_S = 30
+
+
+class WrappedJob:
+    """See `Job`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        options: WrapOptions,
+        patience: Patience,
+        observer: Observer,
+    ) -> None:
+        self._observer = observer
+        serving = Serving(options, patience.for_stage("serving"), observer.note)
+        self._follower = Follower(patience, serving, self._pids)
+        self._folder = Path(self._follower.channel.address).parent
+        self.environment = {**environment, ADDRESS_VARIABLE: self._follower.channel.address}
+        if options.prepare:
+            self.environment = preparation.prepared(self.environment, self._folder)
+        try:
+            self._child = Child(command, self.environment)
+        except CannotRun:
+            self._follower.channel.close()
+            raise
+        self._nccl_logs = NcclLogs(self._folder)
+        self._echoes = Errands()
+        self._signals: set[int] = set()
+        self._tidied_at = 0.0
+        self._last_stage: str | None = None
+        self._final: Progress | None = None
+        self._lost: list[Member] = []
+
+    @property
+    def url(self) -> str | None:
+        return self._follower.serving.url
+
+    def turn(self) -> Progress:
+        follower = self._follower
+        now = follower.listen()
+        if self._final:
+            return self._final
+        exit_codes = children.reap_orphans()
+        if (code := self._child.process.poll()) is not None:
+            self._final = self._after_exit(code, exit_codes, now)
+            return self._final
+        progress = follower.turn(self._read(self._child.read()), exit_codes, now)
+        if now - self._tidied_at >= _TIDY_EVERY_S:
+            self._tidied_at = now
+            preparation.tidy(self._folder)
+        if not self._is_stopping(None):
+            self._lost = follower.losses.so_far(now, still_listens=follower.serving.service is not None)
+        self._last_stage = progress.stage or (self._last_stage if self._lost else None)
+        return self._with_dead(progress, self._lost) if self._lost else progress
+
+    def examine(self, progress: Progress) -> Callable[[], Evidence]:
+        follower = self._follower
+        return partial(examine, progress, follower.look, follower.transcript.logs(), follower.engine, self._folder)
+
+    def tell(self, notice: Notice) -> None:
+        """It doesn't know of us."""
+
+    def pass_on(self, signal_number: int) -> None:
+        self._signals.add(signal_number)
+        self._child.pass_on(signal_number)
+
+    def exit_status(self, progress: Progress) -> int | None:
+        code = self._child.process.returncode
+        if self._final is None or code is None:
+            return None
+        return children.shell_status(code) or int(bool(self._lost))
+
+    def carry_on_alone(self, take_signals: Callable[[], list[int]]) -> int:
+        while (code := self._child.process.poll()) is None:
+            for number in take_signals():
+                self._child.pass_on(number)
+            children.reap_orphans()
+            time.sleep(0.1)
+        return children.shell_status(code)
+
+    def end(self, by_force: bool, is_interrupted: Callable[[], bool]) -> list[int]:
+        """What a job leaves running on purpose stays. Ranks that a crash or a stop leaves behind hold GPUs, and go."""
+        if by_force:
+            self._ask_to_stop()
+        survivors = children.kill_all(self._child.processes if by_force else self._stranded)
+        deadline = time.monotonic() + _DRAIN_WHEN_FORCED_S
+        self._child.drain(lambda: time.monotonic() < deadline if by_force else not is_interrupted())
+        self._echo(self._nccl_logs.read())
+        self._echoes.finish(1)
+        self._child.close()
+        self._follower.channel.close(keep_folder=bool(self._child.processes()))
+        return survivors
+
+    def _pids(self) -> list[int]:
+        top = self._child.process.pid
+        return sorted((each.pid for each in self._child.processes()), key=lambda pid: pid != top)
+
+    def _read(self, chunks: list[bytes]) -> News:
+        news, transcript, from_nccl = News(), self._follower.transcript, self._nccl_logs.read()
+        for stream, data in enumerate(chunks):
+            transcript.take(_OUTPUT, stream, data, news)
+        self._echo(from_nccl)
+        transcript.take("NCCL's log", 0, from_nccl, News())  # it repeats itself while it retries
+        return news
+
+    def _echo(self, from_nccl: bytes) -> None:
+        """On stderr, where they can't land in the middle of the job's data."""
+        if warnings := warnings_in(from_nccl):
+            self._echoes.add(partial(self._observer.job_output, 2, warnings))
+
+    def _is_stopping(self, exit_code: int | None) -> bool:
+        return not self._signals.isdisjoint(STOPS) or (exit_code is not None and -exit_code in self._signals)
+
+    def _after_exit(self, code: int, exit_codes: dict[int, int], now: float) -> Progress:
+        follower, before = self._follower, self._follower.progress
+        deadline = time.monotonic() + _DRAIN_WHEN_FORCED_S
+        self._read(self._child.drain(lambda: time.monotonic() < deadline))
+        pid = self._child.process.pid
+        top = next((each for each in before.members if each.pid == pid), Member(pid, "process"))
+        follower.count_heads(exit_codes, now)
+        progress, self._last_stage = follower.conclude(now), before.stage or self._last_stage
+        if not self._is_stopping(code):
+            self._lost = self._lost or follower.losses.in_the_end()
+            if self._lost or code:
+                gone = replace(top, is_dead=True, exit_code=code, stopped_s=None, is_responsive=False)
+                return self._with_dead(progress, self._lost or [gone])
+        return replace(progress, condition="stopping", stage=self._last_stage)
+
+    def _with_dead(self, progress: Progress, dead: list[Member]) -> Progress:
+        return replace(progress, condition="dead", stage=self._last_stage, members=[*progress.members, *dead])
+
+    def _ask_to_stop(self) -> None:
+        """All of it, since a launcher or a shell may not pass the signal on."""
+        for process in self._child.processes():
+            with contextlib.suppress(psutil.Error):
+                process.terminate()
+                process.resume()
+        is_well = self._follower.progress.condition == "ready" and not self._lost
+        deadline = time.monotonic() + (_GRACE_S if is_well else _GRACE_WHEN_STUCK_S)
+        while self._child.processes() and time.monotonic() < deadline:
+            time.sleep(0.05)
+            children.reap_orphans()
+
+    def _stranded(self) -> list[psutil.Process]:
+        if not (self._lost or self._child.process.returncode or self._is_stopping(None)):
+            return []
+        members = (each.member for each in self._follower.look.processes)
+        pids = {each.pid for each in members if each.is_worker or each.role == "engine core"}
+        return [each for each in self._child.processes() if each.pid in pids]

@@ -1,0 +1,63 @@
+"""Starts a wrapped command, as given or with remedies."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from functools import partial
+
+from stallwatch.probes import procfs
+from stallwatch.probes.deadline import abandonable
+from stallwatch.watchdog.observer import Observer
+from stallwatch.watchdog.options import Patience, WrapOptions
+from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.roles import engine_started_by
+from stallwatch.watchdog.settings import command_with, environment_with, shell_line
+from stallwatch.watchdog.wrapped.job import WrappedJob
+from stallwatch.watchdog.wrapped.preparation import word_on_stacks
+
+_STACK_TRIAL_WAIT_S = 1
+
+
+class CommandLauncher:
+    """See `Launcher`."""
+
+    def __init__(self, command: Sequence[str], options: WrapOptions, patience: Patience, observer: Observer) -> None:
+        self._command = command
+        self._options = options
+        self._patience = patience
+        self._observer = observer
+        self._stack_trial: Future[None] | None = None
+
+    def can_apply(self, fix: Fix) -> Fix | None:
+        """A flag is added only to an engine's own command. A script might do anything with it."""
+        if not fix.args or engine_started_by(self._command):
+            return fix
+        summary = f"{fix.summary} Your script should also give the engine {shlex.join(fix.args)}."
+        return replace(fix, summary=summary, args=[]) if fix.env else None
+
+    def spell(self, fixes: list[Fix]) -> str:
+        return redact_for(shell_line(fixes, self._command))
+
+    def launch(self, fixes: list[Fix]) -> WrappedJob:
+        command, environment = command_with(fixes, self._command), environment_with(fixes, _users_environment())
+        job = WrappedJob(command, environment, self._options, self._patience, self._observer)
+        self._stack_trial = self._stack_trial or abandonable(partial(self._try_stacks, job.environment))
+        return job
+
+    def close(self) -> None:
+        wait(filter(None, [self._stack_trial]), _STACK_TRIAL_WAIT_S)
+
+    def _try_stacks(self, environment: dict[str, str]) -> None:
+        if word := word_on_stacks(environment, self._options.prepare):
+            self._observer.note(word)
+
+
+def _users_environment() -> dict[str, str]:
+    """In the C locale, Python adds LC_CTYPE to its own."""
+    original = procfs.environment_of(os.getpid())
+    return {name: value for name, value in os.environ.items() if name != "LC_CTYPE" or name in original or not original}

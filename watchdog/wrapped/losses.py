@@ -1,0 +1,73 @@
+"""Tells a rank that was lost from one that has finished. Only its parent gets its exit status, so we seldom do."""
+
+from __future__ import annotations
+
+import re
+import signal
+from dataclasses import dataclass, replace
+
+from stallwatch.watchdog.logs.prefixes import victim_in
+from stallwatch.watchdog.progress import Member
+from stallwatch.watchdog.tracker import DEATH_GRACE_S
+from stallwatch.watchdog.wrapped.transcript import Transcript
+
+_VITAL_ROLES = ("rank", "engine core")
+_MAX_DEPARTURES = 256
+
+
+@dataclass(frozen=True)
+class _Departure:
+    member: Member
+    at: float
+    while_serving: bool
+
+
+class Losses:
+    def __init__(self, transcript: Transcript) -> None:
+        self._transcript = transcript
+        self._departures: list[_Departure] = []
+
+    def note_departure(self, member: Member, exit_code: int | None, now: float, while_serving: bool) -> None:
+        if member.role in _VITAL_ROLES and len(self._departures) < _MAX_DEPARTURES:
+            dead = replace(member, is_dead=True, exit_code=exit_code, stopped_s=None, is_responsive=False)
+            self._departures.append(_Departure(dead, now, while_serving))
+
+    def note_arrival(self, member: Member) -> None:
+        """The job has replaced the rank by itself, as torchrun does with --max-restarts."""
+        if any((each.member.role, each.member.rank) == (member.role, member.rank) for each in self._departures):
+            self._departures.clear()
+            self._transcript.death = None
+
+    def so_far(self, now: float, still_listens: bool) -> list[Member]:
+        """Of a job that runs on. The grace is for its log to say what happened."""
+        settled = [each for each in self._departures if now - each.at >= DEATH_GRACE_S]
+        if not settled:
+            return []
+        in_service = still_listens and not self._transcript.is_shutting_down
+        unexpected = [each for each in settled if each.while_serving and in_service]
+        return self._failed() or self._named() or _earliest(unexpected)
+
+    def in_the_end(self) -> list[Member]:
+        has_ranks = self._departures or self._transcript.engine  # else the words may be anybody's
+        return self._failed() or (self._named() if has_ranks else [])
+
+    def _failed(self) -> list[Member]:
+        """The log's word on who was first is better than ours, which is half a second coarse."""
+        failed = [each for each in self._departures if each.member.exit_code not in (None, 0, -signal.SIGTERM)]
+        return [] if self._transcript.death or self._transcript.is_shutting_down else _earliest(failed)
+
+    def _named(self) -> list[Member]:
+        if (death := self._transcript.death) is None:
+            return []
+        rank, pid = victim_in(death.message), re.search(r"\bpid:? (\d+)", death.message)
+        code = re.search(r"exit ?code:? *(-?\d{1,3})\b", death.message)
+        members = [each.member for each in self._departures]
+        by_pid = [each for each in members if each.pid == (int(pid[1]) if pid else rank is None and death.line.pid)]
+        by_rank = [each for each in members if rank is not None and each.rank == rank]
+        unknown = [] if rank is None else [Member(None, "rank", rank, is_dead=True)]
+        found = by_pid or by_rank or unknown or _earliest(self._departures) or [Member(None, "process", is_dead=True)]
+        return [replace(each, exit_code=int(code[1])) if code else each for each in found]
+
+
+def _earliest(departures: list[_Departure]) -> list[Member]:
+    return [each.member for each in departures if each.at == departures[0].at]

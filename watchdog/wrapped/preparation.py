@@ -1,0 +1,78 @@
+"""Sets a job up so that evidence exists when it hangs. Whatever the user has set stays."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from stallwatch.probes import children, procfs
+from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.nccl import effective_settings
+from stallwatch.probes.stacks import read_stacks
+from stallwatch.watchdog.progress import Member
+
+_RECORDED_COLLECTIVES = "2000"
+_STACK_TRIAL_S = 5
+
+
+def prepared(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """`folder` is private, and lasts as long as the job."""
+    hooks = folder / "python"
+    hooks.mkdir()
+    shutil.copyfile(Path(__file__).with_name("startup_hook.py"), hooks / "sitecustomize.py")
+    # Each group is one setting: under two names, or in parts that only make sense together.
+    groups = [
+        {"PYTHONUNBUFFERED": "1"},
+        {"SPT_NOENV": "1"},  # or a new process title erases the environment from /proc
+        dict.fromkeys(("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"), _RECORDED_COLLECTIVES),
+        dict.fromkeys(("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"), f"{folder}/trace-"),
+        {"NCCL_DEBUG": "info", "NCCL_DEBUG_FILE": f"{folder}/nccl-%p.log"},
+    ]
+    given = {*environment, *effective_settings(os.getpid(), environment)}
+    if "NCCL_DEBUG_SUBSYS" in given:  # at INFO, some subsystems write a line for every collective
+        given.add("NCCL_DEBUG")
+    added = {name: value for group in groups if given.isdisjoint(group) for name, value in group.items()}
+    if procfs.text("/proc/sys/kernel/yama/ptrace_scope").strip() == "1":
+        added["STALLWATCH_TRACER_PID"] = str(os.getpid())
+    path = os.pathsep.join(filter(None, [str(hooks), environment.get("PYTHONPATH")]))
+    return {**environment, **added, "PYTHONPATH": path}
+
+
+def with_recorder_pipe(member: Member, folder: Path) -> Member:
+    """The hook names the pipe after the process has started, so /proc doesn't show it."""
+    stem = f"recorder-{member.pid}-"
+    if not any(folder.glob(f"{stem}*.pipe")):
+        return member
+    return replace(member, facts={**member.facts, "env:TORCH_NCCL_DEBUG_INFO_PIPE_FILE": str(folder / stem)})
+
+
+def tidy(folder: Path) -> None:
+    """A job may start any number of Python processes, and each leaves a file."""
+    with contextlib.suppress(OSError):
+        for path in folder.iterdir():
+            owner = re.match(r"(?:stacks|recorder)-(\d+)", path.name)
+            if owner and not Path(f"/proc/{owner[1]}").exists():
+                path.unlink(missing_ok=True)
+
+
+def word_on_stacks(environment: Mapping[str, str], is_prepared: bool) -> str | None:
+    """Tries py-spy on a process that is started as the job is. None if it works."""
+    command = [sys.executable, "-c", "print(flush=True); input()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with children.start(command, env=environment, start_new_session=True, **pipes) as subject:
+        assert subject.stdout is not None
+        subject.stdout.readline()
+        try:
+            read_stacks(subject.pid, _STACK_TRIAL_S)
+        except Unavailable as error:
+            if is_prepared:
+                return f"Stacks will come only from Python's faulthandler, without C frames. {error}"
+            return f"Stacks won't be available. {error} Or leave out --no-prepare."
+    return None

@@ -1,0 +1,146 @@
+"""Looks at a wrapped job from outside, again and again, and says what has moved since the look before."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from stallwatch.probes import procfs
+from stallwatch.probes.deadline import Probing
+from stallwatch.probes.gpus import read_gpus
+from stallwatch.probes.isolated import isolated
+from stallwatch.probes.processes import ProcessState
+from stallwatch.probes.sockets import Connection
+from stallwatch.probes.stacks import ThreadStack, read_stacks
+from stallwatch.probes.tree import Node, describe
+from stallwatch.watchdog.evidence import Evidence, Movement, Process
+from stallwatch.watchdog.gather import jobs_gpus, with_dump_file
+from stallwatch.watchdog.progress import Member
+from stallwatch.watchdog.readings import Reader, Reading, movements, place_of
+from stallwatch.watchdog.roles import identify
+from stallwatch.watchdog.waits import Wait, is_busy, telling_frames, wait_shown_by
+
+_PROBE_S = 3.0
+_MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders
+_RECENT_SAMPLES = 8
+_VARIED_PLACES = 4
+_MAX_PLACES = 1000
+
+
+@dataclass(frozen=True)
+class Look:
+    nodes: list[Node] = field(default_factory=list)
+    processes: list[Process] = field(default_factory=list)
+    """With their last stacks, which are fresh if `has_fresh_stacks`."""
+    movements: list[Movement] = field(default_factory=list)
+    seconds: float = 0
+    """Since the look before."""
+    has_fresh_stacks: bool = False
+    downloaders: frozenset[int] = frozenset()
+
+    @property
+    def listeners(self) -> list[tuple[Process, Connection]]:
+        return [(each, own) for each in self.processes for own in each.sockets or [] if own.state == "listening"]
+
+
+@dataclass
+class _Trail:
+    """Where a process has been seen."""
+
+    threads: list[ThreadStack] = field(default_factory=list)
+    recent: deque[object] = field(default_factory=lambda: deque(maxlen=_RECENT_SAMPLES))
+    ever: set[object] = field(default_factory=set)
+
+    def extend(self, threads: list[ThreadStack]) -> bool:
+        """Whether this is new or varied work. A loop that spins also moves, but between the same few places."""
+        self.threads, place = threads, place_of(threads[0].frames)
+        is_new = place not in self.ever
+        self.recent.append(place)
+        if len(self.ever) < _MAX_PLACES:
+            self.ever.add(place)
+        return is_new or len(set(self.recent)) >= _VARIED_PLACES
+
+
+class Scout:
+    """`look` may block, so give it a thread."""
+
+    def __init__(self) -> None:
+        self._reader = Reader()
+        self._reading: Reading | None = None
+        self._trails: dict[int, _Trail] = {}
+        self._ports: set[int] = set()
+
+    def look(self, pids: list[int], ranks: Mapping[int, int], with_stacks: bool, with_gpus: bool) -> Look:
+        nodes = [node for node in map(describe, pids) if node.command]  # a zombie has none
+        if not nodes:
+            return Look()
+        members = identify(nodes, ranks)
+        waits = {wait_shown_by(thread.frames) for trail in self._trails.values() for thread in trail.threads}
+        after = self._reader.read(
+            members,
+            with_hub_cache=not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)),
+            with_other_compilers=not waits.isdisjoint((Wait.FILE_LOCK, Wait.BUILD_LOCK)),
+        )
+        before, self._reading = self._reading, after
+        self._trails = {node.pid: self._trails.get(node.pid) or _Trail() for node in nodes}
+        processes = [self._process(node, member, before, after) for node, member in zip(nodes, members, strict=True)]
+        ports = {each.local_port for own in after.sockets.values() for each in own if each.state == "listening"}
+        with_stacks, self._ports = with_stacks or not ports <= self._ports, ports  # to see what listens there
+        explorers: set[int] = set()
+        if with_stacks:
+            processes, explorers = self._sample(processes, nodes)
+        found: list[Movement] = []
+        if before:
+            found = movements(Evidence("starting", None, processes), before, after)
+            found = [each for each in found if each.kind != "stacks" or each.pid in explorers]
+        if with_gpus and not found and _gpus_work(nodes):
+            found.append(Movement("gpu"))
+        return Look(nodes, processes, found, after.at - before.at if before else 0, with_stacks, after.downloaders)
+
+    def _process(self, node: Node, member: Member, before: Reading | None, after: Reading) -> Process:
+        old, new = before.counters.get(node.pid) if before else None, after.counters.get(node.pid)
+        state = ProcessState(
+            node.command,
+            new.state if new else "",
+            wait_channel=procfs.text(f"/proc/{node.pid}/wchan"),
+            cpu_percent=100 * (new.cpu_s - old.cpu_s) / (after.at - before.at) if before and old and new else 100,
+            environment=node.environment,
+            thread_names=node.thread_names,
+        )
+        return Process(member, state, self._trails[node.pid].threads, sockets=after.sockets.get(node.pid))
+
+    def _sample(self, processes: list[Process], nodes: list[Node]) -> tuple[list[Process], set[int]]:
+        """Also returns the pids that have moved on to other work."""
+        pythons = {node.pid for node in nodes if node.is_python}
+        wanted = [each for each in processes if each.member.pid in pythons and each.member.role != "helper"]
+        wanted.sort(key=lambda each: each.member.role == "worker")
+        probing = Probing(_PROBE_S)
+        asked = {each.member.pid: probing.start("", partial(_stacks_of, each)) for each in wanted[:_MAX_SAMPLED]}
+        sampled, explorers = [], set()
+        for process in processes:
+            pid = process.member.pid or 0
+            threads = (asked[pid]() if pid in asked else None) or []
+            if threads and self._trails[pid].extend(threads):
+                explorers.add(pid)
+            self._trails[pid].threads = threads
+            earlier = [telling_frames(process)] if threads and process.threads else []
+            sampled.append(replace(process, threads=threads, earlier_stacks=earlier))
+        return sampled, explorers
+
+
+def _stacks_of(process: Process) -> list[ThreadStack]:
+    """faulthandler walks other threads' frames without the GIL, which is safe only while they rest."""
+    dump_file = None if is_busy(process) else with_dump_file(process.member).facts.get("stack_dump_file")
+    return read_stacks(process.member.pid or 0, _PROBE_S - 0.1, dump_file)
+
+
+def _gpus_work(nodes: list[Node]) -> bool:
+    if not Path("/dev/nvidiactl").exists():
+        return False
+    gpus = Probing(_PROBE_S).start("", partial(isolated, read_gpus, _PROBE_S))() or []
+    pids = {node.pid for node in nodes}
+    holds_one = any("/dev/nvidia" in path for pid in pids for path in procfs.open_files(pid).values())
+    return holds_one and any(gpu.memory_busy_percent for gpu in jobs_gpus(gpus, pids, nodes[0].environment))
