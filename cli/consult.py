@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -11,18 +12,21 @@ import typer
 from rich.console import Console
 
 from stallwatch.cli.errors import refuse
-from stallwatch.cli.verdict import bundle_line, print_unpadded, verdict_screen, wide_console
+from stallwatch.cli.verdict import bundle_line, plain, print_unpadded, verdict_screen, wide_console
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.procfs import command_of
 from stallwatch.probes.tree import find_inference_jobs
 from stallwatch.watchdog import anonymize as anonymizing
 from stallwatch.watchdog.bundle import UnusableBundle, pack_bundle, read_bundle
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.watchdog.conclusion import conclude
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.decoding import UnusableLog
 from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
 from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.render.sections import attempt_line
 from stallwatch.watchdog.store import bundle_name, new_run_folder, write_privately
+from stallwatch.watchdog.trials.trial import Deadline
+from stallwatch.watchdog.trials.verify import verify
 from stallwatch.watchdog.visit import visit_host, visit_job
 
 _EXIT_STATUS = {"ready": 0, "progressing": 0, "stalled": 1, "crashed": 1, "unknown": 3}
@@ -73,6 +77,21 @@ def from_machine(pid: int | None, duration_s: float) -> Evidence:
         refuse(f"{error}. Use a pid as `ps` shows it here; if the job has ended, use --log.")
 
 
+def with_trials(evidence: Evidence, timeout_s: float, stall_after_s: float | None, force: bool) -> Evidence:
+    console, deadline = wide_console(stderr=True), Deadline(timeout_s)
+
+    def say(text: str) -> None:
+        console.print(plain(f"stallwatch: {text}"), soft_wrap=True)
+
+    for number in (signal.SIGINT, signal.SIGTERM):  # the verdict so far is still worth having
+        signal.signal(number, lambda *_: deadline.cut_short("it was interrupted"))
+    say("Trying the fixes beside the job.")
+    evidence = verify(evidence, deadline, stall_after_s, force, lambda each: say(redact_for(attempt_line(each))))
+    if not evidence.attempts:
+        say("No trial bears on this verdict, so nothing was tried.")
+    return evidence
+
+
 def check_output(output: Path, inputs: list[str]) -> None:
     if output.is_dir() or not output.absolute().parent.is_dir():
         refuse(f"Can't write the bundle to {output}. Name a file in a folder that exists.")
@@ -85,7 +104,7 @@ def check_output(output: Path, inputs: list[str]) -> None:
 def deliver(evidence: Evidence, output: Path | None, as_json: bool, anonymize: bool) -> int:
     """Returns the exit status. The verdict comes even if the bundle can't be written."""
     evidence = anonymizing.anonymize(evidence) if anonymize else evidence
-    report = diagnose(evidence)
+    report = conclude(evidence)
     try:
         path = output or new_run_folder() / bundle_name(1)
         report = replace(report, bundle=path.name)

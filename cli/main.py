@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from stallwatch.cli.check import check
 from stallwatch.cli.diagnose import diagnose
 from stallwatch.cli.explain import explain
 from stallwatch.cli.serve import serve
@@ -17,6 +18,7 @@ app.command(no_args_is_help=True)(serve)
 app.command(no_args_is_help=True, context_settings=CONTEXT_SETTINGS)(watch)
 app.command(no_args_is_help=True)(wait)
 app.command()(diagnose)
+app.command()(check)
 app.command()(explain)
 
 

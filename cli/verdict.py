@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.render.sections import headline, host_facts, stack_groups
-from stallwatch.watchdog.report import Report
+from stallwatch.watchdog.render.sections import headline, host_facts, proof_of, stack_groups
+from stallwatch.watchdog.report import Fix, Report
 
 _WIDTH_IN_A_PIPE = 120
 _MAX_LINES = 22  # with the bundle's line and the prompt, an 80 by 24 terminal
@@ -49,6 +49,11 @@ def bundle_line(whereabouts: str) -> Text:
     return Text.assemble(("  Bundle", "bold"), "  ", plain(whereabouts))
 
 
+def fix_text(fix: Fix) -> Text:
+    style = "dim" if fix.verified is False else "bold green"
+    return Text.assemble((proof_of(fix), style), plain(fix.summary), " ", plain(fix.spelling, style))
+
+
 def labelled(sections: dict[str, list[Text]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True, min_width=len("  Bundle"))
@@ -79,7 +84,7 @@ def _sections(report: Report, evidence: Evidence, detail: int) -> dict[str, list
         sections |= {
             "Cause": [Text.assemble((best.cause, "bold"), f" ({best.confidence})")],
             "Facts": [plain(fact) for fact in facts],
-            "Fix": [Text.assemble(plain(fix.summary), " ", plain(fix.spelling, "bold green")) for fix in fixes],
+            "Fix": list(map(fix_text, fixes)),
             "Also": [plain(", ".join(f"{each.cause} ({each.confidence})" for each in others))] if others else [],
         }
     sections["Next"] = [plain(report.next_step)] if report.next_step else []

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +56,27 @@ class Gpu:
     holders: list[Holder] | None = None
     links: list[Link] | None = None
     gaps: dict[str, str] = field(default_factory=dict)
+    cuda_of_driver: str | None = None
+    """The newest CUDA version that the driver serves."""
+    pcie_width: int | None = None
+    pcie_max_width: int | None = None
+    """Of this card in this slot. The generation isn't read, since an idle link lowers it to save power."""
+    num_nvlinks_up: int | None = None
+    row_remapping: str | None = None
+    """`fine`, `pending` a reset, or `failed`."""
+
+
+def visible_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
+    """NVML ignores CUDA_VISIBLE_DEVICES. CUDA reads indices or starts of UUIDs, up to the first that fits none."""
+    if (wanted := environment.get("CUDA_VISIBLE_DEVICES")) is None or wanted.startswith("MIG-"):
+        return list(gpus)
+    visible = []
+    for name in map(str.strip, wanted.split(",")):
+        fitting = [gpu for gpu in gpus if name == str(gpu.index) or (name and (gpu.uuid or "").startswith(name))]
+        if len(fitting) != 1:
+            break
+        visible += fitting
+    return visible
 
 
 def read_gpus() -> list[Gpu]:
@@ -83,6 +105,21 @@ def read_gpu(nvml: Any, index: int, count: int) -> Gpu:
         has_nvlink = ask("P2PStatus", peer, _P2P_NVLINK) == 0
         return Link(other, "NVLink" if has_nvlink else path, ask("P2PStatus", peer, _P2P_READ) == 0)
 
+    def cuda_of_driver() -> str:
+        number = nvml.nvmlSystemGetCudaDriverVersion_v2()  # this one asks libcuda, so a compat package counts
+        return f"{number // 1000}.{number % 1000 // 10}"
+
+    def num_nvlinks_up() -> int:
+        count = 0
+        for number in range(nvml.NVML_NVLINK_MAX_LINKS):
+            with contextlib.suppress(nvml.NVMLError):  # the card has no such link
+                count += bool(ask("NvLinkState", number))
+        return count
+
+    def row_remapping() -> str:
+        *_, is_pending, has_failed = ask("RemappedRows")
+        return "failed" if has_failed else "pending" if is_pending else "fine"
+
     questions: dict[str, Callable[[], Any]] = {
         "uuid": lambda: ask("UUID"),
         "name": lambda: ask("Name"),
@@ -101,6 +138,11 @@ def read_gpu(nvml: Any, index: int, count: int) -> Gpu:
         "is_virtual": lambda: ask("VirtualizationMode") == _VGPU,
         "holders": lambda: [Holder(each.pid, each.usedGpuMemory) for each in ask("ComputeRunningProcesses")],
         "links": lambda: [link(other) for other in range(count) if other != index],
+        "cuda_of_driver": cuda_of_driver,
+        "pcie_width": lambda: ask("CurrPcieLinkWidth"),
+        "pcie_max_width": lambda: ask("MaxPcieLinkWidth"),
+        "num_nvlinks_up": num_nvlinks_up,
+        "row_remapping": row_remapping,
     }
     answers: dict[str, Any] = {}
     gaps = {}

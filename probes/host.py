@@ -62,7 +62,7 @@ def inspect_host(pid: int) -> Host:
         sandbox=_sandbox(pid),
         iommu_modes=sorted({procfs.text(path).strip() for path in iommu_groups}),
         acs_bridges=acs_bridges(Path("/sys/bus/pci/devices")),
-        gpu_kernel_messages=_gpu_kernel_messages(pid),
+        gpu_kernel_messages=gpu_kernel_messages(pid),
         addresses=_addresses() if procfs.namespace_of(pid, "net") == procfs.namespace_of("self", "net") else None,
     )
 
@@ -133,9 +133,11 @@ def _sandbox(pid: int) -> str | None:
     return "seccomp" if procfs.status_field(pid, "Seccomp") == ["2"] else None
 
 
-def _gpu_kernel_messages(pid: int) -> list[str] | None:
+def gpu_kernel_messages(pid: int | None) -> list[str] | None:
+    """Since the process started, or else since boot."""
     try:
-        started_s = int(procfs.text(f"/proc/{pid}/stat").rpartition(")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+        started_tick = int(procfs.text(f"/proc/{pid}/stat").rpartition(")")[2].split()[19]) if pid else 0
+        started_s = started_tick / os.sysconf("SC_CLK_TCK")
         kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
     except (IndexError, OSError):
         return None

@@ -1,6 +1,7 @@
 """The layout of the source, and the package as it installs."""
 
 import ast
+import json
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,7 @@ def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        elif isinstance(node, ast.ImportFrom) and not node.level:
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
@@ -40,7 +41,9 @@ def test_imports_run_one_way_and_only_the_engine_needs_more_than_the_base(packag
     allowed = tuple(f"stallwatch.{name}" for name in MAY_IMPORT[package])
     for path in (ROOT / package).rglob("*.py"):
         assert [n for n in imports_of(path) if n.startswith("stallwatch") and not n.startswith(allowed)] == [], path
-        assert package == "engine" or libraries_of(path) <= {"stallwatch", *BASE_LIBRARIES}, path
+        in_any_job = path.parent == ROOT / "probes/trials"  # whose Python may not have stallwatch
+        libraries = {"torch", "huggingface_hub"} if in_any_job else {"stallwatch", *BASE_LIBRARIES}
+        assert package == "engine" or libraries_of(path) <= libraries, path
 
 
 def test_heartbeats_need_only_the_standard_library():
@@ -89,6 +92,13 @@ def test_the_base_install_explains_and_says_how_to_get_the_engine(wheel, tmp_pat
     assert "hub-lock-held" in subprocess.check_output([*stallwatch, "explain"], cwd=tmp_path, text=True)
     refused = subprocess.run([*stallwatch, "serve", "m", "--watch"], cwd=tmp_path, capture_output=True, text=True)
     assert refused.returncode == 2 and refused.stderr.endswith(" -m pip install 'stallwatch[engine]'\n")
+    check = [*stallwatch, "check", "--device", "cpu", "--json", "--report-dir", "reports"]
+    checked = subprocess.run(check, cwd=tmp_path, capture_output=True, text=True)
+    skipped = {
+        each["name"]: each["detail"] for each in json.loads(checked.stdout)["checks"] if each["status"] == "skip"
+    }
+    assert "torch is not installed" in skipped["collectives"] and "stallwatch[engine]" in skipped["engine"]
+    assert checked.returncode == 0 and "Traceback" not in checked.stderr
 
 
 def test_the_wheel_serves_outside_the_checkout(wheel, tmp_path, tiny_model):

@@ -15,6 +15,7 @@ from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.probes.storage import FileSystem, Storage
 from stallwatch.watchdog.progress import Condition, Failure, Member, Span
+from stallwatch.watchdog.report import Attempt, Check, Finding
 
 FORMAT = 1
 
@@ -78,6 +79,10 @@ class Evidence:
     gaps: dict[str, str] = field(default_factory=dict)
     """Each fact that couldn't be had, with the reason."""
     format: int = FORMAT
+    checks: list[Check] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """What checks and trials have shown. No rule could work that out again."""
 
     @property
     def workers(self) -> list[Process]:

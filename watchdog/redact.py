@@ -14,7 +14,17 @@ Record = TypeVar("Record")
 REDACTED = "[redacted]"
 _MIN_SECRET_LENGTH = 8  # a shorter value, such as "1", would match all over
 _MAX_KNOWN_SECRETS = 200
-_OUR_OWN_WORDS = ("condition", "engine", "kind", "role", "stage")  # rules depend on these being intact
+_OUR_OWN_WORDS = (
+    "condition",
+    "engine",
+    "kind",
+    "role",
+    "stage",
+    "status",
+    "cause",
+    "confidence",
+    "action",
+)  # rules depend on these being intact
 _ANY_SIGN = re.compile(
     "://|key|token|secret|pass|credential|signature|bearer|authorization|hf_|sk-|gh._|aiza|akia|asia|eyj"
 )

@@ -13,6 +13,7 @@ SCHEMA = 1
 Verdict = Literal["ready", "progressing", "stalled", "crashed", "unknown"]
 Confidence = Literal["confirmed", "likely", "possible"]
 Action = Literal["wait", "restart", "reconfigure", "replace-host"]
+Status = Literal["pass", "warn", "fail", "skip"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,29 @@ class Finding:
     action: Action
     evidence: list[str]
     fixes: list[Fix]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+    cause: str | None = None
+    seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a trial."""
+
+    trial: str
+    remedy: str
+    """Empty for a run with nothing changed."""
+    passed: bool | None
+    """None if it couldn't be run, or not to its end."""
+    detail: str = ""
+    seconds: float = 0
+    gb_per_s: float | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +90,9 @@ class Report:
     timeline: list[Span]
     bundle: str | None = None
     """The incident's zip, by name, in the folder of `report.json`."""
+    checks: list[Check] = field(default_factory=list)
+    """Only `check` has these."""
+    attempts: list[Attempt] = field(default_factory=list)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"

@@ -20,6 +20,7 @@ from stallwatch.watchdog.report import Report
 
 MAX_BUNDLES = 20
 MAX_RUNS = 50
+ENV_FILE = "verified.env"
 _WRITE_WAIT_S = 1.0
 _BUNDLE_NAME = re.compile(r"stallwatch-\d{8}-\d{6}-\d+-\d+\.zip")
 _RUN_NAME = re.compile(r"\d{8}-\d{6}-(?P<pid>\d+)")
@@ -40,7 +41,7 @@ class ReportStore:
 
     def save_incident(self, report: Report, evidence: Evidence) -> str | None:
         """Returns what went wrong, if anything. The bundle goes first: who sees the report may open it."""
-        writes = [self._errands.add(lambda: self._write_bundle(report, evidence)), self.save(report)]
+        writes = [self._errands.add(lambda: self.write_bundle(report, evidence)), self.save(report)]
         if wait(writes, _WRITE_WAIT_S).not_done:
             return "the folder is slow to answer"
         return next((str(error) for write in writes if (error := write.exception())), None)
@@ -48,7 +49,7 @@ class ReportStore:
     def close(self) -> None:
         self._errands.finish(_WRITE_WAIT_S)
 
-    def _write_bundle(self, report: Report, evidence: Evidence) -> None:
+    def write_bundle(self, report: Report, evidence: Evidence) -> None:
         assert report.bundle is not None
         write_privately(self.folder / report.bundle, pack_bundle(report, evidence))
         for old in _bundles_in(self.folder)[:-MAX_BUNDLES]:
@@ -98,7 +99,7 @@ def new_run_folder() -> Path:
         run = _RUN_NAME.fullmatch(old.name)
         if run and not psutil.pid_exists(int(run["pid"])):
             with contextlib.suppress(OSError):
-                for file in (*_bundles_in(old), old / "report.json"):
+                for file in (*_bundles_in(old), old / "report.json", old / ENV_FILE):
                     file.unlink(missing_ok=True)
                 old.rmdir()  # stays if the user has put something there
     return folder

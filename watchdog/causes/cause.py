@@ -14,6 +14,15 @@ from stallwatch.watchdog.report import Action, Confidence, Verdict
 
 LOOK_LIVE = "Run `stallwatch diagnose --pid PID` on the job while it hangs."
 ASK_NCCL = "Start it again with `NCCL_DEBUG=INFO`, and give that output to `stallwatch diagnose --log`."
+
+
+def try_it(setting: str) -> str:
+    """The next step where a trial would decide."""
+    return (
+        f"Run `stallwatch check` on the host, which tries {setting}, or `stallwatch diagnose --verify` during a hang."
+    )
+
+
 ONE_GPU = ("tensor_parallel_size=1", "Tensor Parallel Size = 1", "tp_size=1", "world_size=1 rank")
 
 

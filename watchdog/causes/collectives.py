@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stallwatch.probes.nccl import CollectiveCount
-from stallwatch.watchdog.causes.cause import ONE_GPU, Cause, Match, likely, names, possible, sentence
+from stallwatch.watchdog.causes.cause import ONE_GPU, Cause, Match, likely, names, possible, sentence, try_it
 from stallwatch.watchdog.causes.remedy import EAGER, LOCAL_DISK, NEWER_NCCL, RESTART, Remedy
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.logs.story import Story
@@ -156,7 +156,7 @@ nccl_graph_deadlock = Cause(
     inspect=_graph_deadlock,
     suspect_in=["graph_capture"],
     cleared_by=ONE_GPU,
-    next_step="Start it once without CUDA graphs.",
+    next_step=try_it("collectives with and without graphs"),
     blames_speaker=False,
 )
 

@@ -201,7 +201,7 @@ fs_no_flock = Cause(
         possible("Errno 38] Function not implemented", unless=["sem_open"]),
     ],
     inspect=_cache_without_locks,
-    next_step="Run `flock FILE true` on a file in the cache.",
+    next_step="Run `stallwatch check` with the job's HF_HOME, which tries the cache's locks.",
     blames_speaker=False,
 )
 

@@ -45,7 +45,7 @@ driver_mismatch = Cause(
         )
     ],
     inspect=_nvml_mismatch,
-    next_step="Compare the CUDA version that `nvidia-smi` shows with `torch.version.cuda`.",
+    next_step="Run `stallwatch check` in the job's environment, which compares the driver with torch's CUDA.",
     blames_speaker=False,
 )
 
@@ -85,15 +85,17 @@ nccl_wrong_build = Cause(
 )
 
 
+def is_hardware_xid(message: str) -> bool:
+    code = re.search(r"Xid \([^)]*\): (\d{1,3})", message)
+    return code is not None and int(code[1]) in _HARDWARE_XIDS
+
+
 def _faulty_gpu(evidence: Evidence, story: Story) -> Match | None:
     """A hardware Xid in the kernel's log, uncorrected ECC errors, or a GPU that NVML has lost."""
     messages = [each.message for each in story.find(_XID)] + (
         (evidence.host and evidence.host.gpu_kernel_messages) or []
     )
-    codes = ((message, re.search(r"Xid \([^)]*\): (\d{1,3})", message)) for message in messages)
-    facts = [
-        f'The kernel logged "{message[:200]}".' for message, code in codes if code and int(code[1]) in _HARDWARE_XIDS
-    ][:2]
+    facts = [f'The kernel logged "{message[:200]}".' for message in filter(is_hardware_xid, messages)][:2]
     facts += [
         f"GPU {gpu.index} is lost (NVML)."
         for gpu in evidence.gpus

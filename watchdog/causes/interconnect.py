@@ -2,7 +2,18 @@
 
 from __future__ import annotations
 
-from stallwatch.watchdog.causes.cause import ASK_NCCL, ONE_GPU, Cause, Match, confirmed, likely, names, possible, size
+from stallwatch.watchdog.causes.cause import (
+    ASK_NCCL,
+    ONE_GPU,
+    Cause,
+    Match,
+    confirmed,
+    likely,
+    names,
+    possible,
+    size,
+    try_it,
+)
 from stallwatch.watchdog.causes.remedy import (
     EAGER,
     NO_CUMEM,
@@ -89,7 +100,7 @@ p2p_broken = Cause(
         likely(
             "AMD-Vi ... IO_PAGE_FAULT", "DMAR ... DMA ... fault", "hipIpcGetMemHandle failed", "p2p.cc ... NCCL WARN"
         ),
-        likely("Missing iommu=pt from kernel command line"),
+        likely("Missing iommu=pt from kernel command line", "data between the ranks is being corrupted"),
         possible("WorkNCCL(SeqNum=1, OpType"),
         possible("_gather_ipc_meta", "ACSCtl: SrcValid+ ... ReqRedir", "iommu: Default domain type: Translated"),
     ],
@@ -97,7 +108,7 @@ p2p_broken = Cause(
     suspect_in=["comm_init", "Processed prompts"],
     cleared_by=[*ONE_GPU, "nNodes ... localRanks 1"],
     circumstances=_way_between_gpus,
-    next_step="Start it once with `NCCL_P2P_DISABLE=1`, and without the engine's custom all-reduce.",
+    next_step=try_it("`NCCL_P2P_DISABLE=1`"),
     blames_speaker=False,
 )
 
@@ -142,7 +153,7 @@ shm_too_small = Cause(
         possible(*_BARE_SYSTEM_ERROR, without=_NCCL_SAYS_WHY),
     ],
     inspect=_small_shm,
-    next_step=f"Run `df -h /dev/shm` in the container. {ASK_NCCL}",
+    next_step=f"Run `stallwatch check` in the container. {ASK_NCCL}",
 )
 
 sandbox_blocks_cuda = Cause(
@@ -162,7 +173,7 @@ sandbox_blocks_cuda = Cause(
         likely("OS call failed or operation not supported on this OS", "CUDA error 304", "cudaErrorOperatingSystem"),
     ],
     circumstances=lambda found: [f"It runs under {found.host.sandbox}."] if found.host and found.host.sandbox else [],
-    next_step="Run it once outside the sandbox, or with `--security-opt seccomp=unconfined`.",
+    next_step="Run `stallwatch check` in the sandbox, which tries each setting, and once outside it.",
 )
 
 cumem_host = Cause(
@@ -176,7 +187,7 @@ cumem_host = Cause(
     note="The segment's name in the message is empty or garbled. It isn't about the size of /dev/shm.",
     stage="comm_init",
     tells=[likely(_NAMELESS_SEGMENT, "shm.cc ... NCCL WARN Cuda failure", "shmutils.cc ... NCCL WARN Cuda failure")],
-    next_step="Start it once with `NCCL_CUMEM_HOST_ENABLE=0`.",
+    next_step=try_it("`NCCL_CUMEM_HOST_ENABLE=0`"),
 )
 
 vgpu_no_uvm = Cause(
@@ -293,7 +304,7 @@ nvls_broken = Cause(
         confirmed("Failed to bind NVLink SHARP", "nvls.cc ... NCCL WARN", unless=["out of memory"]),
         likely("Cuda failure ... the operation cannot be performed in the present state"),
     ],
-    next_step="Start it once with `NCCL_NVLS_ENABLE=0`.",
+    next_step=try_it("`NCCL_NVLS_ENABLE=0`"),
     blames_speaker=False,
 )
 

@@ -125,7 +125,7 @@ ifname_invalid = Cause(
         likely("is neither AF_INET(2) nor AF_INET6", "NET/Socket : no interface found"),
     ],
     inspect=_absent_interface,
-    next_step="Compare `env | grep SOCKET_IFNAME` with `ip -br addr` on each node.",
+    next_step="Run `stallwatch check` on each node with the job's variables. It tries each usable interface.",
 )
 
 
@@ -401,7 +401,7 @@ ib_memlock = Cause(
     stage="comm_init",
     tells=[confirmed("Please set max locked memory"), likely(*_REGISTRATION_FAILED, "RLIMIT_MEMLOCK is ... bytes")],
     inspect=_low_memlock,
-    next_step="Run `ulimit -l` in the container.",
+    next_step="Run `ulimit -l` or `stallwatch check` in the container.",
 )
 
 rdma_path_broken = Cause(

@@ -179,6 +179,7 @@ fork_thread_deadlock = Cause(
     verdict="stalled",
     inspect=_fork_deadlock,
     suspect_in=["spawn"],
+    next_step="Run `stallwatch diagnose --verify` while it hangs, which tries the other start method.",
 )
 
 missing_main_guard = Cause(

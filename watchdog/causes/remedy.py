@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from stallwatch.watchdog.report import Fix
 
 _ENGINE_NAMES = {"stallwatch": "stallwatch", "vllm": "vLLM", "sglang": "SGLang", "tgi": "TGI"}
@@ -80,3 +82,13 @@ FORK = Remedy(
     stallwatch="--start-method fork",
     vllm="VLLM_WORKER_MULTIPROC_METHOD=fork",
 )
+
+
+def for_any_engine(fix: Fix) -> Fix:
+    """A fix that was tried in one engine's spelling, with a word on the others'."""
+    levels = [p2p_up_to(level)] if (level := fix.env.get("NCCL_P2P_LEVEL")) else []
+    for each in (NO_P2P, EAGER, SPAWN, FORK, *levels):
+        own, general = each.spelt_for("stallwatch"), each.spelt_for(None)
+        if own and general and general.summary not in fix.summary:
+            fix = replace(fix, summary=fix.summary.replace(own.summary, general.summary))
+    return fix

@@ -6,7 +6,15 @@ from html import escape
 
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import STAGES, Span
-from stallwatch.watchdog.render.sections import Table, headline, last_lines, stack_groups, tables
+from stallwatch.watchdog.render.sections import (
+    Table,
+    headline,
+    last_lines,
+    proof_of,
+    stack_groups,
+    tables,
+    trial_tables,
+)
 from stallwatch.watchdog.report import Finding, Report
 
 _STYLE = """
@@ -36,6 +44,7 @@ def render_html(report: Report, evidence: Evidence) -> str:
     if report.next_step:
         parts.append(f"<p><b>Next:</b> {_prose(report.next_step)}</p>")
     parts += [_finding(finding, report) for finding in report.findings]
+    parts += map(_table, trial_tables(report))
     if report.timeline:
         parts += ["<h2>Timeline</h2>", _timeline(report.timeline, evidence.elapsed_s)]
     if groups := stack_groups(report, evidence):
@@ -57,7 +66,9 @@ def render_html(report: Report, evidence: Evidence) -> str:
 def _finding(finding: Finding, report: Report) -> str:
     facts = "".join(f"<li>{escape(fact)}</li>" for fact in finding.evidence)
     fixes = "".join(
-        f"<li>{_prose(fix.summary)}" + (f" <code>{escape(fix.spelling)}</code>" if fix.spelling else "") + "</li>"
+        f"<li>{_prose(proof_of(fix) + fix.summary)}"
+        + (f" <code>{escape(fix.spelling)}</code>" if fix.spelling else "")
+        + "</li>"
         for fix in finding.fixes
     )
     title = f"<h2>{escape(finding.cause)} <small>{finding.confidence}</small></h2>"

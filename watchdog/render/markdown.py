@@ -6,18 +6,34 @@ import re
 from collections.abc import Sequence
 
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.render.sections import Table, headline, last_lines, stack_groups, tables
+from stallwatch.watchdog.render.sections import (
+    Table,
+    headline,
+    last_lines,
+    proof_of,
+    stack_groups,
+    tables,
+    trial_tables,
+)
 from stallwatch.watchdog.report import Finding, Fix, Report
 
 _MAX_FRAMES = 15
 
 
-def render_markdown(report: Report, evidence: Evidence) -> str:
+def render_summary(report: Report) -> str:
+    """Without the evidence."""
     blocks = [f"# {_text(headline(report))}", _text(report.summary)]
     if report.next_step:
         blocks.append(f"**Next:** {report.next_step}")
     for finding in report.findings:
         blocks += _finding(finding, report)
+    for table in trial_tables(report):
+        blocks += [f"## {table.title}", _table(table)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def render_markdown(report: Report, evidence: Evidence) -> str:
+    blocks = [render_summary(report).rstrip("\n")]
     if groups := stack_groups(report, evidence):
         blocks.append("## Stacks")
         for group in groups:
@@ -32,7 +48,7 @@ def render_markdown(report: Report, evidence: Evidence) -> str:
 def fix_list(fixes: Sequence[Fix]) -> str:
     """Fixes are our own sentences, in which backticks mark commands."""
     return "\n".join(
-        f"{number}. {fix.summary}" + (f" `{fix.spelling}`" if fix.spelling else "")
+        f"{number}. {proof_of(fix)}{fix.summary}" + (f" `{fix.spelling}`" if fix.spelling else "")
         for number, fix in enumerate(fixes, 1)
     )
 

@@ -10,7 +10,7 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.progress import label_of
-from stallwatch.watchdog.report import Report
+from stallwatch.watchdog.report import Attempt, Fix, Report
 from stallwatch.watchdog.waits import IDLE, describe_frame, telling_frames, wait_of
 
 
@@ -33,7 +33,41 @@ def headline(report: Report) -> str:
     where = f" in {report.stage}" if report.stage else ""
     named = [label_of(each.role, each.rank) + (f" (pid {each.pid})" if each.pid else "") for each in report.culprits]
     culprits = ", ".join(named[:3]) + (f" and {len(named) - 3} more" if len(named) > 3 else "")
+    if report.checks:
+        return "CHECK PASSED" if report.verdict == "ready" else f"CHECK FAILED{where}"
     return f"{report.verdict.upper()}{where}" + (f": {culprits}" if culprits else "")
+
+
+def proof_of(fix: Fix) -> str:
+    """To go before its summary."""
+    return {True: "Verified: ", False: "Didn't help: ", None: ""}[fix.verified]
+
+
+def fix_line(fix: Fix) -> str:
+    return f"{proof_of(fix)}{fix.summary} {fix.spelling}".strip()
+
+
+def attempt_result(attempt: Attempt) -> str:
+    if attempt.passed is None and not attempt.seconds:
+        return f"not run. {attempt.detail}"
+    how = f"with {attempt.remedy}" if attempt.remedy else "as it is"
+    result = {True: "passed", False: "failed", None: "was cut short"}[attempt.passed]
+    speed = f", at {attempt.gb_per_s:g} GB/s" if attempt.gb_per_s else ""
+    return f"{how}: {result} in {attempt.seconds:.1f} s{speed}"
+
+
+def attempt_line(attempt: Attempt) -> str:
+    return f"{attempt.trial} {attempt_result(attempt)}"
+
+
+def trial_tables(report: Report) -> list[Table]:
+    checks = [[each.status, each.name, each.detail] for each in report.checks]
+    attempts = [[each.trial, attempt_result(each), each.detail if each.seconds else ""] for each in report.attempts]
+    found = [
+        Table("Checks", ["Status", "Check", "Detail"], checks),
+        Table("Attempts", ["Trial", "Run", "Why"], attempts),
+    ]
+    return [table for table in found if table.rows]
 
 
 def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:

@@ -1,0 +1,70 @@
+"""Wires `check` to the terminal, to signals and to its hard deadline."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import traceback
+from concurrent.futures import Future, wait
+
+from stallwatch.cli.checklist import Checklist
+from stallwatch.probes.deadline import abandonable
+from stallwatch.watchdog.checks.ledger import Ledger
+from stallwatch.watchdog.checks.options import CheckOptions
+from stallwatch.watchdog.checks.outputs import Outputs
+from stallwatch.watchdog.checks.smoke import Smoke
+from stallwatch.watchdog.conclusion import conclude
+from stallwatch.watchdog.report import Check
+from stallwatch.watchdog.trials.trial import Deadline
+
+_WINDING_UP_S = 6  # for a trial's evidence and end
+_WRITING_S = 5
+_TURN_S = 0.1
+
+
+def run_check(options: CheckOptions, outputs: Outputs, as_json: bool) -> int:
+    """The work is done on other threads, so that not even a dead mount or a blocked terminal can hold us."""
+    deadline, signals = Deadline(options.timeout_s - min(_WINDING_UP_S, options.timeout_s / 4)), list[int]()
+
+    def interrupt(number: int, _frame: object) -> None:
+        signals.append(number)
+        deadline.cut_short("the check was interrupted")
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+    with contextlib.closing(Checklist(stderr=as_json)) as checklist:
+        ledger = Ledger(checklist, options.strict)
+        if fault := _await(abandonable(Smoke(options, deadline, ledger).run), deadline):
+            ledger.add(Check("check", "fail", fault))
+        evidence = ledger.evidence()
+        report = conclude(evidence)
+        writing = abandonable(lambda: outputs.write(report, evidence))
+        is_written = bool(wait([writing], _WRITING_S).done)
+        report = writing.result() if is_written else report
+        checklist.conclude(report, outputs.whereabouts if is_written else {"Lacks": "The disk doesn't answer."})
+    if as_json:
+        wait([abandonable(lambda: _print_unbuffered(report.to_json().encode()))], _WRITING_S)
+    if signals:
+        return 128 + signals[0]
+    if ledger.has_bad_input:
+        return 2
+    return 0 if report.verdict == "ready" and is_written and outputs.is_complete else 1
+
+
+def _await(work: Future[None], deadline: Deadline) -> str | None:
+    while deadline.left_s and not work.done():
+        time.sleep(_TURN_S)
+    if not wait([work], _WINDING_UP_S).done:
+        return f"It was still at work when {deadline.reason}."
+    if error := work.exception():
+        traceback.print_exception(error)
+        return f"It broke off, which is a bug in stallwatch: {error!r}"
+    return None
+
+
+def _print_unbuffered(data: bytes) -> None:
+    while data:
+        data = data[os.write(sys.stdout.fileno(), data) :]

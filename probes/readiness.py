@@ -1,0 +1,55 @@
+"""Facts that only a check of the host needs. Unlike other probes, these try things out."""
+
+from __future__ import annotations
+
+import fcntl
+import importlib.util
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from stallwatch.probes import procfs
+from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.stacks import read_stacks
+
+
+def locking_fault(folder: str) -> str:
+    """Empty if flock keeps a second taker out, in the folder or where it would be. This can block on a dead mount."""
+    existing = next(each for each in (Path(folder).absolute(), *Path(folder).absolute().parents) if each.is_dir())
+    try:
+        with tempfile.NamedTemporaryFile(prefix=".stallwatch-", dir=existing) as one, Path(one.name).open("r+") as two:
+            try:
+                for taker in (one, two):
+                    fcntl.flock(taker, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return ""
+            except OSError as error:
+                return f"flock fails in {existing} ({error.strerror})"
+            return f"flock lets two holders in at once in {existing}"
+    except OSError as error:
+        raise Unavailable(f"{existing} can't be written ({error.strerror})") from None
+
+
+def ptrace_fault(timeout_s: float) -> str:
+    """Empty if the stacks of an ordinary Python process can be read, as `diagnose` would need."""
+    command = [sys.executable, "-I", "-S", "-c", "print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+        assert child.stdout
+        child.stdout.readline()
+        try:
+            return "" if read_stacks(child.pid, timeout_s) else "py-spy found no thread"
+        except Unavailable as reason:
+            return str(reason)
+
+
+def cuda_of_torch() -> str:
+    """The CUDA version that our torch was built for, read without importing it."""
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        raise Unavailable("torch is not installed")
+    found = re.search(r"""^cuda\b.*= ['"](\d+\.\d+)""", procfs.text(Path(spec.origin).with_name("version.py")), re.M)
+    if found is None:
+        raise Unavailable("this torch is no CUDA build")
+    return found[1]

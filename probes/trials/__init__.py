@@ -1,0 +1,4 @@
+"""The bodies of trials.
+
+This folder is copied and run under any job's interpreter, so it imports nothing else of stallwatch.
+"""

@@ -1,0 +1,127 @@
+"""One rank of a process group: rendezvous, collectives with checked results, and one inside a CUDA graph."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from .gpus import require_equal, uuid_of
+from .telling import Orders, Teller
+
+if TYPE_CHECKING:
+    import torch
+
+_NEVER = timedelta(hours=1)  # the watchdog decides when it has been too long
+_TIMED_ROUNDS = 5
+# NCCL picks its protocol and algorithm by size, so a small one can work where a large one doesn't.
+_SIZES = {"cpu": (1 << 10, 1 << 20), "cuda": (1 << 10, 1 << 18, 1 << 24)}
+
+
+def join(orders: Orders, teller: Teller) -> None:
+    teller.require("torch")
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    rank, size = orders["rank"], orders["world_size"]
+    with teller.step("rendezvous", "rendezvous"):  # over gloo also for GPUs, as the engines need both
+        dist.init_process_group("gloo", store=_store(orders), rank=rank, world_size=size, timeout=_NEVER)
+        dist.barrier()
+    with teller.step("collectives", "comm_init") as result:
+        device, group = torch.device("cpu"), None
+        if orders["device"] == "cuda":
+            device = torch.device("cuda", orders["local_rank"] % torch.cuda.device_count())
+            torch.cuda.set_device(device)
+            teller.tell(facts={"backend": "nccl", "gpu_uuid": uuid_of(device.index)})
+            group = dist.new_group(backend="nccl", timeout=_NEVER)
+        collectives = _Collectives(rank, size, device, group)
+        for num_values in _SIZES[device.type]:
+            collectives.check(num_values)
+            teller.tell()
+        if size > 1:
+            result["gb_per_s"] = collectives.bus_bandwidth(_SIZES[device.type][-1], teller)
+    if device.type == "cuda":
+        with teller.step("cuda-graph", "graph_capture"):
+            collectives.check_replays(orders["is_eager"])
+
+
+def _store(orders: Orders) -> Any:
+    """A file, because torch's TCPStore asks DNS for the name of even a loopback address."""
+    import torch.distributed as dist
+
+    return dist.FileStore(f"{orders['folder']}/store", orders["world_size"])  # type: ignore[attr-defined]
+
+
+class _Collectives:
+    def __init__(self, rank: int, size: int, device: torch.device, group: Any) -> None:
+        self._rank, self._size, self._device, self._group = rank, size, device, group
+
+    def check(self, num_values: int) -> None:
+        import torch
+        import torch.distributed as dist
+
+        total = self._values(self._rank, num_values)
+        dist.all_reduce(total, group=self._group)
+        self._finish()
+        require_equal(total, self._sum(num_values), "An all-reduce")
+        part_size = max(num_values // self._size, 1)
+        parts = [torch.zeros(part_size, device=self._device) for _ in range(self._size)]
+        dist.all_gather(parts, self._values(self._rank, part_size), group=self._group)
+        self._finish()
+        for rank, part in enumerate(parts):
+            require_equal(part, self._values(rank, part_size), f"An all-gather from rank {rank}")
+        sent = self._values(self._rank, num_values)
+        dist.broadcast(sent, self._size - 1, group=self._group)
+        self._finish()
+        require_equal(sent, self._values(self._size - 1, num_values), "A broadcast")
+
+    def bus_bandwidth(self, num_values: int, teller: Teller) -> float:
+        """In GB/s. An all-reduce sends 2(n-1)/n times its size over each rank's link."""
+        import torch.distributed as dist
+
+        values, times = self._values(self._rank, num_values).zero_(), []
+        for _ in range(_TIMED_ROUNDS):
+            self._finish()
+            began = time.perf_counter()
+            dist.all_reduce(values, group=self._group)
+            self._finish()
+            times.append(time.perf_counter() - began)
+            teller.tell()
+        num_bytes = num_values * values.element_size()
+        return num_bytes * 2 * (self._size - 1) / self._size / sorted(times)[len(times) // 2] / 1e9
+
+    def check_replays(self, is_eager: bool) -> None:
+        import torch
+        import torch.distributed as dist
+
+        values = self._values(self._rank, 1 << 14)
+        graph = None if is_eager else torch.cuda.CUDAGraph()
+        if graph:
+            # NCCL's watchdog thread queries events meanwhile, which the default mode takes for an error.
+            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+                dist.all_reduce(values, group=self._group)
+        for factor in (1, 2, 3):  # new input each time, so that a replay which does nothing shows
+            values.copy_(self._values(self._rank, len(values)) * factor)
+            if graph:
+                graph.replay()
+            else:
+                dist.all_reduce(values, group=self._group)
+            self._finish()
+            require_equal(values, self._sum(len(values)) * factor, "An all-reduce in a CUDA graph")
+
+    def _values(self, rank: int, count: int) -> torch.Tensor:
+        """Small whole numbers, which add up exactly in any order."""
+        import torch
+
+        return (torch.arange(count, device=self._device) % 251 + rank + 1).float()
+
+    def _sum(self, count: int) -> torch.Tensor:
+        return self._values(0, count) * self._size + sum(range(self._size))
+
+    def _finish(self) -> None:
+        """A hang then shows in the stack as a wait for the GPU, not as whichever operator came next."""
+        import torch
+
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()

@@ -1,0 +1,1 @@
+"""`stallwatch check`: whether a host is fit to serve."""

@@ -1,0 +1,152 @@
+"""The passive checks of the GPUs, and of the way between them. They name GPUs by UUID."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from stallwatch.probes.gpus import Gpu
+from stallwatch.watchdog.causes.cause import size
+from stallwatch.watchdog.causes.hardware import is_hardware_xid
+from stallwatch.watchdog.checks.facts import Facts
+from stallwatch.watchdog.report import Check
+
+_MORE_THAN_THE_DRIVERS_SHARE = 2e9
+
+
+def gpu_checks(facts: Facts, device: str, expected: int | None) -> list[Check]:
+    reason = "--device cpu needs no GPU." if device == "cpu" else None if facts.gpus else "There is no GPU."
+    first = Check("gpus", "skip", reason or "") if device == "cpu" and not expected else _count(facts, expected)
+    return [first, *(Check(name, "skip", reason) if reason else check(facts) for name, check in _CHECKS.items())]
+
+
+def _name(gpu: Gpu) -> str:
+    return gpu.uuid or f"GPU {gpu.index}"
+
+
+def _unread(name: str, facts: Facts, field: str) -> Check | None:
+    """One GPU that didn't answer is enough to withhold a pass."""
+    silent = next((gpu for gpu in facts.gpus if getattr(gpu, field) is None), None)
+    return Check(name, "skip", f"NVML can't tell for {_name(silent)}: {silent.gaps.get(field)}.") if silent else None
+
+
+def _count(facts: Facts, expected: int | None) -> Check:
+    gpus, why = facts.gpus, facts.evidence.gaps.get("GPUs", "")
+    if lost := [gpu for gpu in gpus if gpu.uuid is None]:
+        return Check(
+            "gpus", "fail", f"{_name(lost[0])} doesn't answer: {lost[0].gaps.get('uuid')}.", "gpu-hardware-fault"
+        )
+    if not gpus:
+        cause = "driver-mismatch" if "mismatch" in why else "container-lost-gpu" if "Unknown Error" in why else None
+        why = why or ("CUDA_VISIBLE_DEVICES hides all" if facts.evidence.gpus else "NVML lists none")
+        return Check("gpus", "fail", f"No usable GPU ({why}). For a CPU host, use --device cpu.", cause)
+    found = f"{len(gpus)} of {', '.join(dict.fromkeys(str(gpu.name) for gpu in gpus))}"
+    if expected not in (None, len(gpus)):
+        return Check("gpus", "fail", f"{expected} are expected, and there are {found}: {', '.join(map(_name, gpus))}.")
+    return Check("gpus", "pass", f"{found}.")
+
+
+def _driver(facts: Facts) -> Check:
+    gpu, needed = facts.gpus[0], facts.cuda_of_torch
+    if not (needed and gpu.cuda_of_driver):
+        return _unread("driver", facts, "cuda_of_driver") or Check("driver", "skip", facts.lacking("torch's CUDA"))
+    detail = f"Driver {gpu.driver} serves CUDA {gpu.cuda_of_driver}, and torch is built for {needed}."
+    if int(gpu.cuda_of_driver.partition(".")[0]) < int(needed.partition(".")[0]):  # minor versions are compatible
+        return Check("driver", "fail", detail, "driver-mismatch")
+    return Check("driver", "pass", detail)
+
+
+def _fabric(facts: Facts) -> Check:
+    if unready := [gpu for gpu in facts.gpus if gpu.fabric not in (None, "none", "completed")]:
+        detail = f"The fabric state of {_name(unready[0])} is '{unready[0].fabric}'."
+        return Check("fabric-manager", "fail", detail, "fabric-manager-down")
+    if all(gpu.fabric == "none" for gpu in facts.gpus):
+        return Check("fabric-manager", "skip", "NVML knows of no fabric. Before Hopper, only the cuda trial can tell.")
+    return _unread("fabric-manager", facts, "fabric") or Check("fabric-manager", "pass", "The fabric is set up.")
+
+
+def _ecc(facts: Facts) -> Check:
+    faults = [f"{_name(g)} has {n} uncorrected ECC errors." for g in facts.gpus if (n := g.uncorrected_ecc_errors)]
+    states = {"failed": "has run out of spare memory rows", "pending": "needs a reset to retire a bad memory row"}
+    faults += [f"{_name(gpu)} {states[gpu.row_remapping]}." for gpu in facts.gpus if gpu.row_remapping in states]
+    if faults:
+        return Check("ecc", "fail", " ".join(faults), "gpu-hardware-fault")
+    return _unread("ecc", facts, "uncorrected_ecc_errors") or Check("ecc", "pass", "No uncorrected errors.")
+
+
+def _xid(facts: Facts) -> Check:
+    if facts.kernel_messages is None:
+        return Check("xid", "skip", "The kernel's log is closed to this user or container.")
+    if grave := list(filter(is_hardware_xid, facts.kernel_messages)):
+        return Check("xid", "fail", f'The kernel logged "{grave[-1][:200]}".', "gpu-hardware-fault")
+    if facts.kernel_messages:
+        return Check("xid", "warn", f'The kernel logged "{facts.kernel_messages[-1][:200]}".')
+    return Check("xid", "pass", "The kernel's log has no GPU or IOMMU fault.")
+
+
+def _memory(facts: Facts) -> Check:
+    held = [
+        f"{_name(gpu)} has {size(gpu.memory_used_bytes or 0)} in use"
+        + (f", by pid {', '.join(str(each.pid) for each in gpu.holders)}." if gpu.holders else ".")
+        for gpu in facts.gpus
+        if gpu.holders or (gpu.memory_used_bytes or 0) > _MORE_THAN_THE_DRIVERS_SHARE
+    ]
+    if held:
+        return Check("gpu-memory", "warn", " ".join(held), "gpu-memory-held")
+    return _unread("gpu-memory", facts, "memory_used_bytes") or Check(
+        "gpu-memory", "pass", "No other process holds any."
+    )
+
+
+def _links(facts: Facts) -> Check:
+    faults = [
+        f"{_name(gpu)} runs at PCIe x{gpu.pcie_width}, not x{gpu.pcie_max_width}."
+        for gpu in facts.gpus
+        if gpu.pcie_width and gpu.pcie_width < (gpu.pcie_max_width or 0)
+    ]
+    for gpu in facts.gpus:
+        most = max(each.num_nvlinks_up or 0 for each in facts.gpus if each.name == gpu.name)
+        if gpu.num_nvlinks_up is not None and gpu.num_nvlinks_up < most:
+            faults.append(f"{_name(gpu)} has {gpu.num_nvlinks_up} NVLinks up, and its like {most}.")
+    if faults:
+        return Check("gpu-links", "warn", " ".join(faults))
+    unread = _unread("gpu-links", facts, "pcie_width") or _unread("gpu-links", facts, "pcie_max_width")
+    return unread or Check("gpu-links", "pass", "No link is downgraded.")
+
+
+def _needs_no_pcie_p2p(name: str, facts: Facts) -> Check | None:
+    paths = {link.path for gpu in facts.gpus for link in gpu.links or []}
+    if facts.has_rdma or (len(facts.gpus) > 1 and paths != {"NVLink"}):
+        return None
+    return Check(name, "skip", "No peer-to-peer traffic goes over PCIe here.")
+
+
+def _acs(facts: Facts) -> Check:
+    bridges = facts.evidence.host.acs_bridges if facts.evidence.host else None
+    if bridges is None:
+        return Check("acs", "skip", "Reading the PCI configuration needs root.")
+    if not bridges:
+        return Check("acs", "pass", "No bridge redirects peer-to-peer traffic.")
+    detail = f"{len(bridges)} PCIe bridges redirect peer-to-peer traffic, such as {bridges[0]}."
+    return _needs_no_pcie_p2p("acs", facts) or Check("acs", "warn", detail, "p2p-broken")
+
+
+def _iommu(facts: Facts) -> Check:
+    modes = facts.evidence.host.iommu_modes if facts.evidence.host else None
+    if modes is None:
+        return Check("iommu", "skip", facts.lacking("host"))
+    if not any(mode.startswith("DMA") for mode in modes):
+        return Check("iommu", "pass", "It is in passthrough mode." if modes else "None is in use.")
+    detail = "It translates addresses, which can break peer-to-peer. Boot with iommu=pt."
+    return _needs_no_pcie_p2p("iommu", facts) or Check("iommu", "warn", detail, "p2p-broken")
+
+
+_CHECKS: dict[str, Callable[[Facts], Check]] = {
+    "driver": _driver,
+    "fabric-manager": _fabric,
+    "ecc": _ecc,
+    "xid": _xid,
+    "gpu-memory": _memory,
+    "gpu-links": _links,
+    "acs": _acs,
+    "iommu": _iommu,
+}

@@ -1,0 +1,122 @@
+"""Collects what a check finds, and tells its onlooker at once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from stallwatch.watchdog.causes import CATALOGUE
+from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.progress import Span
+from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.report import Attempt, Check, Finding, Status
+from stallwatch.watchdog.trials.candidates import distinct
+from stallwatch.watchdog.trials.proof import conclusion_of, finding_for, proved_findings
+from stallwatch.watchdog.trials.search import Search
+
+GPU_TRIALS = ("cuda", "gpu-pairs", "cuda-graph")
+
+
+class Onlooker(Protocol):
+    def doing(self, what: str) -> None: ...
+
+    def checked(self, check: Check) -> None: ...
+
+    def attempted(self, attempt: Attempt) -> None: ...
+
+
+class Ledger:
+    def __init__(self, onlooker: Onlooker, strict: bool) -> None:
+        self.onlooker = onlooker
+        self.host = Evidence("unseen", None, [], source="host")
+        self.timeline: list[Span] = []
+        self.has_bad_input = False
+        self._strict = strict
+        self._checks: list[Check] = []
+        self._attempts: list[Attempt] = []
+        self._proved: list[Finding] = []
+        self._failures: dict[str, Evidence] = {}
+
+    def add(self, check: Check) -> None:
+        if self._strict and (check.status == "warn" or (check.status == "skip" and check.name in GPU_TRIALS)):
+            check = replace(check, status="fail", detail=f"{check.detail} (--strict)")
+        self._checks.append(check := redact_for(check))
+        self.onlooker.checked(check)
+
+    def skip(self, names: Sequence[str], reason: str) -> None:
+        for name in names:
+            self.add(Check(name, "skip", reason))
+
+    def note(self, attempt: Attempt) -> None:
+        self._attempts.append(attempt := redact_for(attempt))
+        self.onlooker.attempted(attempt)
+
+    def add_trial(self, name: str, found: Search, passes: Mapping[str, str], known: Sequence[Finding] = ()) -> None:
+        """A row for each step. `passes` has the steps in order, each with what to say if it passed."""
+        first = found.first
+        if first.is_unable:
+            return self.skip(list(passes), first.summary)
+        seconds = round(sum(outcome.seconds for _, outcome in found.runs), 1)
+        failed = None if first.passed else next((step for step in passes if step not in first.results), name)
+        findings = proved_findings(name, found, known) if first.passed is False else []
+        self._proved += findings
+        self.has_bad_input |= first.is_bad_input
+        if first.evidence:
+            self._failures[name] = first.evidence
+        for step, detail in passes.items():
+            if step == failed:
+                status: Status = "warn" if found.is_flaky else "fail"
+                why = first.summary.rstrip(".") + "." + f" {conclusion_of(name, found)}" * (len(found.runs) > 1)
+                self.add(Check(step, status, why, findings[0].cause if findings else None, seconds))
+            elif failed is None or step in first.results:
+                self.add(Check(step, "pass", detail, seconds=seconds if step == name else 0))
+            else:
+                self.add(Check(step, "skip", f"The {failed} step failed before it."))
+        return None
+
+    def evidence(self) -> Evidence:
+        """That of the first trial that failed, with the others' output; or else the host's."""
+        main = next(iter(self._failures.values()), self.host)
+        logs = {f"{name}: {source}": lines for name, e in self._failures.items() for source, lines in e.logs.items()}
+        return redact_for(
+            replace(
+                main,
+                logs=logs,
+                timeline=main.timeline or self.timeline,
+                checks=list(self._checks),
+                attempts=list(self._attempts),
+                findings=self._findings(),
+            )
+        )
+
+    def _findings(self) -> list[Finding]:
+        def seen_by(status: Status) -> list[Finding]:
+            return [
+                finding_for(CATALOGUE[each.cause], "likely" if status == "fail" else "possible", [each.detail])
+                for each in self._checks
+                if each.cause and each.status == status and each.cause not in (proved.cause for proved in self._proved)
+            ]
+
+        return merged([*self._proved, *seen_by("fail"), *seen_by("warn")])
+
+
+def merged(findings: Sequence[Finding]) -> list[Finding]:
+    """One for each cause. Those with a verified fix come first, and mere symptoms last."""
+    by_cause: dict[str, Finding] = {}
+    for finding in findings:
+        first = by_cause.setdefault(finding.cause, finding)
+        fixes = sorted([*first.fixes, *finding.fixes], key=lambda fix: (True, False, None).index(fix.verified))
+        by_cause[finding.cause] = replace(
+            first,
+            evidence=list(dict.fromkeys([*first.evidence, *finding.evidence])),
+            fixes=sorted(distinct(fixes), key=lambda fix: (True, None, False).index(fix.verified)),
+        )
+    return sorted(
+        by_cause.values(),
+        key=lambda each: (
+            not any(fix.verified for fix in each.fixes),
+            each.confidence == "possible",
+            each.cause in CATALOGUE and CATALOGUE[each.cause].is_symptom,
+        ),
+    )

@@ -1,0 +1,157 @@
+"""The order of a check: the passive checks, the trials, and then the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from stallwatch.probes.records import load
+from stallwatch.watchdog.causes import remedy
+from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES
+from stallwatch.watchdog.checks.facts import Facts, gather_facts
+from stallwatch.watchdog.checks.gpus import gpu_checks
+from stallwatch.watchdog.checks.host import host_checks
+from stallwatch.watchdog.checks.ledger import Ledger
+from stallwatch.watchdog.checks.options import CheckOptions
+from stallwatch.watchdog.checks.speeds import Copy, judge_bandwidth, judge_copies
+from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.trials import kinds
+from stallwatch.watchdog.trials.candidates import distinct
+from stallwatch.watchdog.trials.engine import EngineTrial
+from stallwatch.watchdog.trials.proof import recorded, suggestions_for
+from stallwatch.watchdog.trials.runner import run_trial
+from stallwatch.watchdog.trials.search import Run, Search, Suggest, search
+from stallwatch.watchdog.trials.trial import Bench, Deadline, Outcome, Trial, default_stall_after_s
+
+_FACTS_S = 20
+_RANKS_ON_THE_CPU = 2
+_NOT_CHOSEN = "Left out by --only."
+
+
+class Smoke:
+    def __init__(self, options: CheckOptions, deadline: Deadline, ledger: Ledger) -> None:
+        self._options, self._ledger = options, ledger
+        self._bench = Bench(deadline, options.stall_after_s or default_stall_after_s(options.device == "cuda"))
+        self._num_gpus = 0
+        self._why_no_gpu = "--device cpu needs no GPU." if options.device == "cpu" else "There is no usable GPU."
+        self._cures: list[Fix] = []
+
+    def run(self) -> None:
+        facts = self._look()
+        self._try_cuda(facts)
+        copies = self._try_pairs(facts)
+        gb_per_s = self._try_collectives()
+        if self._options.min_bandwidth:
+            self._ledger.add(judge_bandwidth(self._options.min_bandwidth, gb_per_s, copies))
+        for method in kinds.START_METHODS:
+            self._try_worker(method)
+        self._try_hub()
+        self._try_engine()
+
+    @property
+    def _num_ranks(self) -> int:
+        return self._options.ranks or self._num_gpus or _RANKS_ON_THE_CPU
+
+    @property
+    def _where(self) -> str:
+        gpus = f"{min(self._num_gpus, self._num_ranks)} GPU{'s' * (min(self._num_gpus, self._num_ranks) > 1)}"
+        return gpus if self._num_gpus else "the CPU"
+
+    def _look(self) -> Facts:
+        options, ledger = self._options, self._ledger
+        ledger.onlooker.doing("the host")
+        facts = gather_facts(max(min(self._bench.deadline.left_s, _FACTS_S), 1))
+        ledger.host = facts.evidence
+        for check in [*gpu_checks(facts, options.device, options.expect_gpus), *host_checks(facts, options.device)]:
+            ledger.add(check)
+        # As in the engine, traffic stays on loopback unless the user has chosen otherwise, be it in nccl.conf.
+        unset = [name for name in INTERFACE_VARIABLES if not facts.evidence.variable(name)]
+        self._bench = replace(self._bench, defaults=dict.fromkeys(unset, "lo"))
+        return facts
+
+    def _try_cuda(self, facts: Facts) -> None:
+        if self._options.device == "cpu" or not facts.gpus:
+            return self._ledger.skip(["cuda"], self._why_no_gpu)
+        found = self._search(kinds.CUDA)
+        working = next((outcome for _, outcome in found.runs if outcome.passed), None)
+        self._num_gpus = len(working.results["cuda"][0]["uuids"]) if working else 0
+        if working and self._num_gpus < len(facts.gpus):
+            lacking = replace(working, passed=False, summary=f"CUDA sees {self._num_gpus} of {len(facts.gpus)} GPUs.")
+            found = Search([([], lacking)])
+        self._why_no_gpu = found.first.summary if found.first.is_unable else self._why_no_gpu
+        return self._ledger.add_trial("cuda", found, {"cuda": f"All {self._num_gpus} GPUs compute correctly."})
+
+    def _try_pairs(self, facts: Facts) -> list[Copy]:
+        if self._num_gpus < 2:
+            self._ledger.skip(["gpu-pairs"], "There is only one GPU." if self._num_gpus else self._why_no_gpu)
+        elif self._is_chosen("gpu-pairs"):
+            found = self._search(kinds.GPU_PAIRS, lambda _: [])  # no setting of NCCL's bears on a plain copy
+            if found.first.passed:
+                copies: list[Copy] = load(list[Copy], found.first.results["gpu-pairs"][0]["pairs"])
+                self._ledger.add(replace(judge_copies(copies, facts.gpus), seconds=round(found.first.seconds, 1)))
+                return copies
+            self._ledger.add_trial("gpu-pairs", found, {"gpu-pairs": ""})
+        return []
+
+    def _try_collectives(self) -> float | None:
+        if not self._is_chosen("collectives", ["rendezvous", "collectives", "cuda-graph"]):
+            return None
+        found = self._search(kinds.group_trial(self._num_ranks, self._num_gpus))
+        self._ledger.add_trial("collectives", found, self._group_passes(self._num_ranks, self._where, found.first))
+        if not self._num_gpus:
+            self._ledger.skip(["cuda-graph"], self._why_no_gpu)
+        return found.first.gb_per_s
+
+    def _group_passes(self, num_ranks: int, where: str, outcome: Outcome) -> dict[str, str]:
+        speed = f", at {outcome.gb_per_s:g} GB/s" if outcome.gb_per_s else ""
+        return {
+            "rendezvous": f"{num_ranks} ranks met over gloo." if num_ranks > 1 else "One rank set up gloo.",
+            "collectives": f"Right results over {'NCCL' if self._num_gpus else 'gloo'} on {where}{speed}.",
+            **({"cuda-graph": "An all-reduce replays correctly."} if self._num_gpus else {}),
+        }
+
+    def _try_worker(self, method: str) -> None:
+        trial = kinds.worker_trial(method, "cuda" if self._num_gpus else "cpu")
+        if self._is_chosen(trial.name):
+            other = (remedy.FORK if method == "spawn" else remedy.SPAWN).spelt_for(self._bench.engine)
+            found = self._search(trial, lambda failure: distinct([*filter(None, [other]), *suggestions_for(failure)]))
+            where = "a GPU" if self._num_gpus else "the CPU"
+            self._ledger.add_trial(trial.name, found, {trial.name: f"A worker computed on {where}."})
+
+    def _try_hub(self) -> None:
+        if not (repo := self._options.hub_repo):
+            self._ledger.skip(["hub"], "The network is used only if --model names a hub model.")
+        elif self._is_chosen("hub"):
+            found = self._search(kinds.hub_trial(repo))
+            if found.first.passed and found.first.results["hub"][0]["is_offline"]:
+                self._ledger.skip(["hub"], f"Offline mode is on, and {repo} is in the cache.")
+            else:
+                self._ledger.add_trial("hub", found, {"hub": f"Files of {repo} arrive."})
+
+    def _try_engine(self) -> None:
+        if self._is_chosen("engine"):
+            trial = EngineTrial(self._num_ranks, self._num_gpus, self._options.model)
+            found = self._search_by("engine", partial(trial.run, replace(self._bench, defaults={})), suggestions_for)
+            self._ledger.timeline = found.first.timeline
+            tokens = "the same tokens twice" if trial.model else "the right tokens"
+            ranks = f"{trial.num_ranks} rank{'s' * (trial.num_ranks > 1)}"
+            self._ledger.add_trial("engine", found, {"engine": f"{ranks} on {self._where} gave {tokens}."})
+
+    def _is_chosen(self, name: str, rows: Sequence[str] = ()) -> bool:
+        if name not in self._options.only:
+            self._ledger.skip(rows or [name], _NOT_CHOSEN)
+        return name in self._options.only
+
+    def _search(self, trial: Trial, suggest: Suggest = suggestions_for) -> Search:
+        return self._search_by(trial.name, partial(run_trial, trial, self._bench), suggest)
+
+    def _search_by(self, name: str, run: Run, suggest: Suggest) -> Search:
+        """What has cured an earlier trial is tried first."""
+        self._ledger.onlooker.doing(name)
+        found = search(
+            recorded(name, run, self._ledger.note),
+            lambda failure: sorted(suggest(failure), key=lambda fix: fix not in self._cures),
+        )
+        self._cures += found.cure
+        return found

@@ -1,0 +1,35 @@
+"""The trials that there are."""
+
+from __future__ import annotations
+
+import socket
+
+from stallwatch.watchdog.trials.trial import Trial
+
+START_METHODS = ("spawn", "forkserver", "fork")
+CUDA = Trial("cuda", "gpus.compute", ["cuda"], [{}])
+GPU_PAIRS = Trial("gpu-pairs", "gpus.copy_between_pairs", ["gpu-pairs"], [{}])
+
+
+def group_trial(num_ranks: int, num_gpus: int) -> Trial:
+    """Without GPUs it runs on the CPU."""
+    common = {"world_size": num_ranks, "device": "cuda" if num_gpus else "cpu", "is_eager": False}
+    # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
+    apart = [{"NCCL_HOSTID": f"{socket.gethostname()}-rank-{rank}"} for rank in range(num_ranks)]
+    return Trial(
+        "collectives",
+        "group.join",
+        ["rendezvous", "collectives", *["cuda-graph"] * bool(num_gpus)],
+        [{**common, "rank": rank, "local_rank": rank} for rank in range(num_ranks)],
+        apart if num_ranks > num_gpus > 0 else (),
+    )
+
+
+def worker_trial(start_method: str, device: str, parent_uses: str | None = None) -> Trial:
+    name = f"start-{start_method}"
+    orders = {"step": name, "start_method": start_method, "device": device, "parent_uses": parent_uses}
+    return Trial(name, "workers.start", [name], [orders])
+
+
+def hub_trial(repo: str) -> Trial:
+    return Trial("hub", "hub.fetch", ["hub"], [{"repo": repo}])
