@@ -1,5 +1,6 @@
 """`stallwatch check`: its options."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from stallwatch.cli.errors import refuse
+
+_HOSTS = "Several hosts (or torchrun's or Slurm's variables)"
 
 
 def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
@@ -36,6 +39,10 @@ def check(
     stall_after: Annotated[
         float | None, _option("Gate", "A trial's time without progress; 20, or 10 on the CPU.", metavar="SECONDS")
     ] = None,
+    nnodes: Annotated[int | None, _option(_HOSTS, "How many. Run the same check on each.", metavar="N")] = None,
+    node_rank: Annotated[int | None, _option(_HOSTS, "Which this one is, from 0.", metavar="R")] = None,
+    master_addr: Annotated[str | None, _option(_HOSTS, "Node 0's address.", metavar="ADDRESS")] = None,
+    master_port: Annotated[int | None, _option(_HOSTS, "A free port there; 29500.", metavar="PORT")] = None,
     as_json: Annotated[bool, _option("Output", "Print the report alone on stdout, as JSON.", "--json")] = False,
     junit: Annotated[Path | None, _option("Output", "Write JUnit XML here.", metavar="FILE")] = None,
     report_dir: Annotated[
@@ -53,6 +60,7 @@ def check(
     if sys.platform != "linux":
         refuse("`check` needs Linux. Run it there, or in a Linux container.")
     from stallwatch.cli.checking import run_check
+    from stallwatch.watchdog.checks.cluster import find_cluster
     from stallwatch.watchdog.checks.options import TRIALS, CheckOptions
     from stallwatch.watchdog.checks.outputs import Outputs
     from stallwatch.watchdog.options import OptionError
@@ -60,7 +68,8 @@ def check(
     try:
         chosen = tuple(name for each in only for name in each.split(",")) if only else TRIALS
         options = CheckOptions(device, ranks, model, expect_gpus, min_bandwidth, strict, timeout, stall_after, chosen)
+        cluster = find_cluster(nnodes, node_rank, master_addr, master_port, os.environ)
         outputs = Outputs(report_dir, junit)
     except OptionError as error:
         refuse(error)
-    raise typer.Exit(run_check(options, outputs, as_json))
+    raise typer.Exit(run_check(options, cluster, outputs, as_json))

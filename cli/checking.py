@@ -12,10 +12,12 @@ from concurrent.futures import Future, wait
 
 from stallwatch.cli.checklist import Checklist
 from stallwatch.probes.deadline import abandonable
+from stallwatch.watchdog.checks.cluster import Cluster
 from stallwatch.watchdog.checks.ledger import Ledger
 from stallwatch.watchdog.checks.options import CheckOptions
 from stallwatch.watchdog.checks.outputs import Outputs
 from stallwatch.watchdog.checks.smoke import Smoke
+from stallwatch.watchdog.checks.together import SmokeTogether
 from stallwatch.watchdog.conclusion import conclude
 from stallwatch.watchdog.report import Check
 from stallwatch.watchdog.trials.trial import Deadline
@@ -25,7 +27,7 @@ _WRITING_S = 5
 _TURN_S = 0.1
 
 
-def run_check(options: CheckOptions, outputs: Outputs, as_json: bool) -> int:
+def run_check(options: CheckOptions, cluster: Cluster | None, outputs: Outputs, as_json: bool) -> int:
     """The work is done on other threads, so that not even a dead mount or a blocked terminal can hold us."""
     deadline, signals = Deadline(options.timeout_s - min(_WINDING_UP_S, options.timeout_s / 4)), list[int]()
 
@@ -37,7 +39,8 @@ def run_check(options: CheckOptions, outputs: Outputs, as_json: bool) -> int:
         signal.signal(number, interrupt)
     with contextlib.closing(Checklist(stderr=as_json)) as checklist:
         ledger = Ledger(checklist, options.strict)
-        if fault := _await(abandonable(Smoke(options, deadline, ledger).run), deadline):
+        smoke = SmokeTogether(options, deadline, ledger, cluster) if cluster else Smoke(options, deadline, ledger)
+        if fault := _await(abandonable(smoke.run), deadline):
             ledger.add(Check("check", "fail", fault))
         evidence = ledger.evidence()
         report = conclude(evidence)

@@ -82,7 +82,7 @@ class Checklist:
 
 
 def _names(report: Report, status: str) -> list[str]:
-    return list(dict.fromkeys(check.name for check in report.checks if check.status == status))
+    return list(dict.fromkeys(check.title for check in report.checks if check.status == status))
 
 
 def _row(status: Text, name: str, detail: Text) -> Table:

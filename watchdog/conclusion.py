@@ -35,14 +35,16 @@ def _of_a_check(of_failed_trial: Report, evidence: Evidence) -> Report:
     counts = Counter(check.status for check in evidence.checks)
     failed = [check for check in evidence.checks if check.status == "fail"]
     tally = f"{counts['pass']} passed, {len(failed)} failed, {counts['warn']} warned, {counts['skip']} skipped."
-    is_of_a_trial = bool(failed) and evidence.source != "host"
+    is_of_a_trial = bool(failed) and (evidence.source != "host" or evidence.culprits is not None)
+    if evidence.culprits is not None:
+        of_failed_trial = replace(of_failed_trial, stage=evidence.stage, culprits=evidence.culprits)
     return replace(
         of_failed_trial,
         verdict="crashed" if failed else "ready",
         stage=of_failed_trial.stage if is_of_a_trial else None,
-        summary=tally + (f" {failed[0].name}: {failed[0].detail}" if failed else ""),
+        summary=tally + (f" {failed[0].title}: {failed[0].detail}" if failed else ""),
         culprits=of_failed_trial.culprits if is_of_a_trial else [],
-        processes=of_failed_trial.processes if is_of_a_trial else [],
+        processes=[each for each in of_failed_trial.processes if is_of_a_trial and each.role != "helper"],
         findings=[replace(each, fixes=list(map(for_any_engine, each.fixes))) for each in evidence.findings],
         next_step=None,
         checks=evidence.checks,

@@ -15,7 +15,7 @@ from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.probes.storage import FileSystem, Storage
 from stallwatch.watchdog.progress import Condition, Failure, Member, Span
-from stallwatch.watchdog.report import Attempt, Check, Finding
+from stallwatch.watchdog.report import Attempt, Check, Finding, ProcessId
 
 FORMAT = 1
 
@@ -83,6 +83,8 @@ class Evidence:
     attempts: list[Attempt] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     """What checks and trials have shown. No rule could work that out again."""
+    culprits: list[ProcessId] | None = None
+    """Where a check across hosts knows better than this host's evidence."""
 
     @property
     def workers(self) -> list[Process]:

@@ -47,6 +47,12 @@ class Check:
     detail: str
     cause: str | None = None
     seconds: float = 0
+    node: int | None = None
+    """Among several hosts, the one that it is about. None if it is about all."""
+
+    @property
+    def title(self) -> str:
+        return self.name if self.node is None else f"{self.name} on node {self.node}"
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class Attempt:
     detail: str = ""
     seconds: float = 0
     gb_per_s: float | None = None
+    node: int | None = None
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import time
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from .gpus import require_equal, uuid_of
+from .liaison import NEVER
 from .telling import Orders, Teller
 
 if TYPE_CHECKING:
     import torch
 
-_NEVER = timedelta(hours=1)  # the watchdog decides when it has been too long
 _TIMED_ROUNDS = 5
 # NCCL picks its protocol and algorithm by size, so a small one can work where a large one doesn't.
 _SIZES = {"cpu": (1 << 10, 1 << 20), "cuda": (1 << 10, 1 << 18, 1 << 24)}
@@ -26,7 +25,7 @@ def join(orders: Orders, teller: Teller) -> None:
     torch.set_num_threads(1)
     rank, size = orders["rank"], orders["world_size"]
     with teller.step("rendezvous", "rendezvous"):  # over gloo also for GPUs, as the engines need both
-        dist.init_process_group("gloo", store=_store(orders), rank=rank, world_size=size, timeout=_NEVER)
+        dist.init_process_group("gloo", store=_store(orders), rank=rank, world_size=size, timeout=NEVER)
         dist.barrier()
     with teller.step("collectives", "comm_init") as result:
         device, group = torch.device("cpu"), None
@@ -34,7 +33,7 @@ def join(orders: Orders, teller: Teller) -> None:
             device = torch.device("cuda", orders["local_rank"] % torch.cuda.device_count())
             torch.cuda.set_device(device)
             teller.tell(facts={"backend": "nccl", "gpu_uuid": uuid_of(device.index)})
-            group = dist.new_group(backend="nccl", timeout=_NEVER)
+            group = dist.new_group(backend="nccl", timeout=NEVER)
         collectives = _Collectives(rank, size, device, group)
         for num_values in _SIZES[device.type]:
             collectives.check(num_values)
@@ -47,9 +46,12 @@ def join(orders: Orders, teller: Teller) -> None:
 
 
 def _store(orders: Orders) -> Any:
-    """A file, because torch's TCPStore asks DNS for the name of even a loopback address."""
+    """On one host a file, because torch's TCPStore asks DNS for the name of even a loopback address."""
     import torch.distributed as dist
 
+    if orders["store"]:
+        address, port, prefix = orders["store"]
+        return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NEVER))  # type: ignore[attr-defined]
     return dist.FileStore(f"{orders['folder']}/store", orders["world_size"])  # type: ignore[attr-defined]
 
 

@@ -33,6 +33,11 @@ class CheckRun:
                 found += [process] * (process.environ().get("MARK_OF_THIS_RUN") == self._mark and not is_gone(process))
         return found
 
+    def commands(self):
+        with contextlib.suppress(psutil.Error):
+            return [process.cmdline() for process in self.family()]
+        return []
+
     def scratch_of_a_trial(self):
         def find():
             for process in self.family():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -10,7 +11,7 @@ from stallwatch.watchdog.causes import CATALOGUE
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Span
 from stallwatch.watchdog.redact import redact_for
-from stallwatch.watchdog.report import Attempt, Check, Finding, Status
+from stallwatch.watchdog.report import Attempt, Check, Finding, Fix, ProcessId, Status
 from stallwatch.watchdog.trials.candidates import distinct
 from stallwatch.watchdog.trials.proof import conclusion_of, finding_for, proved_findings
 from stallwatch.watchdog.trials.search import Search
@@ -32,6 +33,9 @@ class Ledger:
         self.host = Evidence("unseen", None, [], source="host")
         self.timeline: list[Span] = []
         self.has_bad_input = False
+        self.node: int | None = None
+        """This host, among several."""
+        self._blamed: tuple[str, list[ProcessId]] | None = None
         self._strict = strict
         self._checks: list[Check] = []
         self._attempts: list[Attempt] = []
@@ -41,7 +45,7 @@ class Ledger:
     def add(self, check: Check) -> None:
         if self._strict and (check.status == "warn" or (check.status == "skip" and check.name in GPU_TRIALS)):
             check = replace(check, status="fail", detail=f"{check.detail} (--strict)")
-        self._checks.append(check := redact_for(check))
+        self._checks.append(check := redact_for(replace(check, node=self.node)))
         self.onlooker.checked(check)
 
     def skip(self, names: Sequence[str], reason: str) -> None:
@@ -49,10 +53,17 @@ class Ledger:
             self.add(Check(name, "skip", reason))
 
     def note(self, attempt: Attempt) -> None:
-        self._attempts.append(attempt := redact_for(attempt))
+        self._attempts.append(attempt := redact_for(replace(attempt, node=self.node)))
         self.onlooker.attempted(attempt)
 
-    def add_trial(self, name: str, found: Search, passes: Mapping[str, str], known: Sequence[Finding] = ()) -> None:
+    def add_trial(
+        self,
+        name: str,
+        found: Search,
+        passes: Mapping[str, str],
+        known: Sequence[Finding] = (),
+        respell: Callable[[Fix], Fix] = lambda fix: fix,
+    ) -> None:
         """A row for each step. `passes` has the steps in order, each with what to say if it passed."""
         first = found.first
         if first.is_unable:
@@ -60,7 +71,7 @@ class Ledger:
         seconds = round(sum(outcome.seconds for _, outcome in found.runs), 1)
         failed = None if first.passed else next((step for step in passes if step not in first.results), name)
         findings = proved_findings(name, found, known) if first.passed is False else []
-        self._proved += findings
+        self._proved += [replace(each, fixes=list(map(respell, each.fixes))) for each in findings]
         self.has_bad_input |= first.is_bad_input
         if first.evidence:
             self._failures[name] = first.evidence
@@ -75,17 +86,39 @@ class Ledger:
                 self.add(Check(step, "skip", f"The {failed} step failed before it."))
         return None
 
+    @contextlib.contextmanager
+    def for_all_hosts(self) -> Iterator[None]:
+        own, self.node = self.node, None
+        yield
+        self.node = own
+
+    def blame(self, stage: str, culprits: list[ProcessId]) -> None:
+        self._blamed = stage, culprits
+
+    def own_results(self) -> tuple[list[Check], list[Attempt]]:
+        return [c for c in self._checks if c.node is not None], [a for a in self._attempts if a.node is not None]
+
+    def take_from(self, node: int, checks: Sequence[Check], attempts: Sequence[Attempt]) -> None:
+        """Another host's results. Its settings are only told of: none of them gets into this host's fixes."""
+        self._attempts += [replace(each, node=node) for each in attempts]
+        for check in checks:
+            self._checks.append(replace(check, node=node, cause=check.cause if check.cause in CATALOGUE else None))
+            if check.status in ("fail", "warn"):
+                self.onlooker.checked(replace(check, detail=f"On node {node}: {check.detail}"))
+
     def evidence(self) -> Evidence:
         """That of the first trial that failed, with the others' output; or else the host's."""
         main = next(iter(self._failures.values()), self.host)
         logs = {f"{name}: {source}": lines for name, e in self._failures.items() for source, lines in e.logs.items()}
+        if self._blamed:
+            main = replace(main, stage=self._blamed[0], culprits=self._blamed[1])
         return redact_for(
             replace(
                 main,
                 logs=logs,
                 timeline=main.timeline or self.timeline,
-                checks=list(self._checks),
-                attempts=list(self._attempts),
+                checks=sorted(self._checks, key=_by_node),
+                attempts=sorted(self._attempts, key=_by_node),
                 findings=self._findings(),
             )
         )
@@ -94,14 +127,18 @@ class Ledger:
         def seen_by(status: Status) -> list[Finding]:
             return [
                 finding_for(CATALOGUE[each.cause], "likely" if status == "fail" else "possible", [each.detail])
-                for each in self._checks
+                for each in sorted(self._checks, key=_by_node)
                 if each.cause and each.status == status and each.cause not in (proved.cause for proved in self._proved)
             ]
 
-        return merged([*self._proved, *seen_by("fail"), *seen_by("warn")])
+        return _merged([*self._proved, *seen_by("fail"), *seen_by("warn")])
 
 
-def merged(findings: Sequence[Finding]) -> list[Finding]:
+def _by_node(result: Check | Attempt) -> int:
+    return -1 if result.node is None else result.node
+
+
+def _merged(findings: Sequence[Finding]) -> list[Finding]:
     """One for each cause. Those with a verified fix come first, and mere symptoms last."""
     by_cause: dict[str, Finding] = {}
     for finding in findings:

@@ -17,13 +17,14 @@ from stallwatch.watchdog.checks.options import CheckOptions
 from stallwatch.watchdog.checks.speeds import Copy, judge_bandwidth, judge_copies
 from stallwatch.watchdog.report import Fix
 from stallwatch.watchdog.trials import kinds
-from stallwatch.watchdog.trials.candidates import distinct
+from stallwatch.watchdog.trials.candidates import changed_by, distinct
 from stallwatch.watchdog.trials.engine import EngineTrial
 from stallwatch.watchdog.trials.proof import recorded, suggestions_for
 from stallwatch.watchdog.trials.runner import run_trial
 from stallwatch.watchdog.trials.search import Run, Search, Suggest, search
 from stallwatch.watchdog.trials.trial import Bench, Deadline, Outcome, Trial, default_stall_after_s
 
+GROUP_ROWS = ("rendezvous", "collectives", "cuda-graph")
 _FACTS_S = 20
 _RANKS_ON_THE_CPU = 2
 _NOT_CHOSEN = "Left out by --only."
@@ -95,21 +96,14 @@ class Smoke:
         return []
 
     def _try_collectives(self) -> float | None:
-        if not self._is_chosen("collectives", ["rendezvous", "collectives", "cuda-graph"]):
+        if not self._is_chosen("collectives", GROUP_ROWS):
             return None
         found = self._search(kinds.group_trial(self._num_ranks, self._num_gpus))
-        self._ledger.add_trial("collectives", found, self._group_passes(self._num_ranks, self._where, found.first))
+        passes = group_passes(self._num_ranks, self._where, bool(self._num_gpus), found.first)
+        self._ledger.add_trial("collectives", found, passes)
         if not self._num_gpus:
             self._ledger.skip(["cuda-graph"], self._why_no_gpu)
         return found.first.gb_per_s
-
-    def _group_passes(self, num_ranks: int, where: str, outcome: Outcome) -> dict[str, str]:
-        speed = f", at {outcome.gb_per_s:g} GB/s" if outcome.gb_per_s else ""
-        return {
-            "rendezvous": f"{num_ranks} ranks met over gloo." if num_ranks > 1 else "One rank set up gloo.",
-            "collectives": f"Right results over {'NCCL' if self._num_gpus else 'gloo'} on {where}{speed}.",
-            **({"cuda-graph": "An all-reduce replays correctly."} if self._num_gpus else {}),
-        }
 
     def _try_worker(self, method: str) -> None:
         trial = kinds.worker_trial(method, "cuda" if self._num_gpus else "cpu")
@@ -147,11 +141,21 @@ class Smoke:
         return self._search_by(trial.name, partial(run_trial, trial, self._bench), suggest)
 
     def _search_by(self, name: str, run: Run, suggest: Suggest) -> Search:
-        """What has cured an earlier trial is tried first."""
+        def earlier_cures_first(failure: Outcome) -> list[Fix]:
+            fixes = suggest(failure)
+            names = {name for fix in fixes for name in changed_by(fix)}
+            return distinct([*(cure for cure in self._cures if not names.isdisjoint(changed_by(cure))), *fixes])
+
         self._ledger.onlooker.doing(name)
-        found = search(
-            recorded(name, run, self._ledger.note),
-            lambda failure: sorted(suggest(failure), key=lambda fix: fix not in self._cures),
-        )
+        found = search(recorded(name, run, self._ledger.note), earlier_cures_first)
         self._cures += found.cure
         return found
+
+
+def group_passes(num_ranks: int, where: str, on_gpus: bool, outcome: Outcome) -> dict[str, str]:
+    speed = f", at {outcome.gb_per_s:g} GB/s" if outcome.gb_per_s else ""
+    return {
+        "rendezvous": f"{num_ranks} ranks met over gloo." if num_ranks > 1 else "One rank set up gloo.",
+        "collectives": f"Right results over {'NCCL' if on_gpus else 'gloo'} on {where}{speed}.",
+        **({"cuda-graph": "An all-reduce replays correctly."} if on_gpus else {}),
+    }

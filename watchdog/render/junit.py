@@ -22,7 +22,7 @@ def render_junit(report: Report) -> bytes:
     for check in report.checks:
         detail = _text(check.detail)
         case = ElementTree.SubElement(
-            suite, "testcase", classname="stallwatch.check", name=_text(check.name), time=f"{check.seconds:.1f}"
+            suite, "testcase", classname="stallwatch.check", name=_text(check.title), time=f"{check.seconds:.1f}"
         )
         if check.status == "fail":
             fixes = [fix for finding in report.findings if finding.cause == check.cause for fix in finding.fixes]

@@ -57,12 +57,18 @@ def attempt_result(attempt: Attempt) -> str:
 
 
 def attempt_line(attempt: Attempt) -> str:
-    return f"{attempt.trial} {attempt_result(attempt)}"
+    return f"{_trial_of(attempt)} {attempt_result(attempt)}"
+
+
+def _trial_of(attempt: Attempt) -> str:
+    return attempt.trial if attempt.node is None else f"{attempt.trial} on node {attempt.node}"
 
 
 def trial_tables(report: Report) -> list[Table]:
-    checks = [[each.status, each.name, each.detail] for each in report.checks]
-    attempts = [[each.trial, attempt_result(each), each.detail if each.seconds else ""] for each in report.attempts]
+    checks = [[each.status, each.title, each.detail] for each in report.checks]
+    attempts = [
+        [_trial_of(each), attempt_result(each), each.detail if each.seconds else ""] for each in report.attempts
+    ]
     found = [
         Table("Checks", ["Status", "Check", "Detail"], checks),
         Table("Attempts", ["Trial", "Run", "Why"], attempts),

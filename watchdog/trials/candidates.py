@@ -45,7 +45,6 @@ ALLOWED = (
 _PATHS_NEAREST_FIRST = {"NVLink": "NVL", "PIX": "PIX", "PXB": "PXB", "PHB": "PHB", "NODE": None, "SYS": None}
 _INTERFACE_CAUSES = ("ifname-invalid", "gloo-wrong-interface", "firewall-or-route")
 _CONTAINER_PLUMBING = re.compile(r"docker|br-|virbr|veth|cni|flannel|cali")
-_PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
 
 def candidates_for(report: Report, evidence: Evidence) -> list[Fix]:
@@ -140,10 +139,15 @@ def usable_interfaces(evidence: Evidence) -> list[str]:
     host = evidence.host
     known = (host.interfaces or [] if host.addresses is None else list(host.addresses)) if host else []
     others = sorted(
-        (name for name in known if name != "lo" and _PLAIN_NAME.fullmatch(name)),
+        (name for name in known if name != "lo" and is_plain_name(name)),
         key=lambda name: bool(_CONTAINER_PLUMBING.match(name)),
     )
     return ["lo"] * ("lo" in known and not spans_hosts(evidence)) + others
+
+
+def is_plain_name(interface: str) -> bool:
+    """Any other would need quoting, in NCCL's lists as well as in a shell."""
+    return re.fullmatch(r"\w[\w.-]*", interface) is not None
 
 
 def interface_fix(name: str, variables: Sequence[str], all_names: Sequence[str]) -> Fix:

@@ -31,7 +31,9 @@ class Events:
         *lines, self._unfinished_line = (self._unfinished_line + self._file.read()).split(b"\n")
         for event in map(json.loads, lines):
             pid, rank = event["pid"], event["rank"]
-            before = self._beats.get(pid, Heartbeat(role="process" if rank is None else "rank", rank=rank))
+            before = self._beats.get(
+                pid, Heartbeat(0, [StageCount("spawn")], "process" if rank is None else "rank", rank)
+            )
             beat = replace(before, work=before.work + 1, facts=before.facts | event.get("facts", {}))
             if "stage" in event:
                 beat = replace(beat, stages=[StageCount(event["stage"])] if event["stage"] else [])

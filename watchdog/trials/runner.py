@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from stallwatch.watchdog.report import Fix
 from stallwatch.watchdog.tracker import Tracker
 from stallwatch.watchdog.trials.children import Children
 from stallwatch.watchdog.trials.events import Events
-from stallwatch.watchdog.trials.trial import Bench, Outcome, Trial
+from stallwatch.watchdog.trials.trial import Bench, Company, Outcome, Trial
 
 _TURN_S = 0.05
 _LOOK_EVERY_S = 0.5
@@ -41,16 +42,19 @@ _LAUNCH = "import sys; sys.path[:] = [{folder!r}, *filter(None, sys.path)]; impo
 _QUIET_NEIGHBOUR = {"NCCL_RAS_ENABLE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
-def run_trial(trial: Trial, bench: Bench, fixes: Sequence[Fix] = ()) -> Outcome:
-    if not bench.deadline.left_s:
-        return Outcome(None, f"It didn't start: {bench.deadline.reason}.")
-    try:
-        with Children(bench) as children, _prepare(children.folder, bench).open("rb") as file:
-            tracker = Tracker(Patience(bench.stall_after_s))
-            _start(trial, bench, fixes, children, tracker)
-            return _Watch(trial, bench, children, tracker, Events(file, tracker, len(trial.processes))).until_over()
-    except OSError as error:
-        return Outcome(None, f"It couldn't be run: {error}.")
+def run_trial(trial: Trial, bench: Bench, fixes: Sequence[Fix] = (), company: Company | None = None) -> Outcome:
+    with contextlib.ExitStack() as stack:
+        outcome = Outcome(None, f"It didn't start: {bench.deadline.reason}.")
+        try:
+            if bench.deadline.left_s:
+                children, tracker = stack.enter_context(Children(bench)), Tracker(Patience(bench.stall_after_s))
+                file = stack.enter_context(prepare(children.folder, bench).open("rb"))
+                _start(trial, bench, fixes, children, tracker)
+                events = Events(file, tracker, len(trial.processes))
+                outcome = _Watch(trial, bench, children, tracker, events).until_over(company)
+        except OSError as error:
+            outcome = Outcome(None, f"It couldn't be run: {error}.")
+        return company.joined(outcome) if company else outcome  # our ranks stay until the others are done with them
 
 
 def orders_of(fixes: Sequence[Fix]) -> dict[str, object]:
@@ -61,7 +65,7 @@ def orders_of(fixes: Sequence[Fix]) -> dict[str, object]:
     return {name: value for name, value in orders.items() if value}
 
 
-def _prepare(folder: Path, bench: Bench) -> Path:
+def prepare(folder: Path, bench: Bench) -> Path:
     """Returns the file for events. The bodies are copied, since the job's user may not get at our installation."""
     shutil.copytree(Path(bodies.__file__).parent, folder / _PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
     (folder / _PACKAGE).chmod(0o700)
@@ -71,15 +75,23 @@ def _prepare(folder: Path, bench: Bench) -> Path:
     return folder / "events"
 
 
-def _start(trial: Trial, bench: Bench, fixes: Sequence[Fix], children: Children, tracker: Tracker) -> None:
+def body_command(body: str, orders: Mapping[str, object], children: Children, bench: Bench) -> list[str]:
+    common = {"body": body, "folder": str(children.folder), "watchdog_pid": os.getpid()}
     launch = _LAUNCH.format(folder=str(children.folder), package=_PACKAGE)
-    common = {"body": trial.body, "folder": str(children.folder), "watchdog_pid": os.getpid(), **orders_of(fixes)}
+    return [bench.python, "-c", launch, json.dumps({**orders, **common})]
+
+
+def _start(trial: Trial, bench: Bench, fixes: Sequence[Fix], children: Children, tracker: Tracker) -> None:
     environment = {"NCCL_DEBUG": "WARN", **bench.environment_with(fixes), **_QUIET_NEIGHBOUR}
     for place, orders in enumerate(trial.processes):
         rank, role = orders.get("rank"), "rank" if "rank" in orders else "process"
-        command = [bench.python, "-c", launch, json.dumps({**orders, **common})]
+        command = body_command(trial.body, {**orders, **orders_of(fixes)}, children, bench)
         own = trial.environments[place] if trial.environments else {}
         tracker.expect(children.start(label_of(role, rank), command, {**environment, **own}).pid, role, rank, 0)
+
+
+def _is_importing(progress: Progress) -> bool:
+    return any(member.stage in ("spawn", "import") for member in progress.members)
 
 
 class _Watch:
@@ -89,7 +101,7 @@ class _Watch:
         self._looked_at = self._diagnosed_at = -_LOOK_AGAIN_S * 1.0
         self._received_bytes = 0
 
-    def until_over(self) -> Outcome:
+    def until_over(self, company: Company | None) -> Outcome:
         while True:
             progress = self._turn()
             if self._events.unable:
@@ -99,6 +111,12 @@ class _Watch:
             if not self._bench.deadline.left_s:
                 where = f"It was in {progress.stage}, {progress.quiet_s:.0f} s after its last progress, when"
                 return self._outcome(None, f"{where} {self._bench.deadline.reason}.", self._evidence(progress))
+            if company and progress.condition != "dead":
+                if company.have_others_failed():
+                    return self._outcome(False, "Another host failed.", self._evidence(progress))
+                if company.are_others_starting(has_imported=not _is_importing(progress)):
+                    self._tracker.note_movement(progress.elapsed_s)
+                    progress = self._tracker.progress(progress.elapsed_s)
             is_due = progress.condition == "dead" or progress.elapsed_s - self._diagnosed_at >= _LOOK_AGAIN_S
             if progress.condition in TROUBLES and is_due and (failure := self._failure(progress)):
                 return failure
@@ -130,8 +148,7 @@ class _Watch:
         evidence = self._evidence(progress)
         report, since = diagnose(evidence), self._turn()
         self._diagnosed_at = since.elapsed_s
-        is_importing = any(member.stage in ("spawn", "import") for member in since.members)
-        has_spun = since.quiet_s >= max(_BUSY_PATIENCE_S, 3 * self._bench.stall_after_s) and not is_importing
+        has_spun = since.quiet_s >= max(_BUSY_PATIENCE_S, 3 * self._bench.stall_after_s) and not _is_importing(since)
         is_stuck = since.condition in TROUBLES and (report.verdict == "stalled" or has_spun)
         if not (is_stuck or progress.condition == "dead"):
             return None

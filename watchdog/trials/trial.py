@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Span
@@ -24,14 +24,22 @@ _OF_A_RUNNING_JOB = (
 class Deadline:
     def __init__(self, timeout_s: float) -> None:
         self._ends_at = time.monotonic() + timeout_s
+        self._earlier: list[Deadline] = []
         self.reason = "--timeout was up"
 
     @property
     def left_s(self) -> float:
         return max(self._ends_at - time.monotonic(), 0)
 
+    def earlier_by(self, seconds: float) -> Deadline:
+        """It is cut short with this one."""
+        self._earlier.append(earlier := Deadline(self.left_s - seconds))
+        return earlier
+
     def cut_short(self, reason: str) -> None:
         self._ends_at, self.reason = 0, reason
+        for earlier in self._earlier:
+            earlier.cut_short(reason)
 
 
 @dataclass(frozen=True)
@@ -90,6 +98,17 @@ class Outcome:
         """The all-reduce's bus bandwidth, as the slowest rank saw it."""
         rates = [each["gb_per_s"] for each in self.results.get("collectives", []) if "gb_per_s" in each]
         return float(f"{min(rates):.3g}") if rates else None
+
+
+class Company(Protocol):
+    """The other hosts of a trial that spans several."""
+
+    def are_others_starting(self, has_imported: bool) -> bool: ...
+
+    def have_others_failed(self) -> bool: ...
+
+    def joined(self, own: Outcome) -> Outcome:
+        """Waits for theirs."""
 
 
 def default_stall_after_s(on_gpus: bool) -> float:

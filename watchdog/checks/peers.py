@@ -1,0 +1,110 @@
+"""Messages between the hosts of a check. They are typed data, signed with STALLWATCH_SECRET; none is a command."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hmac
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import IO, Any, TypeVar, cast
+
+from stallwatch.probes.deadline import abandonable
+from stallwatch.probes.records import RecordError, load
+from stallwatch.watchdog.checks.cluster import Cluster
+from stallwatch.watchdog.trials.children import Children
+from stallwatch.watchdog.trials.runner import body_command, prepare
+from stallwatch.watchdog.trials.trial import Bench
+
+Data = TypeVar("Data")
+SECRET_VARIABLE = "STALLWATCH_SECRET"
+# torch's TCPStore asks DNS for the name of every address, and would wait long for a resolver that is down.
+IMPATIENT_RESOLVER = {"RES_OPTIONS": "timeout:1 attempts:1"}
+_TURN_S = 0.05
+_LOST_AFTER_S = 20
+
+
+class Peers(contextlib.ExitStack):
+    """A child holds the store, since the watchdog never imports torch. So nothing here can block."""
+
+    def __init__(self, cluster: Cluster, bench: Bench) -> None:
+        super().__init__()
+        self.cluster = cluster
+        self.has_heard_strangers = False
+        self.liaison: dict[str, Any] = {}
+        """What the child has told: its `prefix` in the store, an `obstacle`, a `failure`, or why it is `unable`."""
+        self._secret = os.fsencode(os.environ.get(SECRET_VARIABLE, ""))
+        self._messages: dict[tuple[str, int], object] = {}
+        self._heard_at: dict[int, float] = {}
+        self._children = self.enter_context(Children(bench))
+        events = prepare(self._children.folder, bench).open("rb")
+        self._outbox = self.enter_context((self._children.folder / "outbox").open("w", buffering=1))
+        orders = {
+            "address": cluster.address,
+            "port": cluster.port,
+            "node": cluster.node,
+            "ping": self._sealed("", None),
+        }
+        orders["is_host"] = cluster.node == 0 and not cluster.has_store
+        command = body_command("liaison.relay", orders, self._children, bench)
+        self._child = self._children.start("liaison", command, {**IMPATIENT_RESOLVER, **bench.environment_with([])})
+        abandonable(lambda: self._listen(events))
+
+    @property
+    def is_cut_off(self) -> bool:
+        return "failure" in self.liaison or "unable" in self.liaison
+
+    def tell(self, topic: str, data: object) -> None:
+        self._outbox.write(self._sealed(topic, data) + "\n")
+
+    def heard(self, topic: str, node: int, kind: type[Data]) -> Data | None:
+        try:
+            return cast(Data, load(kind, self._messages.get((topic, node))))
+        except RecordError:
+            return None
+
+    def has_spoken(self, node: int) -> bool:
+        return node in self._heard_at
+
+    def is_lost(self, node: int) -> bool:
+        return self.is_cut_off or time.monotonic() - self._heard_at.get(node, time.monotonic()) > _LOST_AFTER_S
+
+    def collect(
+        self, topic: str, nodes: Sequence[int], kind: type[Data], has_time: Callable[[], object]
+    ) -> dict[int, Data]:
+        """Waits for each node's message, unless the node is lost or time is up."""
+        while has_time() and any((topic, node) not in self._messages and not self.is_lost(node) for node in nodes):
+            time.sleep(_TURN_S)
+        return {node: data for node in nodes if (data := self.heard(topic, node, kind)) is not None}
+
+    def _sealed(self, topic: str, data: object) -> str:
+        text = json.dumps([self.cluster.node, topic, data], default=dataclasses.asdict)
+        return f"{self._signature(text)} {text}"
+
+    def _signature(self, text: str) -> str:
+        return hmac.new(self._secret, text.encode(), "sha256").hexdigest()
+
+    def _listen(self, events: IO[bytes]) -> None:
+        with events:
+            rest, has_ended = b"", False
+            while not has_ended:
+                has_ended = self._child.poll() is not None
+                *lines, rest = (rest + events.read()).split(b"\n")
+                for event in map(json.loads, lines):
+                    self._take_in(event.pop("line", None))
+                    self.liaison |= event
+                time.sleep(_TURN_S)
+        self.liaison.setdefault("failure", f"The store's process ended with status {self._child.returncode}.")
+
+    def _take_in(self, line: str | None) -> None:
+        if line is None:
+            return
+        signature, _, text = line.partition(" ")
+        if not hmac.compare_digest(signature.encode(), self._signature(text).encode()):
+            self.has_heard_strangers = True
+            return
+        with contextlib.suppress(RecursionError, TypeError, ValueError):
+            node, topic, data = json.loads(text)
+            self._messages[topic, node], self._heard_at[node] = data, time.monotonic()
