@@ -43,10 +43,10 @@ def gather_watched(progress: Progress, output_tail: list[str]) -> Evidence:
     return redact_for(replace(gather_progress(progress), engine="stallwatch", logs=logs))
 
 
-def gather_progress(progress: Progress) -> Evidence:
+def gather_progress(progress: Progress, timeout_s: float = _WATCH_DEADLINE_S) -> Evidence:
     """Not yet redacted."""
     return replace(
-        gather(progress.members, _WATCH_DEADLINE_S),
+        gather(progress.members, timeout_s),
         condition=progress.condition,
         stage=progress.stage,
         elapsed_s=round(progress.elapsed_s, 1),
