@@ -10,11 +10,12 @@ from stallwatch.cli.check import check
 from stallwatch.cli.diagnose import diagnose
 from stallwatch.cli.explain import explain
 from stallwatch.cli.serve import serve
+from stallwatch.cli.vllm_flags import ServeCommand
 from stallwatch.cli.wait import wait
 from stallwatch.cli.watch import CONTEXT_SETTINGS, watch
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)  # pretty ones would print locals
-app.command(no_args_is_help=True)(serve)
+app.command(no_args_is_help=True, cls=ServeCommand)(serve)
 app.command(no_args_is_help=True, context_settings=CONTEXT_SETTINGS)(watch)
 app.command(no_args_is_help=True)(wait)
 app.command()(diagnose)

@@ -1,11 +1,15 @@
 """`stallwatch serve`: its options."""
 
+import json
 from typing import Annotated, Any
 
 import typer
 
 from stallwatch.cli import watch_options as watching
 from stallwatch.cli.errors import refuse
+
+_JSON_OPTIONS = ("default_chat_template_kwargs", "override_generation_config", "hf_overrides")
+_LONGEST_WATCHED_DRAIN_S = 4
 
 
 def _server(text: str, *names: str, **more: Any) -> Any:
@@ -40,9 +44,39 @@ def serve(
     served_model_name: Annotated[
         list[str] | None, _server("The model's name in the API. May be repeated.", metavar="NAME")
     ] = None,
+    api_key: Annotated[
+        list[str] | None,
+        _server(
+            "Clients must send it. May be repeated. Prefer STALLWATCH_API_KEY, which `ps` doesn't show.",
+            metavar="KEY",
+            envvar=["STALLWATCH_API_KEY", "VLLM_API_KEY"],
+            show_envvar=False,
+        ),
+    ] = None,
+    chat_template: Annotated[str | None, _server("A Jinja file, or the template itself.", metavar="FILE")] = None,
+    default_chat_template_kwargs: Annotated[
+        str | None, _server("Variables for the chat template. A request's own win.", metavar="JSON")
+    ] = None,
+    enable_auto_tool_choice: Annotated[
+        bool, _server("Let the model decide whether to call tools.", "--enable-auto-tool-choice")
+    ] = False,
+    tool_call_parser: Annotated[str | None, _server("hermes, llama3_json or mistral.", metavar="NAME")] = None,
+    reasoning_parser: Annotated[str | None, _server("deepseek_r1 or qwen3: think tags.", metavar="NAME")] = None,
+    generation_config: Annotated[
+        str, _server("Sampling defaults: auto for the model's own, vllm for neutral ones.", metavar="NAME")
+    ] = "auto",
+    override_generation_config: Annotated[str | None, _server("Sampling defaults of yours.", metavar="JSON")] = None,
+    max_logprobs: Annotated[int, _server("The most top logprobs that a request may ask for.")] = 20,
+    max_num_queued_reqs: Annotated[int, _server("Sequences running or waiting; more get 429.")] = 1024,
+    max_body_bytes: Annotated[int, _server("A larger request gets 413.")] = 8 << 20,
+    shutdown_timeout: Annotated[
+        float, _server("How long open requests may go on after SIGTERM.", metavar="SECONDS")
+    ] = 3,
     tensor_parallel_size: Annotated[int, _engine("How many ranks.", "--tensor-parallel-size", "-tp")] = 1,
     device: Annotated[str, _engine("auto, cuda or cpu.")] = "auto",
     dtype: Annotated[str, _engine("auto, bfloat16, float16 (half) or float32 (float).")] = "auto",
+    seed: Annotated[int | None, _engine("Makes the seeds of requests that bring none.")] = None,
+    hf_overrides: Annotated[str | None, _engine("Changes to the model's config.json.", metavar="JSON")] = None,
     max_model_len: Annotated[int | None, _engine("The longest sequence, in tokens.")] = None,
     gpu_memory_utilization: Annotated[
         float, _engine("The share of GPU memory to use; on the CPU, of available memory at most.")
@@ -61,12 +95,12 @@ def serve(
     start_method: Annotated[str, _engine("How ranks start: spawn, fork or forkserver.")] = "spawn",
     share_gpus: Annotated[bool, _engine("Allow more ranks than GPUs. Slow; meant for tests.", "--share-gpus")] = False,
 ) -> None:
-    """Serve a model with an OpenAI-compatible API."""
+    """Serve a model with an OpenAI-compatible API. Flags are spelt as `vllm serve` spells them."""
     from dataclasses import fields
 
     from stallwatch.cli import launch
     from stallwatch.cli.requirements import require_engine
-    from stallwatch.engine.config import EngineConfig, ServerConfig
+    from stallwatch.engine.config import EngineConfig, ServerConfig, export_api_keys
     from stallwatch.engine.errors import SetupError
     from stallwatch.watchdog.options import OptionError
 
@@ -74,12 +108,27 @@ def serve(
         source = context.get_parameter_source(name)
         if not watch and source and source.name == "COMMANDLINE":
             refuse(f"--{name.replace('_', '-')} is an option of the watchdog. Add --watch.")
+    if watch and shutdown_timeout > _LONGEST_WATCHED_DRAIN_S:
+        refuse(f"The watchdog waits {_LONGEST_WATCHED_DRAIN_S} s for open requests. Lower --shutdown-timeout.")
+    given: dict[str, Any] = context.params | {name: _json_object(name, context.params[name]) for name in _JSON_OPTIONS}
     try:
-        engine = EngineConfig(**{field.name: context.params[field.name] for field in fields(EngineConfig)})
-        config = ServerConfig(engine, tuple(served_model_name or ()))
+        given["engine"] = EngineConfig(**{field.name: given[field.name] for field in fields(EngineConfig)})
+        given["served_model_names"] = tuple(served_model_name or ())
+        config = ServerConfig(**{field.name: given[field.name] for field in fields(ServerConfig)})
+        export_api_keys(api_key or ())
         require_engine()
         if not watch:
             launch.serve_alone(config, host, port)
         raise typer.Exit(launch.serve_watched(config, host, port, watching.watch_options(context)))
     except (OptionError, SetupError) as error:
         refuse(error)
+
+
+def _json_object(name: str, text: str | None) -> dict[str, Any] | None:
+    try:
+        parsed = None if text is None else json.loads(text)
+    except ValueError:
+        parsed = None
+    if text is not None and not isinstance(parsed, dict):
+        refuse(f"--{name.replace('_', '-')} must be a JSON object. Write it like '{{\"name\": 1}}'.")
+    return parsed

@@ -26,7 +26,7 @@ def main() -> NoReturn:
     from stallwatch.engine.api.server import exit_status, serve
 
     fields = arguments.config
-    config = ServerConfig(EngineConfig(**fields["engine"]), tuple(fields["served_model_names"]))
+    config = ServerConfig(**fields | {"engine": EngineConfig(**fields["engine"])})
     listener = socket.socket(fileno=arguments.listen_fd)
     listener.set_inheritable(False)
     # `_exit`, because an orderly exit would wait for a download's threads. The watchdog prints any error.

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
 
 from stallwatch.engine.errors import SetupError
 
@@ -19,13 +24,19 @@ CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "load_format": ("auto", "safetensors", "dummy"),
     "start_method": ("spawn", "fork", "forkserver"),
+    "generation_config": ("auto", "vllm"),
 }
+TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral")
+REASONING_PARSERS = ("deepseek_r1", "qwen3")
+# A command line is for all to see. The watchdog redacts the value of any variable that ends like this.
+_KEY_VARIABLE = "STALLWATCH_FRONT_{}_API_KEY"
 _COUNTS = (
     "tensor_parallel_size",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
+    "max_logprobs",
 )
 
 
@@ -50,26 +61,83 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     async_scheduling: bool | None = None
     enforce_eager: bool = False
+    chat_template: str | None = None
+    generation_config: str = "auto"
+    override_generation_config: dict[str, Any] | None = None
+    max_logprobs: int = 20
+    seed: int | None = None
+    hf_overrides: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
-                self._refuse(name, f"one of {', '.join(allowed)}")
+                _refuse(self, name, f"one of {', '.join(allowed)}")
         for name in _COUNTS:
             if getattr(self, name) is not None and getattr(self, name) < 1:
-                self._refuse(name, "1 or more")
+                _refuse(self, name, "1 or more")
         if not 0 < self.gpu_memory_utilization <= 1:
-            self._refuse("gpu_memory_utilization", "a share above 0 and up to 1, such as 0.9")
+            _refuse(self, "gpu_memory_utilization", "a share above 0 and up to 1, such as 0.9")
 
     @property
     def needs_weights(self) -> bool:
         return self.load_format != "dummy"
 
-    def _refuse(self, name: str, wanted: str) -> None:
-        raise SetupError(f"--{name.replace('_', '-')} is {getattr(self, name)!r}. Use {wanted}.")
+    def read_chat_template(self) -> str | None:
+        """`chat_template` is a file's name, or the template itself."""
+        if self.chat_template is None or "{{" in self.chat_template or "{%" in self.chat_template:
+            return self.chat_template
+        try:
+            return Path(self.chat_template).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise SetupError(f"--chat-template can't be read ({error}). Name a Jinja file in UTF-8.") from None
 
 
 @dataclass(frozen=True)
 class ServerConfig:
+    """It goes on the front's command line, so it holds no secret."""
+
     engine: EngineConfig
-    served_model_names: tuple[str, ...] = ()
+    served_model_names: Sequence[str] = ()
+    enable_auto_tool_choice: bool = False
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    max_num_queued_reqs: int = 1024
+    max_body_bytes: int = 8 << 20
+    shutdown_timeout: float = 3
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("tool_call_parser", TOOL_CALL_PARSERS), ("reasoning_parser", REASONING_PARSERS)):
+            if getattr(self, name) not in (None, *allowed):
+                _refuse(self, name, f"one of {', '.join(allowed)}")
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise SetupError(f"--enable-auto-tool-choice needs --tool-call-parser: {', '.join(TOOL_CALL_PARSERS)}.")
+        for name in ("max_num_queued_reqs", "max_body_bytes"):
+            if getattr(self, name) < 1:
+                _refuse(self, name, "1 or more")
+        if not 0 <= self.shutdown_timeout < math.inf:
+            _refuse(self, "shutdown_timeout", "0 or more seconds")
+
+    @property
+    def model_names(self) -> Sequence[str]:
+        return self.served_model_names or (self.engine.model,)
+
+
+def export_api_keys(keys: Sequence[str]) -> None:
+    """For the front, be it this process or a child."""
+    if not all(key.strip() == key != "" for key in keys):
+        raise SetupError("An --api-key is empty, or has space around it. Check the variable that it came from.")
+    for number in range(len(keys), len(exported_api_keys())):
+        del os.environ[_KEY_VARIABLE.format(number)]
+    os.environ.update({_KEY_VARIABLE.format(number): key for number, key in enumerate(keys)})
+
+
+def exported_api_keys() -> list[str]:
+    keys: list[str] = []
+    while key := os.environ.get(_KEY_VARIABLE.format(len(keys))):
+        keys.append(key)
+    return keys
+
+
+def _refuse(config: object, name: str, wanted: str) -> NoReturn:
+    raise SetupError(f"--{name.replace('_', '-')} is {getattr(config, name)!r}. Use {wanted}.")

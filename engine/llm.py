@@ -12,12 +12,15 @@ from stallwatch.engine.errors import EngineCrashed, EngineError, RequestError
 from stallwatch.engine.front.engine import Engine
 from stallwatch.engine.front.generation import Generation
 from stallwatch.engine.sampling_params import SamplingParams
+from stallwatch.engine.scheduler.plan import Logprobs
 
 __all__ = ["LLM", "CompletionOutput", "RequestOutput", "SamplingParams"]
 
 Prompt = str | Sequence[int] | dict[str, Sequence[int]]
 Chat = Sequence[dict[str, object]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+LogprobsByToken = dict[int, float]
+"""The token in one place, and the likeliest ones there."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     finish_reason: str
+    logprobs: list[LogprobsByToken] | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     num_preemptions: int
+    prompt_logprobs: list[LogprobsByToken | None] | None = None
 
 
 class LLM:
@@ -55,15 +60,17 @@ class LLM:
         """A prompt is text, token ids, or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
         is_one = isinstance(prompts, str | dict) or (len(prompts) > 0 and isinstance(prompts[0], int))
         listed = cast(Sequence[Prompt], [prompts] if is_one else prompts)
-        token_ids = [self._engine.encode(p["prompt_token_ids"] if isinstance(p, dict) else p) for p in listed]
+        token_ids = [self._engine.intake.encode(p["prompt_token_ids"] if isinstance(p, dict) else p) for p in listed]
         generations = self._run(token_ids, sampling_params)
         return [_result(p if isinstance(p, str) else None, g) for p, g in zip(listed, generations, strict=True)]
 
     def chat(self, messages: Chat | Sequence[Chat], sampling_params: Params = None) -> list[RequestOutput]:
         """One conversation, or a list of them."""
         chats = cast(Sequence[Chat], [messages] if messages and isinstance(messages[0], dict) else messages)
-        generations = self._run([self._engine.encode_chat(chat) for chat in chats], sampling_params)
-        return [_result(None, generation) for generation in generations]
+        intake = self._engine.intake
+        texts = [intake.need_tokenizer("messages").render_chat(chat) for chat in chats]
+        prompts = [intake.encode(text, "messages", add_special_tokens=False) for text in texts]
+        return [_result(None, choices) for choices in self._run(prompts, sampling_params)]
 
     def close(self) -> None:
         self._close()
@@ -74,13 +81,15 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, prompts: list[list[int]], params: Params) -> list[Generation]:
+    def _run(self, prompts: list[list[int]], params: Params) -> list[list[Generation]]:
         if not self._close.alive:
             raise EngineError("This LLM is closed. Make a new one.")
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
+        params = SamplingParams(**self._engine.sampling_defaults) if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"{len(each)} SamplingParams for {len(prompts)} prompts. Give one, or one for each.")
-        generations = [self._engine.prepare(*request) for request in zip(prompts, each, strict=True)]
+        by_prompt = [self._engine.intake.prepare(*request) for request in zip(prompts, each, strict=True)]
+        generations = [generation for choices in by_prompt for generation in choices]
         try:
             for generation in generations:
                 self._engine.submit(generation)
@@ -93,16 +102,34 @@ class LLM:
         finally:
             for generation in generations:  # after Ctrl-C, the ranks shouldn't go on with these
                 self._engine.abort(generation)
-        return generations
+        return by_prompt
 
 
-def _result(prompt: str | None, generation: Generation) -> RequestOutput:
-    assert generation.finish_reason is not None
-    completion = CompletionOutput(generation.text, generation.token_ids, generation.finish_reason)
+def _result(prompt: str | None, choices: list[Generation]) -> RequestOutput:
+    first = choices[0]
+    order = first.order
+    with_logprobs, with_prompt_logprobs = order.sampling.num_logprobs is not None, order.num_prompt_logprobs is not None
+    completions = [
+        CompletionOutput(
+            each.text,
+            each.token_ids,
+            str(each.finish_reason),
+            _by_token(each.token_ids, each.logprobs) if with_logprobs else None,
+        )
+        for each in choices
+    ]
     return RequestOutput(
         prompt,
-        generation.order.prompt,
-        [completion],
-        generation.num_cached_tokens,
-        generation.num_preemptions,
+        order.prompt,
+        completions,
+        first.num_cached_tokens,
+        sum(each.num_preemptions for each in choices),
+        [None, *_by_token(order.prompt[1:], first.prompt_logprobs)] if with_prompt_logprobs else None,
     )
+
+
+def _by_token(token_ids: list[int], logprobs: list[Logprobs]) -> list[LogprobsByToken]:
+    return [
+        {token_id: each.chosen, **dict(zip(each.top_ids, each.top, strict=True))}
+        for token_id, each in zip(token_ids, logprobs, strict=True)
+    ]

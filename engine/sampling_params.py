@@ -3,33 +3,86 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stallwatch.engine.errors import RequestError
 
+MAX_N = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+_RANGES = {
+    "n": (1, MAX_N),
+    "temperature": (0, math.inf),
+    "top_k": (-1, math.inf),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
+    "logprobs": (0, math.inf),
+    "prompt_logprobs": (0, math.inf),
+}
+_WHOLE_NUMBERS = ("n", "top_k", "seed", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
+    n: int = 1
     temperature: float = 1.0
     """0 is greedy."""
     top_p: float = 1.0
+    top_k: int = 0
+    """0 and -1 keep all tokens."""
+    min_p: float = 0.0
     seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
     max_tokens: int | None = 16
-    """None: as many as the context has room for."""
+    """None: as many as the context has room for. 0 goes with `prompt_logprobs`."""
+    min_tokens: int = 0
     stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each one that is generated."""
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
-        if not (math.isfinite(self.temperature) and self.temperature >= 0):
-            raise RequestError(f"temperature must be 0 or more, not {self.temperature}.", "temperature")
+        for name in _WHOLE_NUMBERS:
+            if not isinstance(getattr(self, name), int | None):
+                self._refuse(name, "a whole number")
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not (low <= value <= high and value != math.inf):
+                self._refuse(name, f"{low} or more" if high == math.inf else f"from {low} to {high}")
         if not 0 < self.top_p <= 1:
-            raise RequestError(f"top_p must be above 0 and at most 1, not {self.top_p}.", "top_p")
-        if self.max_tokens is not None and self.max_tokens < 1:
-            raise RequestError(f"max_tokens must be 1 or more, not {self.max_tokens}.", "max_tokens")
-        if "" in self.stop_strings:
-            raise RequestError("A stop string is empty. Remove it.", "stop")
+            self._refuse("top_p", "above 0 and at most 1")
+        if not 0 < self.repetition_penalty < math.inf:
+            self._refuse("repetition_penalty", "above 0")
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            self._refuse("max_tokens", "1 or more")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            self._refuse("min_tokens", f"at most max_tokens, which is {self.max_tokens}")
+        if not all(-100 <= bias <= 100 for bias in (self.logit_bias or {}).values()):
+            raise RequestError("Each value of logit_bias must be from -100 to 100.", "logit_bias")
+        self._check_stop_strings()
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def _check_stop_strings(self) -> None:
+        stops = self.stop_strings
+        if "" in stops:
+            raise RequestError("A stop string is empty. Remove it.", "stop")
+        if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
+            limits = f"{MAX_STOP_STRINGS} stop strings of at most {MAX_STOP_CHARACTERS} characters each"
+            raise RequestError(f"Send at most {limits}.", "stop")
+
+    def _refuse(self, name: str, wanted: str) -> None:
+        raise RequestError(f"{name} must be {wanted}, not {getattr(self, name)}.", name)

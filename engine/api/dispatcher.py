@@ -4,63 +4,60 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Awaitable, Iterator
 
-from stallwatch.engine.api.errors import ApiError
+from stallwatch.engine.api.errors import ApiError, as_api_error
+from stallwatch.engine.api.exchange import Exchange
+from stallwatch.engine.api.guides import Guides
+from stallwatch.engine.api.metrics import Metrics
 from stallwatch.engine.background import in_background
+from stallwatch.engine.errors import RequestError
 from stallwatch.engine.front.engine import Engine
 from stallwatch.engine.front.generation import Generation
 from stallwatch.engine.scheduler.plan import Output
 from stallwatch.watchdog import heartbeat
 
 
-@dataclass(frozen=True)
-class Delta:
-    text: str
-    token_ids: list[int]
-    finish_reason: str | None
-
-
-@dataclass
-class _Waiter:
-    news: asyncio.Event
-    error: ApiError | None = None
-
-
 class Dispatcher:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, model_name: str, max_open: int) -> None:
         self.engine = engine
+        self.guides = Guides(engine.intake)
+        self.metrics = Metrics(engine, model_name)
+        self._max_open = max_open
+        self._num_preparing = 0
         self._closed_with: ApiError | None = None
-        self._waiters: dict[Generation, _Waiter] = {}
+        self._unfinished: dict[Generation, Exchange] = {}
+        self._watches: set[asyncio.Future[None]] = set()  # the loop holds its tasks only weakly
         self._loop = asyncio.get_running_loop()
         self.crash: asyncio.Future[Exception] = self._loop.create_future()
         in_background(self._pump)
 
-    async def deltas(
-        self, generation: Generation, until_disconnect: Callable[[], Awaitable[None]]
-    ) -> AsyncGenerator[Delta, None]:
-        """A slow reader gets fewer, larger deltas, so nothing piles up for it."""
+    @contextlib.contextmanager
+    def places(self, count: int, field: str) -> Iterator[None]:
+        """Holds room in the queue while a request is prepared, so that a full server refuses before any work."""
         self.check_open()
-        waiter = self._waiters[generation] = _Waiter(asyncio.Event())
-        self.engine.submit(generation)
-        disconnect = asyncio.ensure_future(until_disconnect())
-        disconnect.add_done_callback(lambda _: self._abort(generation, waiter))
-        num_characters = num_tokens = 0
-        finish_reason = None
+        limit = f"{self._max_open} sequences at once (--max-num-queued-reqs)"
+        if count > self._max_open:
+            raise RequestError(f"This asks for {count} choices, and the server takes {limit}. Split it.", field)
+        if self.engine.num_open + self._num_preparing + count > self._max_open:
+            raise ApiError(429, f"The queue is full: the server takes {limit}. Try again soon.", code="queue_full")
+        self._num_preparing += count
         try:
-            while finish_reason is None:
-                await waiter.news.wait()
-                waiter.news.clear()
-                if waiter.error:
-                    raise waiter.error.with_traceback(None)
-                text = generation.text[num_characters : generation.settled_length]
-                token_ids, finish_reason = generation.token_ids[num_tokens:], generation.finish_reason
-                num_characters, num_tokens = num_characters + len(text), num_tokens + len(token_ids)
-                yield Delta(text, token_ids, finish_reason)
+            yield
         finally:
-            del self._waiters[generation]
-            disconnect.cancel()
+            self._num_preparing -= count
+
+    def start(self, exchange: Exchange, until_disconnect: Awaitable[None]) -> None:
+        """The server reports a disconnect also once the response is over, so no exchange outlasts its client."""
+        watch = asyncio.ensure_future(until_disconnect)
+        self._watches.add(watch)
+        watch.add_done_callback(self._watches.discard)
+        watch.add_done_callback(lambda _: self._abort(exchange))
+        self.check_open()
+        for generation in exchange.generations:
+            self._unfinished[generation] = exchange
+            self.engine.submit(generation)
 
     def check_open(self) -> None:
         if refusal := self._closed_with or _stall_refusal():
@@ -76,14 +73,16 @@ class Dispatcher:
         self._fail_open_requests(error)
 
     def _fail_open_requests(self, error: ApiError) -> None:
-        for generation, waiter in self._waiters.items():
-            if generation.finish_reason is None:
-                waiter.error = error
-                self._abort(generation, waiter)
+        for exchange in set(self._unfinished.values()):
+            self._abort(exchange, error)
 
-    def _abort(self, generation: Generation, waiter: _Waiter) -> None:
-        self.engine.abort(generation)
-        waiter.news.set()
+    def _abort(self, exchange: Exchange, error: ApiError | None = None) -> None:
+        exchange.error = exchange.error or error
+        for generation in exchange.generations:
+            if self._unfinished.pop(generation, None):
+                self.engine.abort(generation)
+                self.metrics.finished(generation, exchange.arrived_at)
+                exchange.notify(generation)
 
     def _pump(self) -> None:
         try:
@@ -96,12 +95,29 @@ class Dispatcher:
     def _deliver(self, outputs: list[Output]) -> None:
         try:
             changed = self.engine.apply(outputs)
+            self.metrics.generated(len(changed))
+            for generation in changed:
+                if exchange := self._unfinished.get(generation):
+                    self._follow(exchange, generation)
         except Exception as error:  # the loop would only log it, and the requests would hang
             self._crashed(error)
-            return
-        for generation in changed:
-            if waiter := self._waiters.get(generation):
-                waiter.news.set()
+
+    def _follow(self, exchange: Exchange, generation: Generation) -> None:
+        exchange.notify(generation)
+        if generation.first_token_at is None:
+            self.metrics.began(generation, exchange.arrived_at)
+        if generation.finish_reason:
+            del self._unfinished[generation]
+            self.metrics.finished(generation, exchange.arrived_at)
+        elif guide := exchange.guides.get(generation):
+            mask = self.guides.advance(guide, generation.token_ids[-1])
+            mask.add_done_callback(functools.partial(self._allow, exchange, generation))
+
+    def _allow(self, exchange: Exchange, generation: Generation, mask: asyncio.Future[bytes]) -> None:
+        if error := mask.exception():
+            self._abort(exchange, as_api_error(error))
+        else:
+            self.engine.allow(generation, mask.result())
 
     def _crashed(self, error: Exception) -> None:
         if not self.crash.done():

@@ -6,19 +6,21 @@ import asyncio
 import contextlib
 import signal
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import uvicorn
 
 from stallwatch.engine.api.dispatcher import Dispatcher
 from stallwatch.engine.api.errors import ApiError
+from stallwatch.engine.api.guards import PATIENCE_S
 from stallwatch.engine.api.routes import build_app
+from stallwatch.engine.config import ServerConfig, exported_api_keys
 from stallwatch.engine.front.engine import Engine
 from stallwatch.watchdog import heartbeat
 
 _PULSE_S = 0.5
-_DRAIN_S = 3
+_LAST_WORDS_S = 1
 
 
 class _Server(uvicorn.Server):
@@ -28,16 +30,14 @@ class _Server(uvicorn.Server):
 
 
 async def serve_http(
-    engine: Engine, listener: socket.socket, model_names: Sequence[str], on_crash: Callable[[Exception], None]
+    engine: Engine, listener: socket.socket, config: ServerConfig, on_crash: Callable[[Exception], None]
 ) -> None:
     """Returns when asked to stop. After a crash, raises it once the open requests have been told."""
-    dispatcher = Dispatcher(engine)
-    app = build_app(dispatcher, model_names)
-    server = _Server(
-        uvicorn.Config(
-            app, lifespan="off", log_level="warning", access_log=False, timeout_graceful_shutdown=_DRAIN_S + 1
-        )
-    )
+    dispatcher = Dispatcher(engine, config.model_names[0], config.max_num_queued_reqs)
+    app = build_app(dispatcher, config, exported_api_keys())
+    _drop_clients_that_stop_reading(listener)
+    settings = uvicorn.Config(app, lifespan="off", ws="none", log_level="warning", access_log=False)
+    server = _Server(settings)
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -52,13 +52,30 @@ async def serve_http(
             crash = dispatcher.crash.result()
             on_crash(crash)
             dispatcher.close(ApiError(503, f"The engine crashed (worker-crashed): {crash}", code="worker-crashed"))
-            await serving
+            await _let_last_words_out(server, serving)
             raise crash
         heartbeat.describe(stopping=True)
     dispatcher.heed_watchdog()
-    await asyncio.wait([serving, dispatcher.crash], timeout=_DRAIN_S, return_when=asyncio.FIRST_COMPLETED)
+    await asyncio.wait(
+        [serving, dispatcher.crash], timeout=config.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED
+    )
     dispatcher.close(ApiError(503, "The server is shutting down."))
+    await _let_last_words_out(server, serving)
+
+
+async def _let_last_words_out(server: _Server, serving: asyncio.Future[Any]) -> None:
+    """Every request has its answer or its error by now. A client that doesn't read it can't hold us."""
+    await asyncio.wait([serving], timeout=_LAST_WORDS_S)
+    server.force_exit = True
+    for connection in list(server.server_state.connections):
+        connection.transport.abort()
     await serving
+
+
+def _drop_clients_that_stop_reading(listener: socket.socket) -> None:
+    """Connections inherit this. Otherwise such a client would keep its reply in memory for ever."""
+    with contextlib.suppress(OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, PATIENCE_S * 1000)
 
 
 async def _take_over(server: _Server, listener: socket.socket) -> None:

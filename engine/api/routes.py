@@ -1,40 +1,49 @@
-"""The HTTP routes."""
+"""The HTTP application, and the routes that answer at once."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import json
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import Sequence
+from importlib import metadata
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from stallwatch.engine.api.dispatcher import Delta, Dispatcher
-from stallwatch.engine.api.errors import ApiError
-from stallwatch.engine.api.replies import ChatReply, CompletionReply, Json, Reply
-from stallwatch.engine.api.schemas import ChatRequest, CompletionRequest, GenerationRequest, parse
+from stallwatch.engine.api.dispatcher import Dispatcher
+from stallwatch.engine.api.errors import ApiError, as_api_error
+from stallwatch.engine.api.generating import add_generating_routes
+from stallwatch.engine.api.guards import PROBE_PATHS, KeyGuard, read_body
+from stallwatch.engine.api.preparation import Preparer
+from stallwatch.engine.api.schemas import Body, DetokenizeRequest, Json, TokenizeRequest, parse
+from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.front.generation import Generation
+from stallwatch.engine.front.intake import Intake
 from stallwatch.watchdog import heartbeat
 
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
-def build_app(dispatcher: Dispatcher, model_names: Sequence[str]) -> FastAPI:
+
+def build_app(dispatcher: Dispatcher, config: ServerConfig, api_keys: Sequence[str]) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    engine, created = dispatcher.engine, int(time.time())
-    for kind in (ApiError, RequestError, HTTPException, ClientDisconnect):
+    if api_keys:
+        app.add_middleware(KeyGuard, keys=api_keys)
+    for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
+    intake, preparer = dispatcher.engine.intake, Preparer(dispatcher.engine, config)
+    add_generating_routes(app, dispatcher, preparer, config.max_body_bytes)
+    _add_open_routes(app, dispatcher)
+    _add_model_routes(app, intake, preparer, config)
+    _add_token_routes(app, intake, preparer, config.max_body_bytes)
+    return app
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    @app.api_route("/readyz", methods=["GET", "HEAD"])
-    @app.api_route("/livez", methods=["GET", "HEAD"])
-    @app.api_route("/status", methods=["GET", "HEAD"])
+
+def _add_open_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
     async def probe(http: Request) -> Response:
         """The watchdog judges; the front only repeats its word."""
-        path = http.url.path
+        path = http.scope["path"]
         notice = heartbeat.latest_notice()
         if notice is None:
             raise ApiError(503, "The watchdog has not been heard from.")
@@ -42,79 +51,68 @@ def build_app(dispatcher: Dispatcher, model_names: Sequence[str]) -> FastAPI:
             dispatcher.check_open()  # of a crash, the front knows first
         return JSONResponse(notice["status"], notice["probe_codes"][path])
 
+    for path in PROBE_PATHS:
+        app.add_route(path, probe, methods=["GET", "HEAD"])
+
+    @app.api_route("/metrics", methods=["GET", "HEAD"])
+    async def metrics() -> Response:
+        of_watchdog = (heartbeat.latest_notice() or {}).get("metrics", "")
+        return Response(dispatcher.metrics.render() + of_watchdog, media_type=_PROMETHEUS_TEXT)
+
+
+def _add_model_routes(app: FastAPI, intake: Intake, preparer: Preparer, config: ServerConfig) -> None:
+    card = {"object": "model", "created": int(time.time()), "owned_by": "stallwatch", "max_model_len": intake.max_len}
+
     @app.get("/v1/models")
-    async def models() -> Json:
-        card = {
-            "object": "model",
-            "created": created,
-            "owned_by": "stallwatch",
-            "max_model_len": engine.max_len,
-        }
-        return {"object": "list", "data": [{"id": name, **card} for name in model_names]}
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in config.model_names]})
 
-    @app.post("/v1/completions")
-    async def completions(http: Request) -> Response:
-        request = parse(CompletionRequest, await http.body())
-        model, params = _model_name(request, model_names), request.sampling_params()
-        generation = engine.prepare(await asyncio.to_thread(engine.encode, request.single_prompt()), params)
-        return await _respond(dispatcher, http, request, generation, CompletionReply(model, request, generation))
+    @app.get("/v1/models/{name:path}")
+    async def model(http: Request) -> Response:
+        return JSONResponse({"id": preparer.model_name(Body(model=http.path_params["name"])), **card})
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        request = parse(ChatRequest, await http.body())
-        model, params = _model_name(request, model_names), request.sampling_params()
-        chat = [message.for_template() for message in request.messages]
-        generation = engine.prepare(await asyncio.to_thread(engine.encode_chat, chat), params, "messages")
-        return await _respond(dispatcher, http, request, generation, ChatReply(model, request, generation))
-
-    return app
+    @app.get("/version")
+    async def version() -> Response:
+        try:
+            return JSONResponse({"version": metadata.version("stallwatch")})
+        except metadata.PackageNotFoundError:
+            return JSONResponse({"version": "unknown"})
 
 
-def _model_name(request: GenerationRequest, served: Sequence[str]) -> str:
-    if request.model and request.model not in served:
-        message = f"The model `{request.model}` is not served here. Use `{served[0]}`."
-        raise ApiError(404, message, "model", "model_not_found")
-    return request.model or served[0]
+def _add_token_routes(app: FastAPI, intake: Intake, preparer: Preparer, max_body_bytes: int) -> None:
+    def encode(request: TokenizeRequest) -> Json:
+        preparer.model_name(request)
+        if (request.prompt is None) == (not request.messages):
+            raise RequestError("Send either `prompt` or `messages`.", "prompt")
+        if request.prompt is None:
+            tokens = preparer.encode_chat(request)[1]
+        else:
+            tokens = intake.encode(request.prompt, "prompt", request.add_special_tokens is not False)
+        spell = intake.need_tokenizer("prompt").spell
+        texts = [spell(token)[0] for token in tokens] if request.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": intake.max_len, "tokens": tokens, "token_strs": texts}
 
+    def decode(request: DetokenizeRequest) -> Json:
+        preparer.model_name(request)
+        if len(request.tokens) > intake.max_len:
+            raise RequestError(f"Send at most {intake.max_len} tokens, the model's context, at a time.", "tokens")
+        intake.check_token_ids(request.tokens, "tokens")
+        return {"prompt": intake.need_tokenizer("tokens").decode(request.tokens)}
 
-async def _respond(
-    dispatcher: Dispatcher, http: Request, request: GenerationRequest, generation: Generation, reply: Reply
-) -> Response:
-    async def until_disconnect() -> None:
-        while (await http.receive())["type"] != "http.disconnect":
-            pass
+    @app.post("/tokenize")
+    async def tokenize(http: Request) -> Response:
+        request = parse(TokenizeRequest, await read_body(http, max_body_bytes))
+        return JSONResponse(await asyncio.to_thread(encode, request))
 
-    deltas = dispatcher.deltas(generation, until_disconnect)
-    if not request.stream:
-        async for _ in deltas:
-            pass
-        return JSONResponse(reply.whole(Delta(generation.text, generation.token_ids, generation.finish_reason)))
-    dispatcher.check_open()  # while the status code can still say so
-    with_usage = bool(request.stream_options and request.stream_options.include_usage)
-    return StreamingResponse(_events(deltas, reply, with_usage), media_type="text/event-stream")
-
-
-async def _events(deltas: AsyncGenerator[Delta, None], reply: Reply, with_usage: bool) -> AsyncIterator[str]:
-    is_first = True
-    try:
-        async with contextlib.aclosing(deltas):
-            async for delta in deltas:
-                yield _event(reply.chunk(delta, is_first))
-                is_first = False
-        if with_usage:
-            yield _event(reply.usage_chunk())
-    except ApiError as error:
-        yield _event(error.body)
-    yield "data: [DONE]\n\n"
-
-
-def _event(body: Json) -> str:
-    return f"data: {json.dumps(body, separators=(',', ':'))}\n\n"
+    @app.post("/detokenize")
+    async def detokenize(http: Request) -> Response:
+        request = parse(DetokenizeRequest, await read_body(http, max_body_bytes))
+        return JSONResponse(await asyncio.to_thread(decode, request))
 
 
 async def _error_response(http: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path}")
-    elif not isinstance(error, ApiError):
-        error = ApiError(400, str(error), getattr(error, "field", None))
-    return JSONResponse(error.body, error.status)
+        error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.scope['path']}")
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(400, "The client left before its body was complete.")
+    return as_api_error(error).response()

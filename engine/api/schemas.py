@@ -2,125 +2,238 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.sampling_params import SamplingParams
+
+Json = dict[str, Any]
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]  # or a million bad items make a million errors
 
 _NO_EFFECT_ON_OUTPUT = {
     "metadata",
     "parallel_tool_calls",
     "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
     "service_tier",
     "store",
     "user",
 }
 # Clients send these values as a matter of course, and they ask for nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "bad_words": ([],),
     "best_of": (1,),
     "echo": (False,),
-    "frequency_penalty": (0,),
-    "logit_bias": ({},),
-    "min_p": (0,),
-    "min_tokens": (0,),
-    "n": (1,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
-    "skip_special_tokens": (True,),
-    "stop_token_ids": ([],),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "suffix": ("",),
     "tool_choice": ("none",),
     "tools": ([],),
-    "top_k": (0, -1),
     "top_logprobs": (0,),
+    "use_beam_search": (False,),
 }
+
+
+class _Closed(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
 
 
-class GenerationRequest(BaseModel):
-    model_config = ConfigDict(extra="allow")
+class NamedSchema(_Closed):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+    json_schema: Json = Field(alias="schema")
 
-    model: str | None = None
+
+class ResponseFormat(_Closed):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(_Closed):
+    json_schema: Json | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Many[str] | None = None
+
+
+class SamplingOptions(BaseModel):
+    """Those that `SamplingParams` has under the same name."""
+
+    n: int | None = None
     temperature: float | None = None
     top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    min_tokens: int | None = None
+    stop: str | Many[str] | None = None
+    stop_token_ids: Many[StrictInt] | None = None
     ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+
+
+class GenerationRequest(SamplingOptions, Body):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
-
-    def token_limit(self) -> int | None:
-        raise NotImplementedError
-
-    def sampling_params(self) -> SamplingParams:
-        given = self.model_dump(include={"temperature", "top_p", "seed", "stop", "ignore_eos"}, exclude_none=True)
-        return SamplingParams(max_tokens=self.token_limit(), **given)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = None
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     max_tokens: int | None = 16
+    echo: bool | None = None
+    logprobs: StrictInt | Literal[False] | None = None
+    add_special_tokens: bool | None = None
 
-    def token_limit(self) -> int | None:
-        return self.max_tokens
-
-    def single_prompt(self) -> str | list[int]:
+    @property
+    def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                raise RequestError("Several prompts in one request are not supported. Send one each.", "prompt")
-            prompt = prompt[0]
-        return prompt if isinstance(prompt, str) else list(prompt)
+        return list(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+    @property
+    def num_logprobs(self) -> int | None:
+        return None if self.logprobs is False else self.logprobs  # 0 asks for the chosen token's
 
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
+class ContentPart(BaseModel):
+    type: str
+    text: str | None = None
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str | Json | None = None
+
+
+class PastCall(BaseModel):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+    def for_template(self) -> Json:
+        """The API has the arguments as JSON text, and templates want them as an object."""
+        arguments = self.function.arguments or {}
+        parsed = parse_object(arguments, "messages", f"The arguments of the call of {self.function.name}")
+        return {**self.model_dump(exclude_none=True), "function": {"name": self.function.name, "arguments": parsed}}
 
 
 class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: str
-    content: str | list[TextPart] | None = None
+    content: str | Many[ContentPart] | None = None
+    tool_calls: Many[PastCall] | None = None
 
-    def for_template(self) -> dict[str, object]:
-        text = "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        return {**self.model_dump(exclude_none=True), "content": text or ""}
+    def for_template(self) -> Json:
+        message = self.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return {**message, "content": self._text()}
+
+    def _text(self) -> str:
+        if not isinstance(self.content, list):
+            return self.content or ""
+        for part in self.content:
+            if part.type != "text" or part.text is None:
+                raise RequestError(f"A content part of type `{part.type}` has no text. Send only text.", "messages")
+        return "\n".join(str(part.text) for part in self.content)
 
 
-class ChatRequest(GenerationRequest):
-    messages: list[ChatMessage]
+class Function(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class Tool(BaseModel):
+    """Also the form in which `tool_choice` names one."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(BaseModel):
+    """All that goes into the chat template."""
+
+    messages: Many[ChatMessage] = []
+    tools: Many[Tool] | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+
+
+class ChatRequest(GenerationRequest, Conversation):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
 
-    def token_limit(self) -> int | None:
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+class TokenizeRequest(Conversation, Body):
+    prompt: str | None = None
+    return_token_strs: bool | None = None
 
 
-Parsed = TypeVar("Parsed", bound=GenerationRequest)
+class DetokenizeRequest(Body):
+    tokens: Many[StrictInt]
+
+
+Parsed = TypeVar("Parsed", bound=Body)
 
 
 def parse(kind: type[Parsed], body: bytes) -> Parsed:
     try:
         request = kind.model_validate_json(body)
     except ValidationError as error:
-        problem = max(error.errors(), key=lambda each: len(each["loc"]))  # of a union, the nearest miss
-        field = str(problem["loc"][0]) if problem["loc"] else None
-        raise RequestError(f"{field or 'The body'}: {problem['msg']}.", field) from None
+        problems = error.errors(include_url=False, include_input=False, include_context=False)
+        problem = max(problems, key=lambda each: len(each["loc"]))  # of a union, the nearest miss
+        field, *rest = map(str, problem["loc"] or [""])
+        if problem["type"] == "extra_forbidden":
+            raise RequestError(f"`{rest[-1]}` in `{field}` is not supported. Leave it out.", field) from None
+        missing = f" (`{rest[-1]}`)" if rest and problem["type"] == "missing" else ""
+        raise RequestError(f"{field or 'The body'}: {problem['msg']}{missing}.", field or None) from None
     for name, value in (request.model_extra or {}).items():
-        if not (value is None or name in _NO_EFFECT_ON_OUTPUT or _is_neutral(name, value)):
+        if not (value is None or name in _NO_EFFECT_ON_OUTPUT or value in _NEUTRAL_VALUES.get(name, ())):
             raise RequestError(f"`{name}` is not supported. Leave it out.", name)
     return request
 
 
-def _is_neutral(name: str, value: object) -> bool:
-    if name == "logprobs":
-        return value is False  # 0 equals False, but asks for the chosen token's probability
-    return value in _NEUTRAL_VALUES.get(name, ())
+def parse_object(value: Json | str, field: str, what: str) -> Json:
+    """For where a JSON object may come as text."""
+    try:
+        return value if isinstance(value, dict) else msgspec.json.decode(value, type=Json)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        raise RequestError(f"{what} must be a JSON object ({error}).", field) from None

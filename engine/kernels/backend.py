@@ -12,11 +12,14 @@ from stallwatch.engine.kernels import torch_sampling
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.torch_attention import TorchAttention
 
+Sample = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+"""Logits, temperatures, top-ps, seeds and positions to tokens."""
+
 
 @dataclass(frozen=True)
 class Kernels:
     attention: Callable[[BatchLayout], PagedAttention]
-    sample: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    sample: Sample
 
 
 def torch_kernels() -> Kernels:

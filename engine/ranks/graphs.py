@@ -9,7 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Work = Callable[[], Tensor]
+Decoded = tuple[Tensor, Tensor]
+"""The sampled tokens, and the hidden states that they came from."""
+Work = Callable[[], Decoded]
 Capture = Callable[[Work], Work]
 """Records work on the device, and returns a function that replays it."""
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
@@ -20,7 +22,7 @@ def graph_sizes(max_num_seqs: int) -> list[int]:
 
 
 class DecodeGraphs:
-    def __init__(self, decode: Callable[[Tensor], Tensor], capture: Capture, padding: Tensor) -> None:
+    def __init__(self, decode: Callable[[Tensor], Decoded], capture: Capture, padding: Tensor) -> None:
         """`padding`: [3], a harmless column of inputs, on the device."""
         self._decode = decode
         self._capture = capture
@@ -41,7 +43,7 @@ class DecodeGraphs:
     def size_for(self, num_sequences: int) -> int:
         return self._sizes[bisect.bisect_left(self._sizes, num_sequences)]
 
-    def replay(self, host_inputs: Tensor) -> Tensor:
+    def replay(self, host_inputs: Tensor) -> Decoded:
         """The result is valid until the next replay of any size."""
         inputs, replay = self._graphs[host_inputs.shape[1]]
         inputs.copy_(host_inputs, non_blocking=True)
@@ -63,7 +65,7 @@ class CudaCapture:
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             result = work()
 
-        def replay() -> Tensor:
+        def replay() -> Decoded:
             graph.replay()
             return result
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NoReturn
 
-from stallwatch.engine.ranks.messages import Abort, Link, Outputs
-from stallwatch.engine.ranks.runner import PendingTokens, Runner
+from stallwatch.engine.ranks.messages import Abort, Allow, Link, Outputs
+from stallwatch.engine.ranks.results import PendingResult
+from stallwatch.engine.ranks.runner import Runner
 from stallwatch.engine.scheduler.plan import StepPlan, Submit
 from stallwatch.engine.scheduler.scheduler import Scheduler, Step
 from stallwatch.watchdog.heartbeat import Stage
@@ -15,12 +16,15 @@ def lead(
     front: Link, followers: list[Link], scheduler: Scheduler, runner: Runner, overlaps: bool, steps: Stage
 ) -> NoReturn:
     """Rank 0. With overlap, step N+1 is launched before step N's tokens are read."""
-    in_flight: tuple[Step, PendingTokens] | None = None
+    in_flight: tuple[Step, PendingResult] | None = None
+    is_idle, reported = True, scheduler.occupancy
     while True:
         outputs = []
-        for message in front.receive_all(wait=in_flight is None and not scheduler.has_requests):
+        for message in front.receive_all(wait=is_idle):
             if isinstance(message, Submit):
                 scheduler.add(message)
+            elif isinstance(message, Allow):
+                scheduler.allow(message.request_id, message.mask)
             elif isinstance(message, Abort) and (aborted := scheduler.abort(message.request_id)):
                 outputs.append(aborted)
 
@@ -35,8 +39,10 @@ def lead(
             outputs += scheduler.complete(due[0], due[1].wait())
             steps.advance()
         # Only now are aborts confirmed, so a hung step keeps its requests open and the watchdog alert.
-        if outputs:
-            front.send(Outputs(outputs))
+        if outputs or scheduler.occupancy != reported:
+            reported = scheduler.occupancy
+            front.send(Outputs(outputs, reported))
+        is_idle = not (launched or due)  # any requests that are left wait for a mask
 
 
 def follow(leader: Link, runner: Runner, steps: Stage) -> NoReturn:
@@ -50,6 +56,6 @@ def follow(leader: Link, runner: Runner, steps: Stage) -> NoReturn:
             steps.advance()
 
 
-def _launch(runner: Runner, plan: StepPlan, steps: Stage) -> PendingTokens:
+def _launch(runner: Runner, plan: StepPlan, steps: Stage) -> PendingResult:
     # Layers count as progress, because one step of a large model on a CPU can take minutes.
     return runner.launch(plan, on_layer=lambda: steps.advance(0))

@@ -1,7 +1,7 @@
 """What the front and the ranks say to each other, and the socket that carries it.
 
     rank:   Hello                Loaded           Fits            Ready    Outputs ...
-    front:         Join    Load          Proceed        Allocate           Submit, Abort ...
+    front:         Join    Load          Proceed        Allocate           Submit, Allow, Abort ...
 
 The front answers once every rank has spoken. So a slow rank keeps the others waiting here, asleep and
 without a time limit, and never inside a collective, which would spin and then time out.
@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.models.spec import ModelSpec
-from stallwatch.engine.scheduler.plan import Output, StepPlan, Submit
+from stallwatch.engine.scheduler.plan import Occupancy, Output, StepPlan, Submit
 
 
 class Hello(Struct, tag=True):
@@ -62,8 +62,16 @@ class Abort(Struct, tag=True):
     request_id: int
 
 
+class Allow(Struct, tag=True):
+    """The tokens that may come next in a request that follows a grammar."""
+
+    request_id: int
+    mask: bytes
+
+
 class Outputs(Struct, tag=True):
     items: list[Output]
+    occupancy: Occupancy
 
 
 class Failed(Struct, tag=True):
@@ -73,7 +81,7 @@ class Failed(Struct, tag=True):
 
 
 _StartUp = Hello | Join | Load | Loaded | Proceed | Fits | Allocate | Ready
-Message = _StartUp | Submit | Abort | StepPlan | Outputs | Failed
+Message = _StartUp | Submit | Allow | Abort | StepPlan | Outputs | Failed
 Expected = TypeVar("Expected")
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import mmap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,18 +14,10 @@ from stallwatch.engine.kernels.backend import Kernels
 from stallwatch.engine.kernels.layout import BatchLayout
 from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.ranks.graphs import Capture, DecodeGraphs
+from stallwatch.engine.ranks.results import PendingResult, score_prompts
+from stallwatch.engine.ranks.sampler import Sampler
+from stallwatch.engine.ranks.transfer import staged, upload
 from stallwatch.engine.scheduler.plan import LAST_SAMPLED, PAGE_SIZE, StepPlan, pages_for
-
-
-@dataclass(frozen=True)
-class PendingTokens:
-    tokens: Tensor
-    arrived: torch.cuda.Event | None
-
-    def wait(self) -> list[int]:
-        if self.arrived is not None:
-            self.arrived.synchronize()
-        return self.tokens.tolist()
 
 
 class Runner:
@@ -37,10 +28,8 @@ class Runner:
         self.padding_row = max_num_seqs
         self._graphs: DecodeGraphs | None = None
         self._kernels = kernels
-        with model.device:
-            self._page_table = torch.zeros(max_num_seqs + 1, pages_for(max_len), dtype=torch.int64)
-            self._last_tokens, self._seeds = torch.zeros(2, max_num_seqs + 1, dtype=torch.int64)
-            self._temperatures, self._top_ps = torch.zeros(2, max_num_seqs + 1, dtype=torch.float32)
+        self._sampler = Sampler(kernels.sample, max_num_seqs + 1, model.spec.vocab_size, model.device)
+        self._page_table = torch.zeros(max_num_seqs + 1, pages_for(max_len), dtype=torch.int64, device=model.device)
         self._page_shape = (PAGE_SIZE, len(model.shard.kv_heads), model.spec.head_dim)
         self.page_bytes = 2 * model.spec.num_layers * math.prod(self._page_shape) * model.dtype.itemsize
         self.allocate_cache(1)
@@ -62,53 +51,59 @@ class Runner:
             self._graphs.add(size)
             on_graph()
 
-    def launch(self, plan: StepPlan, on_layer: Callable[[], None] = lambda: None) -> PendingTokens:
-        self._update_tables(plan)
-        num_sequences = len(plan.rows)
-        decodes_only = len(plan.token_ids) == len(plan.sampled) == num_sequences
-        if self._graphs and decodes_only and num_sequences <= self._graphs.max_size:
-            padding = self._graphs.size_for(num_sequences) - num_sequences
-            columns = (plan.token_ids, 0), (plan.rows, self.padding_row), (plan.starts, 0)
-            inputs = self._to_host([column + [filler] * padding for column, filler in columns], torch.int64)
-            tokens = self._graphs.replay(inputs)[:num_sequences]
-        else:
-            tokens = self._run_eagerly(plan, on_layer)
-        if not tokens.is_cuda:
-            return PendingTokens(tokens.clone(), None)
-        on_host = tokens.to("cpu", non_blocking=True)
-        return PendingTokens(on_host, torch.cuda.current_stream().record_event())
+    def launch(self, plan: StepPlan, on_layer: Callable[[], None] = lambda: None) -> PendingResult:
+        self._sampler.update(plan)
+        if plan.new_pages:
+            rows, places, pages = upload(list(zip(*plan.new_pages, strict=True)), torch.int64, self.model.device)
+            self._page_table[rows, places] = pages
+        decodes_only = len(plan.token_ids) == len(plan.sampled) == len(plan.rows)
+        if self._graphs and decodes_only and len(plan.rows) <= self._graphs.max_size:
+            return self._replay(self._graphs, plan)
+        return self._run_eagerly(plan, on_layer)
 
-    def _decode(self, inputs: Tensor) -> Tensor:
+    def _replay(self, graphs: DecodeGraphs, plan: StepPlan) -> PendingResult:
+        count = len(plan.rows)
+        padding = graphs.size_for(count) - count
+        columns = (plan.token_ids, 0), (plan.rows, self.padding_row), (plan.starts, 0)
+        inputs = staged([column + [filler] * padding for column, filler in columns], torch.int64, self.model.device)
+        tokens, hidden = graphs.replay(inputs)
+        if self._sampler.is_plain(plan):
+            return PendingResult(tokens[:count])
+        # The graph's sampler knows only temperature and top-p. Keeping its logits would cost every step memory.
+        rows, positions = upload([plan.rows, plan.starts], torch.int64, self.model.device)
+        return PendingResult(*self._sampler.choose(plan, self.model.logits(hidden[:count]), rows, positions))
+
+    def _decode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """A whole decode step that reads nothing from the host. inputs: [token ids, rows, positions]."""
         token_ids, rows, positions = inputs
         each = torch.arange(len(rows), device=rows.device)
         layout = BatchLayout(self._page_table, rows, each, positions, torch.ones_like(rows), len(rows), 1)
-        return self._step(layout, token_ids, rows, positions, each, lambda: None)
+        hidden = self._forward(layout, token_ids, rows, positions, lambda: None)
+        return self._sampler.choose_plainly(self.model.logits(hidden), rows, positions), hidden
 
-    def _run_eagerly(self, plan: StepPlan, on_layer: Callable[[], None]) -> Tensor:
+    def _run_eagerly(self, plan: StepPlan, on_layer: Callable[[], None]) -> PendingResult:
         offsets = [0, *itertools.accumulate(plan.counts)]
         last_of_sampled = [offsets[sequence + 1] - 1 for sequence in plan.sampled]
-        rows, first_tokens, starts, counts, token_ids, sampled = self._upload(
-            [plan.rows, offsets[:-1], plan.starts, plan.counts, plan.token_ids, last_of_sampled], torch.int64
-        )
+        columns = [plan.rows, offsets[:-1], plan.starts, plan.counts, plan.token_ids, last_of_sampled]
+        rows, first_tokens, starts, counts, token_ids, sampled = upload(columns, torch.int64, self.model.device)
         owners = torch.repeat_interleave(counts, output_size=len(token_ids))
         positions = torch.arange(len(token_ids), device=rows.device) + (starts - first_tokens)[owners]
         layout = BatchLayout(
             self._page_table, rows, first_tokens, starts, counts, plan.counts.count(1), max(plan.counts)
         )
-        return self._step(layout, token_ids, rows[owners], positions, sampled, on_layer)
+        rows = rows[owners]
+        hidden = self._forward(layout, token_ids, rows, positions, on_layer)
+        prompt_scores = score_prompts(plan.scorings, lambda span: self.model.logits(hidden[span]), on_layer)
+        if not plan.sampled:
+            return PendingResult(sampled, None, prompt_scores)
+        chosen = self._sampler.choose(plan, self.model.logits(hidden[sampled]), rows[sampled], positions[sampled])
+        return PendingResult(*chosen, prompt_scores)
 
-    def _step(
-        self,
-        layout: BatchLayout,
-        token_ids: Tensor,
-        rows: Tensor,
-        positions: Tensor,
-        sampled: Tensor,
-        on_layer: Callable[[], None],
+    def _forward(
+        self, layout: BatchLayout, token_ids: Tensor, rows: Tensor, positions: Tensor, on_layer: Callable[[], None]
     ) -> Tensor:
-        """token_ids, rows, positions: [tokens]. sampled: the tokens whose successor is wanted."""
-        token_ids = torch.where(token_ids == LAST_SAMPLED, self._last_tokens[rows], token_ids)
+        """token_ids, rows, positions: [tokens]."""
+        token_ids = torch.where(token_ids == LAST_SAMPLED, self._sampler.last_tokens[rows], token_ids)
         slots = self._page_table[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
         attention = self._kernels.attention(layout)
 
@@ -119,32 +114,4 @@ class Runner:
             values.flatten(0, 1).index_copy_(0, slots, new_values)
             return attention(queries, keys, values, self.model.spec.windows[layer])
 
-        hidden = self.model.forward(token_ids, positions, attend)
-        if len(sampled) == 0:
-            return sampled
-        rows = rows[sampled]
-        settings = self._temperatures[rows], self._top_ps[rows], self._seeds[rows]
-        tokens = self._kernels.sample(self.model.logits(hidden[sampled]), *settings, positions[sampled])
-        self._last_tokens.index_copy_(0, rows, tokens)
-        return tokens
-
-    def _update_tables(self, plan: StepPlan) -> None:
-        if plan.new_pages:
-            rows, places, pages = self._upload(list(zip(*plan.new_pages, strict=True)), torch.int64)
-            self._page_table[rows, places] = pages
-        if plan.new_rows:
-            new_rows, settings = zip(*plan.new_rows, strict=True)
-            rows, seeds = self._upload([new_rows, [each.seed for each in settings]], torch.int64)
-            self._seeds[rows] = seeds
-            self._temperatures[rows], self._top_ps[rows] = self._upload(
-                [[each.temperature for each in settings], [each.top_p for each in settings]], torch.float32
-            )
-
-    def _upload(self, columns: Sequence[Sequence[float]], dtype: torch.dtype) -> Sequence[Tensor]:
-        """Several lists in one copy."""
-        flat = self._to_host(list(itertools.chain.from_iterable(columns)), dtype)
-        return flat.to(self.model.device, non_blocking=True).split_with_sizes([len(column) for column in columns])
-
-    def _to_host(self, values: Sequence[object], dtype: torch.dtype) -> Tensor:
-        # torch's pinned allocator reuses a buffer only after the copies that read it have finished.
-        return torch.tensor(values, dtype=dtype, pin_memory=self.model.device.type == "cuda")
+        return self.model.forward(token_ids, positions, attend)

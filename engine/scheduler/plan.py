@@ -19,10 +19,31 @@ def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_SIZE)
 
 
+class Shaping(Struct, frozen=True, array_like=True):
+    """Changes to a request's logits before they are sampled. Few requests have any, and only those pay."""
+
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    banned_early: list[int] = []
+    """These tokens can't be sampled until the sequence is `min_length` long."""
+    min_length: int = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty) or self.repetition_penalty != 1
+
+
 class Sampling(Struct, frozen=True, array_like=True):
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
+    shaping: Shaping | None = None
+    num_logprobs: int | None = None
+    """How many of the likeliest tokens to report beside the sampled one. None reports nothing."""
 
 
 class Submit(Struct, frozen=True, tag=True):
@@ -31,6 +52,17 @@ class Submit(Struct, frozen=True, tag=True):
     max_tokens: int
     stop_token_ids: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
+    num_prompt_logprobs: int | None = None
+    first_mask: bytes | None = None
+    """One bit for each token that may come first. Such a request waits for a new mask after each token."""
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """Of one token and the likeliest in its place, by the model's own logits."""
+
+    chosen: float
+    top_ids: list[int]
+    top: list[float]
 
 
 class Output(Struct, frozen=True, array_like=True):
@@ -41,9 +73,34 @@ class Output(Struct, frozen=True, array_like=True):
     finish_reason: FinishReason | None = None
     num_cached_tokens: int = 0
     num_preemptions: int = 0
+    logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None
+    """For the next stretch of the prompt, whose first token has none."""
 
 
-class StepPlan(Struct, tag=True):
+class Occupancy(Struct, frozen=True, array_like=True):
+    num_running: int = 0
+    num_used_pages: int = 0
+    num_preemptions: int = 0
+
+
+class History(Struct, frozen=True, array_like=True):
+    """The tokens that a new row's penalties start from."""
+
+    row: int
+    prompt: list[int]
+    generated: list[int]
+
+
+class Scoring(Struct, frozen=True, array_like=True):
+    """Asks for the logprobs of `targets`, which follow the step's tokens from `offset` on."""
+
+    offset: int
+    targets: list[int]
+    num_logprobs: int
+
+
+class StepPlan(Struct, tag=True, omit_defaults=True):
     """One step, as every rank runs it. A running request owns one row of the ranks' tables.
 
     `rows`, `starts` and `counts` have an entry for each request in the step, single tokens first.
@@ -55,6 +112,20 @@ class StepPlan(Struct, tag=True):
     token_ids: list[int] = []
     sampled: list[int] = []
     """Indices into `rows` of the requests that get a new token."""
+    freed_rows: list[int] = []
+    """Since the last step. Some may be among `new_rows` again."""
     new_rows: list[tuple[int, Sampling]] = []
     new_pages: list[tuple[int, int, int]] = []
     """Row, place in the row's page list, page."""
+    histories: list[History] = []
+    masks: dict[int, bytes] = {}
+    """By place in `sampled`."""
+    scorings: list[Scoring] = []
+
+
+class StepResult(Struct, frozen=True):
+    token_ids: list[int]
+    logprobs: dict[int, Logprobs] = {}
+    """By place in `token_ids`."""
+    prompt_logprobs: list[list[Logprobs]] = []
+    """One list for each of the plan's scorings."""

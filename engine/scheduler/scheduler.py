@@ -18,8 +18,13 @@ from stallwatch.engine.scheduler.plan import (
     LAST_SAMPLED,
     PAGE_SIZE,
     FinishReason,
+    History,
+    Logprobs,
+    Occupancy,
     Output,
+    Scoring,
     StepPlan,
+    StepResult,
     Submit,
     pages_for,
 )
@@ -37,6 +42,8 @@ class _Request:
     pages: list[int] = field(default_factory=list)
     page_hashes: list[bytes] = field(default_factory=list)
     num_remembered_pages: int = 0
+    num_scored: int = 0
+    mask: bytes | None = None
 
     @property
     def id(self) -> int:
@@ -50,6 +57,18 @@ class _Request:
     def max_length(self) -> int:
         return len(self.order.prompt) + self.order.max_tokens
 
+    @property
+    def awaits_mask(self) -> bool:
+        return self.mask is None and self.order.first_mask is not None
+
+    @property
+    def num_unscored(self) -> int:
+        """Prompt tokens whose logprobs are wanted and not yet planned."""
+        return 0 if self.order.num_prompt_logprobs is None else len(self.order.prompt) - 1 - self.num_scored
+
+    def output(self, token_id: int | None, reason: FinishReason | None, logprobs: Logprobs | None = None) -> Output:
+        return Output(self.id, token_id, reason, self.num_cached, self.num_preemptions, logprobs)
+
     def hash_full_pages(self) -> list[bytes]:
         hashes = self.page_hashes
         for start in range(len(hashes) * PAGE_SIZE, len(self.token_ids) - PAGE_SIZE + 1, PAGE_SIZE):
@@ -60,7 +79,8 @@ class _Request:
 @dataclass(frozen=True)
 class Step:
     plan: StepPlan
-    sampled_request_ids: list[int]
+    sampled_request_ids: list[int] = field(default_factory=list)
+    scored_request_ids: list[int] = field(default_factory=list)
 
 
 class Scheduler:
@@ -73,17 +93,30 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_num_seqs)))
         self._waiting: OrderedDict[int, _Request] = OrderedDict()
         self._running: dict[int, _Request] = {}  # oldest first
+        self._freed_rows: list[int] = []
+        self._num_preemptions = 0
 
     @property
     def has_requests(self) -> bool:
         return bool(self._waiting or self._running)
 
+    @property
+    def occupancy(self) -> Occupancy:
+        return Occupancy(len(self._running), self.pool.capacity - self.pool.num_free, self._num_preemptions)
+
     def add(self, order: Submit) -> None:
-        self._waiting[order.request_id] = _Request(order, list(order.prompt))
+        self._waiting[order.request_id] = _Request(order, list(order.prompt), mask=order.first_mask)
+
+    def allow(self, request_id: int, mask: bytes) -> None:
+        if request := self._find(request_id):
+            request.mask = mask
 
     def abort(self, request_id: int) -> Output | None:
         request = self._find(request_id)
-        return self._finish(request, None, "abort") if request else None
+        if request is None:
+            return None
+        self._remove(request)
+        return request.output(None, "abort")
 
     def schedule(self) -> Step | None:
         plan = StepPlan()
@@ -93,7 +126,7 @@ class Scheduler:
         for request in list(self._running.values()):
             if budget == 0 or request.id not in self._running:
                 break
-            if request.length < request.max_length and self._grow(request, plan):
+            if request.length < request.max_length and not request.awaits_mask and self._grow(request, plan):
                 chosen.append((request, self._claim(request, budget)))
                 budget -= chosen[-1][1]
         preempted = len(self._running) < num_running
@@ -102,20 +135,26 @@ class Scheduler:
             budget -= chosen[-1][1]
         return self._write_step(plan, chosen) if chosen else None
 
-    def complete(self, step: Step, token_ids: list[int]) -> list[Output]:
-        outputs = []
-        for request_id, token_id in zip(step.sampled_request_ids, token_ids, strict=True):
+    def complete(self, step: Step, result: StepResult) -> list[Output]:
+        outputs = [
+            Output(request_id, None, prompt_logprobs=logprobs)
+            for request_id, logprobs in zip(step.scored_request_ids, result.prompt_logprobs, strict=True)
+            if self._find(request_id)
+        ]
+        for place, (request_id, token_id) in enumerate(zip(step.sampled_request_ids, result.token_ids, strict=True)):
             request = self._find(request_id)
             if request is None:
                 continue  # it ended while this step was in flight
             request.num_pending -= 1
             request.token_ids.append(token_id)
+            reason: FinishReason | None = None
             if token_id in request.order.stop_token_ids:
-                outputs.append(self._finish(request, token_id, "stop"))
+                reason = "stop"
             elif len(request.token_ids) == request.max_length:
-                outputs.append(self._finish(request, token_id, "length"))
-            else:
-                outputs.append(Output(request_id, token_id, None, request.num_cached, request.num_preemptions))
+                reason = "length"
+            if reason:
+                self._remove(request)
+            outputs.append(request.output(token_id, reason, result.logprobs.get(place)))
         return outputs
 
     def _find(self, request_id: int) -> _Request | None:
@@ -135,10 +174,10 @@ class Scheduler:
 
     def _admit(self, plan: StepPlan) -> _Request | None:
         request = next(iter(self._waiting.values()), None)
-        if request is None or request.num_pending or not self._free_rows:
+        if request is None or request.num_pending or request.awaits_mask or not self._free_rows:
             return None
-        # The last token is always computed, because its logits are needed.
-        reusable = (request.length - 1) // PAGE_SIZE
+        # Tokens whose logits are needed must be computed, and that always includes the last.
+        reusable = (request.num_scored if request.num_unscored else request.length - 1) // PAGE_SIZE
         cached = self.pool.find_prefix(request.hash_full_pages()[:reusable]) if self._cache_prefixes else []
         needed = pages_for(request.length)
         room_to_grow = self.pool.capacity // 100 if self._running else 0
@@ -152,7 +191,10 @@ class Scheduler:
         request.num_computed = len(cached) * PAGE_SIZE
         if request.num_preemptions == 0:
             request.num_cached = request.num_computed
-        plan.new_rows.append((request.row, request.order.sampling))
+        order = request.order
+        plan.new_rows.append((request.row, order.sampling))
+        if order.sampling.shaping and order.sampling.shaping.has_penalties:
+            plan.histories.append(History(request.row, order.prompt, request.token_ids[len(order.prompt) :]))
         plan.new_pages.extend((request.row, place, page) for place, page in enumerate(request.pages))
         return request
 
@@ -173,32 +215,47 @@ class Scheduler:
         return count
 
     def _write_step(self, plan: StepPlan, chosen: list[tuple[_Request, int]]) -> Step:
-        sampled_request_ids = []
+        step = Step(plan)
+        plan.freed_rows, self._freed_rows = self._freed_rows, []
         for request, count in sorted(chosen, key=lambda choice: choice[1] > 1):
             start = request.num_computed - count
+            if request.num_unscored:
+                self._write_scoring(step, request, start)
             plan.token_ids += [LAST_SAMPLED] if request.num_pending else request.token_ids[start : start + count]
             if request.num_computed == request.length:
                 request.num_pending += 1
+                if request.mask is not None:
+                    plan.masks[len(plan.sampled)], request.mask = request.mask, None
                 plan.sampled.append(len(plan.rows))
-                sampled_request_ids.append(request.id)
+                step.sampled_request_ids.append(request.id)
             plan.rows.append(request.row)
             plan.starts.append(start)
             plan.counts.append(count)
-        return Step(plan, sampled_request_ids)
+        return step
+
+    def _write_scoring(self, step: Step, request: _Request, start: int) -> None:
+        """After a preemption, the chunk may begin with tokens that were scored already."""
+        order = request.order
+        if targets := order.prompt[request.num_scored + 1 : request.num_computed + 1]:
+            offset = len(step.plan.token_ids) + request.num_scored - start
+            step.plan.scorings.append(Scoring(offset, targets, order.num_prompt_logprobs or 0))
+            step.scored_request_ids.append(request.id)
+            request.num_scored += len(targets)
 
     def _preempt(self, request: _Request) -> None:
         self._evict(request)
         request.num_preemptions += 1
+        self._num_preemptions += 1
         self._waiting[request.id] = request
         self._waiting.move_to_end(request.id, last=False)
 
-    def _finish(self, request: _Request, token_id: int | None, reason: FinishReason) -> Output:
+    def _remove(self, request: _Request) -> None:
         if self._waiting.pop(request.id, None) is None:
             self._evict(request)
-        return Output(request.id, token_id, reason, request.num_cached, request.num_preemptions)
 
     def _evict(self, request: _Request) -> None:
         del self._running[request.id]
         self._free_rows.append(request.row)
+        self._freed_rows.append(request.row)
         self.pool.release(request.pages)
         request.pages = []

@@ -3,9 +3,12 @@
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import psutil
 import pytest
+import torch
+import transformers
 from transformers import AutoTokenizer
 
 from stallwatch.engine import LLM, EngineCrashed, EngineError, RequestError, SamplingParams
@@ -18,6 +21,8 @@ PARAMS = [
     SamplingParams(temperature=number % 2, top_p=0.9, seed=number, max_tokens=40, ignore_eos=True)
     for number in range(len(PROMPTS))
 ]
+PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.7}
+SHAPED = [replace(params, **PENALTIES, top_k=30, logprobs=2, prompt_logprobs=1) for params in PARAMS]
 
 
 def greedy(count):
@@ -66,14 +71,72 @@ def test_a_batched_run_equals_plain_ones(plain_llm, plain_tokens):
 
 
 @pytest.mark.parametrize(("size", "overlap"), [(1, False), (2, True)])
-def test_chunked_cached_and_preempted_runs_equal_plain_ones(tiny_model, plain_tokens, size, overlap):
+def test_chunked_cached_and_preempted_runs_equal_plain_ones(tiny_model, plain_llm, plain_tokens, size, overlap):
     page_bytes = 2 * 2 * 16 * (3 if size == 1 else 2) * 8 * 4
     limits = {"max_num_batched_tokens": 11, "max_model_len": 96, "kv_cache_memory_bytes": 9 * page_bytes}
     with LLM(tiny_model, device="cpu", tensor_parallel_size=size, async_scheduling=overlap, **limits) as llm:
-        results = llm.generate(PROMPTS, PARAMS)
+        results, shaped = llm.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, SHAPED)
     assert tokens_of(results) == plain_tokens
     assert any(result.num_preemptions for result in results)
     assert any(result.num_cached_tokens for result in results)
+    assert any(result.num_preemptions for result in shaped)
+    for actual, expected in zip(shaped, plain_llm.generate(PROMPTS, SHAPED), strict=True):
+        assert actual.outputs[0].token_ids == expected.outputs[0].token_ids
+        torch.testing.assert_close(actual.outputs[0].logprobs, expected.outputs[0].logprobs, atol=1e-4, rtol=0)
+        torch.testing.assert_close(actual.prompt_logprobs, expected.prompt_logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def logits_after(tiny_model):
+    reference = reference_model(tiny_model).requires_grad_(False)
+    return lambda token_ids: reference(torch.tensor([token_ids])).logits[0]
+
+
+def test_logprobs_are_the_models_own_for_prompt_and_reply(plain_llm, logits_after):
+    prompt = PROMPT * 2
+    params = SamplingParams(temperature=3, top_k=9, max_tokens=5, ignore_eos=True, logprobs=3, prompt_logprobs=3)
+    (result,) = plain_llm.generate(prompt, params)
+    token_ids = prompt + result.outputs[0].token_ids
+    rows = zip(token_ids[1:], logits_after(token_ids[:-1]).log_softmax(-1), strict=True)
+    expected = [{each: float(row[each]) for each in (token, *row.topk(3).indices.tolist())} for token, row in rows]
+    actual = result.prompt_logprobs + result.outputs[0].logprobs
+    torch.testing.assert_close(actual, [None, *expected], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("option", [*PENALTIES.items(), ("logit_bias", {7: 2.5, 8: 2.5, 9: -100})], ids=str)
+def test_penalties_and_biases_follow_their_definitions(plain_llm, logits_after, option):
+    params = replace(greedy(40), **dict([option]))
+    (tokens,) = tokens_of(plain_llm.generate(PROMPT, params))
+    assert [tokens] != tokens_of(plain_llm.generate(PROMPT, greedy(40)))
+    repeat_less = transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty)
+    for place, logits in enumerate(logits_after(PROMPT + tokens[:-1])[-40:]):
+        logits = repeat_less(torch.tensor([PROMPT + tokens[:place]]), logits[None])[0]
+        for token in set(tokens[:place]):
+            logits[token] -= params.presence_penalty + params.frequency_penalty * tokens[:place].count(token)
+        for token, bias in (params.logit_bias or {}).items():
+            logits[token] += bias
+        assert tokens[place] == logits.argmax()
+
+
+@pytest.mark.parametrize(
+    ("options", "warpers"),
+    [
+        ({"top_k": 4}, [transformers.TopKLogitsWarper(4)]),
+        ({"min_p": 0.6}, [transformers.MinPLogitsWarper(0.6)]),
+        ({"top_k": 8, "top_p": 0.5}, [transformers.TopKLogitsWarper(8), transformers.TopPLogitsWarper(0.5)]),
+    ],
+)
+def test_truncation_keeps_the_tokens_that_transformers_keeps(plain_llm, logits_after, options, warpers):
+    (result,) = plain_llm.generate([5, 6], SamplingParams(n=128, seed=0, temperature=2, max_tokens=1, **options))
+    kept = transformers.LogitsProcessorList(warpers)(None, logits_after([5, 6])[-1:] / 2)[0].isfinite()
+    assert {choice.token_ids[0] for choice in result.outputs} == set(kept.nonzero()[:, 0].tolist())
+    assert kept.sum() > 1
+
+
+def test_min_tokens_holds_off_stop_tokens_for_exactly_that_long(plain_llm):
+    eager_to_stop = SamplingParams(temperature=0, logit_bias={7: 100, 2: 50}, stop_token_ids=[7])
+    results = plain_llm.generate([PROMPT] * 2, [eager_to_stop, replace(eager_to_stop, min_tokens=3)])
+    assert [(len(tokens), tokens[-1]) for tokens in tokens_of(results)] == [(1, 7), (4, 7)]
 
 
 def test_dummy_weights_need_only_a_config_and_do_not_depend_on_the_ranks(tiny_model, tmp_path):

@@ -6,11 +6,12 @@ import torch
 from stallwatch.engine.kernels.backend import torch_kernels, triton_kernels
 from stallwatch.engine.ranks.graphs import CudaCapture, graph_sizes
 from stallwatch.engine.ranks.lifecycle import largest_step
-from stallwatch.engine.scheduler.plan import Sampling, Submit
+from stallwatch.engine.scheduler.plan import Sampling, Shaping, Submit
 from support.ranks import PROMPT, build_runner, run_requests
 
 GREEDY = [Submit(number, PROMPT[number : 9 * number + 1], 3 + 2 * number) for number in range(5)]
 SAMPLED = [Submit(number, PROMPT[:number], 20, sampling=Sampling(0.9, 0.8, number)) for number in (5, 17)]
+SHAPED = [Submit(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, Shaping(top_k=5, repetition_penalty=2), 2))]
 
 
 def test_triton_kernels_give_the_same_tokens_in_a_whole_model(tiny_model):
@@ -27,18 +28,18 @@ def test_padded_decode_steps_give_the_same_tokens(tiny_model):
         return lambda: replayed.append(work()) or replayed[-1]
 
     runner = build_runner(tiny_model, torch_kernels())
-    expected = run_requests(runner, GREEDY + SAMPLED)
+    expected = run_requests(runner, GREEDY + SAMPLED + SHAPED)
     runner.capture_graphs(graph_sizes(8), capture_by_rerunning, lambda: None)
-    assert run_requests(runner, GREEDY + SAMPLED) == expected
-    assert {len(tokens) for tokens in replayed} >= {2, 4, 8}
+    assert run_requests(runner, GREEDY + SAMPLED + SHAPED) == expected
+    assert {len(tokens) for tokens, _ in replayed} >= {2, 4, 8}
 
 
 @pytest.mark.gpu
 def test_cuda_graphs_give_the_same_tokens_as_eager_steps(tiny_model):
     runner = build_runner(tiny_model, triton_kernels(), device="cuda")
-    expected = run_requests(runner, GREEDY + SAMPLED)
+    expected = run_requests(runner, GREEDY + SAMPLED + SHAPED)
     runner.capture_graphs(graph_sizes(8), CudaCapture(), lambda: None)
-    assert run_requests(runner, GREEDY + SAMPLED) == expected
+    assert run_requests(runner, GREEDY + SAMPLED + SHAPED) == expected
 
 
 def test_graph_sizes_end_at_the_largest_batch():

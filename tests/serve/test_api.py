@@ -4,9 +4,11 @@ import http.client
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
 import psutil
+import pydantic
 import pytest
 
 from support.server import Servers, wait_for
@@ -65,6 +67,46 @@ def test_a_prompt_of_token_ids(server):
     assert len(reply.choices[0].token_ids) == 1
 
 
+def test_choices_and_batched_prompts_keep_their_order_streamed_or_not(server):
+    options = {"prompt": [COUNTING, "Once"], "n": 2, "temperature": 1.5, "seed": 3}
+    whole = server.complete(**options)
+    texts = [""] * 4
+    for chunk in server.complete(**options, stream=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [choice.text for choice in whole.choices] and len(set(texts)) == 4
+    assert texts[2] == server.complete("Once", temperature=1.5, seed=3).choices[0].text
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (12, 16)
+
+
+def test_echo_scores_a_prompt_as_evaluation_harnesses_ask(server):
+    prompt = "The capital of France is"
+    continued = server.complete(prompt, max_tokens=2, logprobs=1).choices[0]
+    reply = server.complete(prompt + continued.text, max_tokens=0, echo=True, logprobs=1)
+    scores = reply.choices[0].logprobs
+    assert (reply.choices[0].text, reply.usage.completion_tokens) == (prompt + continued.text, 0)
+    assert "".join(scores.tokens) == reply.choices[0].text and scores.text_offset[:3] == [0, 3, 11]
+    assert scores.token_logprobs[0] is scores.top_logprobs[0] is None
+    assert scores.token_logprobs[-2:] == pytest.approx(continued.logprobs.token_logprobs, abs=0.2)  # bfloat16 too
+
+
+def test_chat_logprobs_have_the_top_tokens_and_their_bytes(server):
+    choice = chat(server, max_tokens=3, logprobs=True, top_logprobs=2).choices[0]
+    entries = choice.logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content == "The capital of"
+    for entry in entries:
+        first, second = entry.top_logprobs
+        assert first.token == entry.token and 0 >= entry.logprob == first.logprob > second.logprob
+
+
+def test_a_pydantic_model_comes_back_parsed(server):
+    class Answer(pydantic.BaseModel):
+        capital: Literal["Rome", "Paris", "Bern"]
+        is_large: bool
+
+    reply = server.client.chat.completions.parse(model="smol", messages=QUESTION, temperature=0, response_format=Answer)
+    assert reply.choices[0].message.parsed.capital == "Paris"
+
+
 def test_seeds_repeat_among_more_requests_than_rows_and_top_p_narrows(server):
     def story(seed, top_p=0.95):
         return server.complete("Once", max_tokens=6, temperature=1.2, top_p=top_p, seed=seed).choices[0].text
@@ -109,15 +151,15 @@ def test_models_and_probes(server):
         ({"prompt": [49152]}, "prompt"),
         ({"prompt": [1.5]}, "prompt"),
         ({"prompt": [5] * 4096}, "prompt"),
-        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"prompt": ["a", [1]]}, "prompt"),
         ({"max_tokens": 4096}, "max_tokens"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"temperature": float("nan")}, "temperature"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": 0}, "top_p"),
         ({"stop": [""]}, "stop"),
-        ({"n": 2}, "n"),
-        ({"logprobs": 0}, "logprobs"),
+        ({"n": 129}, "n"),
+        ({"logprobs": 21}, "logprobs"),
         ({"made_up": 1}, "made_up"),
         ({"prompt": "\ud800"}, None),
     ],

@@ -48,7 +48,7 @@ def save_tiny_model(folder, variant, max_shard_size="1GB", **changes):
     return folder
 
 
-def _save_byte_tokenizer(folder):
+def _save_byte_tokenizer(folder, words=(), special_words=()):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -58,7 +58,32 @@ def _save_byte_tokenizer(folder):
     core.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
     tokenizer.chat_template = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>assistant: "
+    tokenizer.add_tokens(list(words))
+    tokenizer.add_tokens(list(special_words), special_tokens=True)
     tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_reciting_model(folder, scripts, special_words):
+    """A real Llama whose weights make it follow each word of a script with the next, and the last with its end.
+
+    A word is one token. After any other token, all tokens are about equally likely.
+    """
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    words = [word for script in scripts for word in script]
+    tokenizer = _save_byte_tokenizer(folder, [word for word in words if word not in special_words], special_words)
+    config = AutoConfig.for_model("llama", **_SHAPE | {"vocab_size": len(tokenizer)})
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.fill_(1.0 if "norm" in name else 0.0)
+    for script in scripts:
+        token_ids = tokenizer.convert_tokens_to_ids([*script, "</s>"])
+        for word, token_id, successor in zip(script, token_ids, token_ids[1:], strict=False):
+            model.model.embed_tokens.weight[token_id, words.index(word)] = 1
+            model.lm_head.weight[successor, words.index(word)] = 10
+    model.save_pretrained(folder)
+    return folder
 
 
 def altered_copy(model, folder, **config_changes):

@@ -1,0 +1,59 @@
+"""What a request must pass before it is parsed: the API key, and the limits on its body."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import hmac
+import os
+from collections.abc import Sequence
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stallwatch.engine.api.errors import ApiError
+
+PROBE_PATHS = ("/health", "/readyz", "/livez", "/status")
+_OPEN_PATHS = (*PROBE_PATHS, "/metrics")
+PATIENCE_S = 60
+"""For a client to send its body, and to take any of a reply that waits for it."""
+
+
+class KeyGuard:
+    """ASGI middleware. Only digests are kept, so a comparison takes the same time whatever the lengths."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] in _OPEN_PATHS or self._admits(dict(scope["headers"]).get(b"authorization", b"")):
+            await self._app(scope, receive, send)
+        else:
+            message = "The API key is missing or wrong. Send the server's as `Authorization: Bearer KEY`."
+            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
+
+    def _admits(self, header: bytes) -> bool:
+        scheme, _, key = header.partition(b" ")
+        digest = hashlib.sha256(key.strip()).digest()
+        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0 and scheme.lower() == b"bearer"
+
+
+async def read_body(http: Request, max_bytes: int) -> bytes:
+    def check(size: int) -> None:
+        if size > max_bytes:
+            message = f"The body is larger than {max_bytes:,} bytes (--max-body-bytes). Send less."
+            raise ApiError(413, message, code="request_too_large")
+
+    async def read() -> bytes:
+        body = bytearray()
+        async for piece in http.stream():
+            body += piece
+            check(len(body))
+        return bytes(body)
+
+    check(int(http.headers.get("content-length", 0)))
+    try:
+        return await asyncio.wait_for(read(), PATIENCE_S)
+    except asyncio.TimeoutError:
+        raise ApiError(408, f"The body didn't arrive within {PATIENCE_S} s. Send it again.") from None

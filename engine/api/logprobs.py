@@ -1,0 +1,60 @@
+"""Logprobs in the two shapes that OpenAI's endpoints have."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stallwatch.engine.api.schemas import Json
+from stallwatch.engine.front.tokenizer import Tokenizer
+from stallwatch.engine.scheduler.plan import Logprobs
+
+
+def chat_logprobs(tokenizer: Tokenizer, token_ids: Sequence[int], logprobs: Sequence[Logprobs]) -> Json:
+    def entry(token_id: int, logprob: float) -> Json:
+        text, raw = tokenizer.spell(token_id)
+        return {"token": text, "logprob": logprob, "bytes": list(raw)}
+
+    content = [
+        entry(token_id, each.chosen) | {"top_logprobs": list(map(entry, each.top_ids, each.top))}
+        for token_id, each in zip(token_ids, logprobs, strict=True)
+    ]
+    return {"content": content}
+
+
+class CompletionLogprobs:
+    """For one choice: the offsets go on from chunk to chunk."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._offset = 0
+
+    def __call__(self, token_ids: Sequence[int], logprobs: Sequence[Logprobs | None]) -> Json:
+        offsets = []
+        for token_id in token_ids:
+            offsets.append(self._offset)
+            self._offset += self._count_characters(token_id)
+        return {
+            "tokens": list(map(self._name, token_ids)),
+            "token_logprobs": [each and each.chosen for each in logprobs],
+            "top_logprobs": [each and self._top(token, each) for token, each in zip(token_ids, logprobs, strict=True)],
+            "text_offset": offsets,
+        }
+
+    def _top(self, token_id: int, logprobs: Logprobs) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for other, logprob in [*zip(logprobs.top_ids, logprobs.top, strict=True), (token_id, logprobs.chosen)]:
+            top.setdefault(self._name(other), logprob)  # of two that are spelt alike, the likelier stands
+        return top
+
+    def _name(self, token_id: int) -> str:
+        """Names are keys here, so parts of characters mustn't all become the same replacement character."""
+        text, raw = self._tokenizer.spell(token_id) if self._tokenizer else ("", b"")
+        if not raw:
+            return f"token_id:{token_id}"
+        return text if text.encode() == raw else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+    def _count_characters(self, token_id: int) -> int:
+        """Those that begin in the token."""
+        if self._tokenizer is None or token_id in self._tokenizer.special_ids:
+            return 0
+        return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.spell(token_id)[1])
