@@ -75,6 +75,11 @@ def serve(
     tensor_parallel_size: Annotated[int, _engine("How many ranks.", "--tensor-parallel-size", "-tp")] = 1,
     device: Annotated[str, _engine("auto, cuda or cpu.")] = "auto",
     dtype: Annotated[str, _engine("auto, bfloat16, float16 (half) or float32 (float).")] = "auto",
+    quantization: Annotated[
+        str | None, _engine("fp8 rounds the weights. An FP8 checkpoint needs no flag.", "--quantization", "-q")
+    ] = None,
+    model_impl: Annotated[str, _engine("auto, vllm for our own decoder only, or transformers.")] = "auto",
+    attention_backend: Annotated[str, _engine("On GPUs: auto, TRITON_ATTN or TORCH_SDPA.")] = "auto",
     seed: Annotated[int | None, _engine("Makes the seeds of requests that bring none.")] = None,
     hf_overrides: Annotated[str | None, _engine("Changes to the model's config.json.", metavar="JSON")] = None,
     max_model_len: Annotated[int | None, _engine("The longest sequence, in tokens.")] = None,

@@ -25,11 +25,14 @@ CHOICES = {
     "load_format": ("auto", "safetensors", "dummy"),
     "start_method": ("spawn", "fork", "forkserver"),
     "generation_config": ("auto", "vllm"),
+    "model_impl": ("auto", "vllm", "transformers"),
+    "attention_backend": ("auto", "TRITON_ATTN", "TORCH_SDPA"),
 }
 TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral")
 REASONING_PARSERS = ("deepseek_r1", "qwen3")
 # A command line is for all to see. The watchdog redacts the value of any variable that ends like this.
 _KEY_VARIABLE = "STALLWATCH_FRONT_{}_API_KEY"
+_SHORTEST_REDACTABLE_KEY = 8  # unless it directly follows the flag
 _COUNTS = (
     "tensor_parallel_size",
     "max_model_len",
@@ -66,12 +69,17 @@ class EngineConfig:
     override_generation_config: dict[str, Any] | None = None
     max_logprobs: int = 20
     seed: int | None = None
+    quantization: str | None = None
+    model_impl: str = "auto"
+    attention_backend: str = "auto"
     hf_overrides: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
             if getattr(self, name) not in allowed:
                 _refuse(self, name, f"one of {', '.join(allowed)}")
+        if self.quantization not in (None, "fp8", "compressed-tensors"):
+            _refuse(self, "quantization", "fp8, the only quantisation that is supported")
         for name in _COUNTS:
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 _refuse(self, name, "1 or more")
@@ -127,6 +135,10 @@ def export_api_keys(keys: Sequence[str]) -> None:
     """For the front, be it this process or a child."""
     if not all(key.strip() == key != "" for key in keys):
         raise SetupError("An --api-key is empty, or has space around it. Check the variable that it came from.")
+    if any(len(key) < _SHORTEST_REDACTABLE_KEY for key in keys[1:]):
+        raise SetupError(
+            f"Give each further --api-key {_SHORTEST_REDACTABLE_KEY} characters, or reports could show it."
+        )
     for number in range(len(keys), len(exported_api_keys())):
         del os.environ[_KEY_VARIABLE.format(number)]
     os.environ.update({_KEY_VARIABLE.format(number): key for number, key in enumerate(keys)})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import queue
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -12,20 +13,21 @@ from typing import Any
 
 from stallwatch.engine.background import in_background
 from stallwatch.engine.config import EngineConfig
-from stallwatch.engine.errors import SetupError
 from stallwatch.engine.front.crew import Crew
 from stallwatch.engine.front.defaults import eos_token_ids, sampling_defaults
 from stallwatch.engine.front.generation import Generation
 from stallwatch.engine.front.intake import Intake
 from stallwatch.engine.front.tokenizer import Tokenizer
-from stallwatch.engine.loading.checkpoint import CONFIG_FILE, locate_tensors, read_json
+from stallwatch.engine.loading.checkpoint import CONFIG_FILE, Stored, locate_tensors, read_headers, read_json
 from stallwatch.engine.loading.source import ModelSource, find_source
-from stallwatch.engine.models.sharding import check_divisible
-from stallwatch.engine.models.spec import parse_spec
+from stallwatch.engine.models.anatomy import ForeignSpec, ModelSpec
+from stallwatch.engine.models.spec import choose_max_len, choose_spec
 from stallwatch.engine.presence import importing
 from stallwatch.engine.ranks import messages
 from stallwatch.engine.scheduler.plan import PAGE_SIZE, Occupancy, Output
 from stallwatch.watchdog import heartbeat
+
+logger = logging.getLogger(__name__)
 
 
 class Engine:
@@ -48,25 +50,27 @@ class Engine:
         chat_template = self.config.read_chat_template()
         source = find_source(self.config)
         folder = source.fetch_config()
-        self._spec = parse_spec(read_json(folder / CONFIG_FILE) | (self.config.hf_overrides or {}))
-        check_divisible(self._spec, self.config.tensor_parallel_size)
-        max_len = self._choose_max_len()
+        self._spec = choose_spec(read_json(folder / CONFIG_FILE), folder, self.config)
+        if isinstance(self._spec, ModelSpec):  # the ranks would refuse too, but only after importing torch
+            choose_max_len(self.config.max_model_len, self._spec.max_len)
         self._crew = crew = Crew(self.config.tensor_parallel_size, self.config.start_method)
 
         # The ranks import torch and find each other while the files arrive.
         files = in_background(lambda: self._fetch(source, folder))
         text = in_background(lambda: self._load_text_tools(folder, files, chat_template, also_import))
         host = crew.hear_all(messages.Hello, beside=[files, text])[0]
-        crew.tell_all(messages.Join(self.config, self._spec, max_len, host))
+        crew.tell_all(messages.Join(self.config, self._spec, host))
         crew.tell_all(messages.Load(crew.await_work(files)))
-        crew.hear_all(messages.Loaded, beside=[text])
+        loaded = crew.hear_all(messages.Loaded, beside=[text])[0]
+        if isinstance(self._spec, ForeignSpec):
+            logger.warning("This model runs through transformers, on one rank and more slowly: %s.", self._spec.reason)
         crew.tell_all(messages.Proceed())
         num_pages = min(fits.num_pages for fits in crew.hear_all(messages.Fits))
         crew.tell_all(messages.Allocate(num_pages))
         hardware = crew.hear_all(messages.Ready)[0].hardware
         tokenizer = crew.await_work(text)
         ends = eos_token_ids(folder, tokenizer.eos_token_id if tokenizer else None)
-        self.intake = Intake(tokenizer, ends, self._spec.vocab_size, max_len, self.config)
+        self.intake = Intake(tokenizer, ends, loaded.vocab_size, loaded.max_len, self.config)
         self.num_pages = num_pages - 1  # without the scratch page
         heartbeat.add_facts(summary=f"{hardware}; KV cache of {self.num_pages * PAGE_SIZE:,} tokens")
         in_background(lambda: self._send_outbox(crew.leader))
@@ -120,20 +124,17 @@ class Engine:
             heartbeat.describe(has_requests=False)
         return changed
 
-    def _choose_max_len(self) -> int:
-        asked, limit = self.config.max_model_len, self._spec.max_len
-        if asked and asked > limit:
-            raise SetupError(f"The model's context is {limit} tokens, not {asked}. Use --max-model-len {limit}.")
-        return asked or limit
-
-    def _fetch(self, source: ModelSource, folder: Path) -> dict[str, str] | None:
+    def _fetch(self, source: ModelSource, folder: Path) -> dict[str, Stored] | None:
         self._fetching = source
         source.fetch_rest(folder)
         self._fetching = None
         if not self.config.needs_weights:
             return None
         with heartbeat.stage("weight_load"):
-            return locate_tensors(folder, self._spec)
+            if isinstance(self._spec, ModelSpec):
+                return locate_tensors(folder, self._spec)
+            read_headers(folder)
+        return None
 
     def _load_text_tools(
         self, folder: Path, files: Future[Any], chat_template: str | None, modules: Sequence[str]

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from torch import Tensor
 
@@ -20,6 +23,8 @@ Sample = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 class Kernels:
     attention: Callable[[BatchLayout], PagedAttention]
     sample: Sample
+    can_be_recorded: bool = False
+    """In a CUDA graph, which no work that the host must read can be part of."""
 
 
 def torch_kernels() -> Kernels:
@@ -32,6 +37,16 @@ def triton_kernels() -> Kernels:
     except ModuleNotFoundError as error:
         raise SetupError(
             f"The GPU kernels need Triton ({error}). Reinstall torch's CUDA build, which brings it, "
-            "or use --device cpu."
+            "or use --attention-backend TORCH_SDPA."
         ) from None
-    return Kernels(triton_attention.TritonAttention, triton_sampling.sample)
+    return Kernels(triton_attention.TritonAttention, triton_sampling.sample, can_be_recorded=True)
+
+
+def why_triton_cannot_run(capability: tuple[int, int]) -> str | None:
+    if capability < (7, 5):
+        return "the GPU is too old for Triton"
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton finds no C compiler"
+    return None

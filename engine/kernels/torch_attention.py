@@ -1,4 +1,4 @@
-"""Paged attention for the CPU: gather each sequence's pages, then call torch's fused attention."""
+"""Paged attention without Triton: gather each sequence's pages, then call torch's fused attention."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sampling on the CPU, without sorting the vocabulary."""
+"""Sampling on the host, without sorting the vocabulary."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def sample(logits: Tensor, temperatures: Tensor, top_ps: Tensor, seeds: Tensor, 
     for row, temperature in enumerate(temperatures.tolist()):
         if temperature > 0:
             key = random.Random(int(seeds[row]) << 32 | int(positions[row])).getrandbits(32)  # all torch uses
-            scores = logits[row].float()
+            scores = logits[row].float().cpu()
             probabilities = ((scores - scores.max()) / temperature).softmax(-1)
             tokens[row] = _draw(probabilities, float(top_ps[row]), torch.Generator().manual_seed(key))
     return tokens

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.models.sharding import shard_for, weight_table
-from stallwatch.engine.models.spec import ModelSpec
+from stallwatch.engine.models.anatomy import ModelSpec
+from stallwatch.engine.models.sharding import Slice, shard_for, weight_table
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
@@ -17,6 +21,20 @@ SINGLE_FILE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
+_SCALE_ENDINGS = ("_scale", "_scale_inv")  # both multiply
+_OTHER_SCALES = r".*\.(input|output|k|v|kv|q|prob)_scale"  # activations are scaled as they come, and the cache isn't
+
+
+class Stored(Struct, frozen=True, array_like=True):
+    path: str
+    name: str
+    scale: Stored | None = None
+    scale_block: tuple[int, int] = (1, 1)
+    """How many rows and columns of an FP8 matrix share a scale."""
+
+
+_Found = dict[str, tuple[Stored, dict[str, Any]]]
+"""By our spelling of its name: where a tensor is, and its entry in that file's header."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -42,26 +60,74 @@ def weight_file_names(folder: Path) -> list[str]:
     return sorted({str(name) for name in weight_map.values()})
 
 
-def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, str]:
-    """The file that holds each of the model's tensors."""
-    wanted = {s.name: s.shape for slices in weight_table(spec, shard_for(spec, 0, 1)).values() for s in slices}
-    files: dict[str, str] = {}
-    for path in _weight_files(folder):
-        for name, entry in _read_header(path).items():
-            if name in wanted:
-                _check_tensor(path, name, entry, wanted[name])
-                files[name] = str(path)
-            elif not (name.endswith("rotary_emb.inv_freq") or name == "lm_head.weight"):  # both are redundant
-                raise SetupError(
-                    f"{path} holds {name}, which config.json has no place for. "
-                    "Use the config.json that came with these weights."
-                )
+def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, Stored]:
+    wanted = {part.name: part for slices in weight_table(spec, shard_for(spec, 0, 1)).values() for part in slices}
+    found: _Found = {
+        _respelt(name, spec): (Stored(str(path), name), entry)
+        for path, header in read_headers(folder).items()
+        for name, entry in header.items()
+    }
+    files = {name: _take(found, part, spec) for name, part in wanted.items() if name in found}
+    unused = re.compile("|".join([spec.names.unused, r"lm_head\.weight", *([_OTHER_SCALES] if spec.fp8 else [])]))
+    for name, (stored, _) in found.items():
+        if not unused.fullmatch(name):
+            raise SetupError(
+                f"{stored.path} holds {stored.name}, which config.json has no place for. "
+                "Use the config.json that came with these weights, or try --model-impl transformers."
+            )
     if missing := sorted(wanted.keys() - files.keys()):
         raise SetupError(
             f"The weights in {folder} lack {len(missing)} tensors, such as {missing[0]}. "
             "Download the whole model again, with its own config.json."
         )
     return files
+
+
+def read_headers(folder: Path) -> dict[Path, dict[str, Any]]:
+    """Refuses files that aren't whole."""
+    return {path: _read_header(path) for path in _weight_files(folder)}
+
+
+def _respelt(name: str, spec: ModelSpec) -> str:
+    for other, ours in spec.names.prefixes.items():
+        if name.startswith(other):
+            return ours + name.removeprefix(other)
+    return name
+
+
+def _take(found: _Found, part: Slice, spec: ModelSpec) -> Stored:
+    """Removes the tensor from `found`, with its scale if it has one."""
+    stored, entry = found.pop(part.name)
+    where, dtype = f"{stored.name} in {stored.path}", entry.get("dtype")
+    is_fp8 = dtype == "F8_E4M3" and spec.fp8 and len(part.shape) == 2
+    if not (is_fp8 or dtype in _FLOAT_DTYPES):
+        raise SetupError(f"{where} is quantised ({dtype}). Use an unquantised checkpoint, or one in FP8 that says so.")
+    if entry.get("shape") != (shape := list(part.shape[::-1] if part.transposed else part.shape)):
+        raise SetupError(
+            f"{where} has the shape {entry.get('shape')}, but config.json implies {shape}. "
+            "Use the config.json that came with these weights."
+        )
+    if not is_fp8:
+        return stored
+    for ending in _SCALE_ENDINGS:
+        scale, entry = found.pop(part.name + ending, (None, {}))
+        if scale and entry.get("dtype") in _FLOAT_DTYPES and (block := _block(entry["shape"], part, spec)):
+            return Stored(stored.path, stored.name, scale, block)
+    raise SetupError(
+        f"{where} is in FP8, but has no scale for the tensor, its rows or its blocks. Use another checkpoint."
+    )
+
+
+def _block(scale_shape: list[int], part: Slice, spec: ModelSpec) -> tuple[int, int] | None:
+    rows, columns = part.shape
+    if math.prod(scale_shape) == 1:
+        return rows, columns
+    if part.transposed:
+        return None
+    block = spec.fp8.block if spec.fp8 else None
+    if block and min(block) > 0 and scale_shape == [math.ceil(rows / block[0]), math.ceil(columns / block[1])]:
+        return block
+    return (1, columns) if scale_shape in ([rows], [rows, 1]) else None
 
 
 def _weight_files(folder: Path) -> Iterable[Path]:
@@ -97,16 +163,6 @@ def _read_header(path: Path) -> dict[str, Any]:
     if size > 8 + header_size + data_size:
         raise SetupError(f"{path} is damaged: it is longer than its header says. {_fetch_again(path)}")
     return header
-
-
-def _check_tensor(path: Path, name: str, entry: dict[str, Any], shape: tuple[int, ...]) -> None:
-    if entry.get("dtype") not in _FLOAT_DTYPES:
-        raise SetupError(f"{name} in {path} is quantised ({entry.get('dtype')}). Use an unquantised checkpoint.")
-    if entry.get("shape") != list(shape):
-        raise SetupError(
-            f"{name} in {path} has the shape {entry.get('shape')}, but config.json implies {list(shape)}. "
-            "Use the config.json that came with these weights."
-        )
 
 
 def _require_size(path: Path, size: int, needed: int) -> None:

@@ -1,1 +1,1 @@
-"""The decoder, and how it is split between ranks."""
+"""The decoder, its families, and how it is split between ranks."""

@@ -1,4 +1,4 @@
-"""One rank's part of a Llama-style decoder. `ModelSpec` makes it Llama, Mistral, Qwen2 or Qwen3."""
+"""One rank's part of a decoder. `ModelSpec` makes it any of the native families."""
 
 from __future__ import annotations
 
@@ -8,61 +8,66 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stallwatch.engine.models.linear import Linear, LinearFactory
-from stallwatch.engine.models.rotary import rotary_table, rotate
+from stallwatch.engine.models.anatomy import ModelSpec
+from stallwatch.engine.models.mlp import MixtureOfExperts, Mlp
+from stallwatch.engine.models.rotary import rotary_table, rotate_halves, rotate_neighbours
 from stallwatch.engine.models.sharding import Shard
-from stallwatch.engine.models.spec import ModelSpec
+from stallwatch.engine.models.weights import Weights
 from stallwatch.engine.ranks.group import Group
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """Layer index, queries, new keys and new values, each [tokens, heads, head_dim], to the attended values."""
-Read = Callable[[str], Tensor | None]
-"""The tensor of that name in the rank's weight table, or None where the model has none."""
 
 
-class Weights:
-    """Tensors are read as the layers ask for them, so a repacked matrix never exists twice for long."""
+class Attention:
+    def __init__(self, index: int, spec: ModelSpec, shard: Shard, weights: Weights) -> None:
+        self._index = index
+        self._head_dim, self._query_scale = spec.head_dim, spec.query_scale
+        self._head_counts = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
+        self._rotate = rotate_neighbours if spec.rotates_neighbours else rotate_halves
+        self._qkv = weights.linear(f"{index}.qkv")
+        self._qk_norms = [weights.norm(f"{index}.{x}_norm", spec) for x in "qk" if spec.qk_norm != "none"]
+        self._output = weights.linear(f"{index}.output")
 
-    def __init__(self, read: Read, make_linear: LinearFactory) -> None:
-        self._read = read
-        self.make_linear = make_linear
-
-    def tensor(self, name: str) -> Tensor:
-        tensor = self._read(name)
-        assert tensor is not None, f"{name} is not in the weight table"
-        return tensor
-
-    def linear(self, name: str) -> Linear:
-        return self.make_linear(self.tensor(name), self._read(f"{name}.bias"))
-
-    def norm(self, name: str, eps: float) -> Callable[[Tensor], Tensor]:
-        weight = self.tensor(name)
-        return lambda x: torch.rms_norm(x, weight.shape, weight, eps)
+    def __call__(self, x: Tensor, rotation: Tensor | None, attend: Attend) -> Tensor:
+        heads = self._qkv(x).view(len(x), -1, self._head_dim)
+        queries, keys, values = heads.split_with_sizes(self._head_counts, dim=1)
+        if self._qk_norms:
+            queries, keys = self._qk_norms[0](queries), self._qk_norms[1](keys)
+        if self._query_scale != 1:
+            queries = queries * self._query_scale
+        if rotation is None:
+            queries = queries.contiguous()
+        else:
+            queries, keys = self._rotate(queries, rotation), self._rotate(keys, rotation)
+        return self._output(attend(self._index, queries, keys, values).flatten(1))
 
 
 class Layer:
     def __init__(self, index: int, spec: ModelSpec, shard: Shard, group: Group, weights: Weights) -> None:
-        self._index = index
-        self._group = group
-        self._head_dim = spec.head_dim
-        self._head_counts = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
-        self._attention_norm = weights.norm(f"{index}.attention_norm", spec.norm_eps)
-        self._qkv = weights.linear(f"{index}.qkv")
-        self._qk_norms = [weights.norm(f"{index}.{x}_norm", spec.norm_eps) for x in "qk" if spec.qk_norm]
-        self._output = weights.linear(f"{index}.output")
-        self._mlp_norm = weights.norm(f"{index}.mlp_norm", spec.norm_eps)
-        self._gate_up = weights.linear(f"{index}.gate_up")
-        self._down = weights.linear(f"{index}.down")
+        self._sum = group.sum
+        self.has_own_rope = bool(spec.window_rope and spec.windows[index])
+        self._attention_norm = weights.norm(f"{index}.attention_norm", spec)
+        self._attention = Attention(index, spec, shard, weights)
+        self._after_attention, self._mlp_norm, self._after_mlp = (
+            weights.norm(name, spec) if name in weights else None
+            for name in (f"{index}.after_attention_norm", f"{index}.mlp_norm", f"{index}.after_mlp_norm")
+        )
+        self._mlp: Callable[[Tensor], Tensor] = (
+            MixtureOfExperts(str(index), spec, spec.experts, weights)
+            if spec.experts and index in spec.experts.layers
+            else Mlp(str(index), spec, weights)
+        )
 
-    def __call__(self, x: Tensor, rotation: Tensor, attend: Attend) -> Tensor:
-        heads = self._qkv(self._attention_norm(x)).view(len(x), -1, self._head_dim)
-        queries, keys, values = heads.split_with_sizes(self._head_counts, dim=1)
-        if self._qk_norms:
-            queries, keys = self._qk_norms[0](queries), self._qk_norms[1](keys)
-        attended = attend(self._index, rotate(queries, rotation), rotate(keys, rotation), values)
-        x = x + self._group.sum(self._output(attended.flatten(1)))
-        gate, up = self._gate_up(self._mlp_norm(x)).chunk(2, dim=-1)
-        return x + self._group.sum(self._down(F.silu(gate) * up))
+    def __call__(self, x: Tensor, rotation: Tensor | None, attend: Attend) -> Tensor:
+        normed = self._attention_norm(x)
+        attended = self._attention(normed, rotation, attend)
+        if self._mlp_norm is None:
+            return x + self._sum(attended + self._mlp(normed))
+        attended = self._sum(attended)
+        x = x + (self._after_attention(attended) if self._after_attention else attended)
+        mixed = self._sum(self._mlp(self._mlp_norm(x)))
+        return x + (self._after_mlp(mixed) if self._after_mlp else mixed)
 
 
 class Decoder:
@@ -72,22 +77,40 @@ class Decoder:
         self._group = group
         self._embedding = weights.tensor("embedding")
         self.dtype, self.device = self._embedding.dtype, self._embedding.device
-        self._rotations = rotary_table(spec.rope, spec.head_dim, max_len).to(self.device, self.dtype)
+        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=self.dtype))  # rounded, as in training
+        self._positions = weights.tensor("positions") if "positions" in weights else None
+        self._rotations, self._window_rotations = (
+            rotary_table(rope, spec.head_dim, max_len, spec.rotates_neighbours).to(self.device, self.dtype)
+            if rope
+            else None
+            for rope in (spec.rope, spec.window_rope)
+        )
         self._layers = [Layer(index, spec, shard, group, weights) for index in range(spec.num_layers)]
-        self._norm = weights.norm("norm", spec.norm_eps)
+        self._norm = weights.norm("norm", spec)
         self._head = weights.make_linear(self._embedding, None) if spec.tied_embeddings else weights.linear("head")
 
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """The tokens of all requests lie end to end: [tokens] to [tokens, hidden]."""
         x = self._embed(token_ids)
-        rotation = self._rotations[positions]
+        if self._embedding_scale != 1:
+            x = x * self._embedding_scale
+        if self._positions is not None:
+            x = x + self._positions[positions]
+        rotation, window_rotation = (
+            None if table is None else table[positions] for table in (self._rotations, self._window_rotations)
+        )
         for layer in self._layers:
-            x = layer(x, rotation, attend)
+            x = layer(x, window_rotation if layer.has_own_rope else rotation, attend)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, vocabulary], the same on every rank."""
-        return self._group.join_columns(self._head(self._norm(hidden)), self.spec.vocab_size)
+        logits = self._head(self._norm(hidden))
+        if self.spec.logit_scale != 1:
+            logits = logits * self.spec.logit_scale
+        if cap := self.spec.logit_cap:
+            logits = (logits / cap).tanh() * cap
+        return self._group.join_columns(logits, self.spec.vocab_size)
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:

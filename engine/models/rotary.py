@@ -7,22 +7,28 @@ import math
 import torch
 from torch import Tensor
 
-from stallwatch.engine.models.spec import Rope
+from stallwatch.engine.models.anatomy import Rope
 
 
-def rotary_table(rope: Rope, head_dim: int, max_len: int) -> Tensor:
-    """[max_len, 2, head_dim] in float32: what multiplies a head, and what multiplies its swapped halves."""
+def rotary_table(rope: Rope, head_dim: int, max_len: int, of_neighbours: bool) -> Tensor:
+    """[max_len, 2, head_dim] in float32: what multiplies a head, and what multiplies it with each pair swapped."""
     angles = torch.outer(torch.arange(max_len, dtype=torch.float32), _frequencies(rope, head_dim))
     cos, sin = angles.cos(), angles.sin()
-    table = torch.stack((torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1)), dim=1)
+    pair_axis = -1 if of_neighbours else -2
+    table = torch.stack((torch.stack((cos, cos), pair_axis), torch.stack((-sin, sin), pair_axis)), dim=1).flatten(2)
     if rope.rope_type == "yarn":
         table *= rope.attention_factor or 0.1 * math.log(max(rope.factor, 1)) + 1
     return table
 
 
-def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+def rotate_halves(heads: Tensor, rotation: Tensor) -> Tensor:
     """heads: [tokens, heads, head_dim]. rotation: the table's rows for these tokens."""
     return torch.addcmul(heads * rotation[:, :1], heads.roll(heads.shape[-1] // 2, -1), rotation[:, 1:])
+
+
+def rotate_neighbours(heads: Tensor, rotation: Tensor) -> Tensor:
+    swapped = heads.reshape(*heads.shape[:-1], -1, 2).flip(-1).flatten(-2)
+    return torch.addcmul(heads * rotation[:, :1], swapped, rotation[:, 1:])
 
 
 def _frequencies(rope: Rope, head_dim: int) -> Tensor:

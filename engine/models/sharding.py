@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.models.spec import ModelSpec
+from stallwatch.engine.models.anatomy import MlpNames, ModelSpec
 
 
 @dataclass(frozen=True)
 class Shard:
     rank: int
+    num_ranks: int
     heads: range
     kv_heads: range
-    mlp: range
     vocab: range
 
 
@@ -26,6 +27,13 @@ class Slice:
     shape: tuple[int, ...]
     span: range
     axis: int = 0
+    kind: Literal["projection", "norm", "other"] = "other"
+    transposed: bool = False
+    """The checkpoint has it the other way round."""
+
+    @property
+    def whole(self) -> Slice:
+        return replace(self, span=range(self.shape[self.axis]))
 
     @property
     def index(self) -> tuple[slice, ...]:
@@ -41,7 +49,7 @@ WeightTable = dict[str, list[Slice]]
 
 
 def check_divisible(spec: ModelSpec, num_ranks: int) -> None:
-    limit = min(spec.num_heads, spec.intermediate_size, spec.vocab_size)
+    limit = min(spec.num_heads, spec.intermediate_size, spec.vocab_size, (spec.experts or spec).intermediate_size)
     if num_ranks > limit:
         raise SetupError(
             f"{num_ranks} ranks are too many for a model with {spec.num_heads} attention heads. "
@@ -61,8 +69,7 @@ def shard_for(spec: ModelSpec, rank: int, num_ranks: int) -> Shard:
         part = even_part(group_size, team.index(rank), len(team))
         kv_heads = range(kv_head, kv_head + 1)
         heads = range(kv_head * group_size + part.start, kv_head * group_size + part.stop)
-    mlp = even_part(spec.intermediate_size, rank, num_ranks)
-    return Shard(rank, heads, kv_heads, mlp, even_part(spec.vocab_size, rank, num_ranks))
+    return Shard(rank, num_ranks, heads, kv_heads, even_part(spec.vocab_size, rank, num_ranks))
 
 
 def even_part(total: int, index: int, num_parts: int) -> range:
@@ -70,59 +77,86 @@ def even_part(total: int, index: int, num_parts: int) -> range:
 
 
 def weight_table(spec: ModelSpec, shard: Shard) -> WeightTable:
-    vocab_shape = (spec.vocab_size, spec.hidden_size)
-    table = {
-        "embedding": [Slice("model.embed_tokens.weight", vocab_shape, shard.vocab)],
-        "norm": [_whole("model.norm.weight", spec.hidden_size)],
-    }
+    names, vocab_shape = spec.names, (spec.vocab_size, spec.hidden_size)
+    table = {"embedding": [Slice(f"{names.embedding}.weight", vocab_shape, shard.vocab)]}
+    table |= _norm(spec, "norm", names.final_norm)
+    if names.positions:
+        table["positions"] = [Slice(f"{names.positions}.weight", (spec.max_len, spec.hidden_size), range(spec.max_len))]
     if not spec.tied_embeddings:
-        table["head"] = [Slice("lm_head.weight", vocab_shape, shard.vocab)]
+        table["head"] = [Slice(f"{names.head}.weight", vocab_shape, shard.vocab)]
     for layer in range(spec.num_layers):
         table |= {f"{layer}.{name}": slices for name, slices in _layer_table(spec, shard, layer).items()}
     return table
 
 
 def _layer_table(spec: ModelSpec, shard: Shard, layer: int) -> WeightTable:
-    hidden, inner = spec.hidden_size, spec.intermediate_size
-    query_width, kv_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
-    queries, keys = _scaled(shard.heads, spec.head_dim), _scaled(shard.kv_heads, spec.head_dim)
-    block = f"model.layers.{layer}"
-    attention, mlp = f"{block}.self_attn", f"{block}.mlp"
-    table = {
-        "attention_norm": [_whole(f"{block}.input_layernorm.weight", hidden)],
-        "qkv": [
-            Slice(f"{attention}.q_proj.weight", (query_width, hidden), queries),
-            Slice(f"{attention}.k_proj.weight", (kv_width, hidden), keys),
-            Slice(f"{attention}.v_proj.weight", (kv_width, hidden), keys),
-        ],
-        "output": [Slice(f"{attention}.o_proj.weight", (hidden, query_width), queries, axis=1)],
-        "mlp_norm": [_whole(f"{block}.post_attention_layernorm.weight", hidden)],
-        "gate_up": [Slice(f"{mlp}.{name}_proj.weight", (inner, hidden), shard.mlp) for name in ("gate", "up")],
-        "down": [Slice(f"{mlp}.down_proj.weight", (hidden, inner), shard.mlp, axis=1)],
-    }
-    if spec.qk_norm:
-        table |= {name: [_whole(f"{attention}.{name}.weight", spec.head_dim)] for name in ("q_norm", "k_norm")}
-    biased = {
-        "qkv": spec.qkv_bias,
-        "output": spec.output_bias,
-        "gate_up": spec.mlp_bias,
-        "down": spec.mlp_bias,
-    }
-    for name, has_bias in biased.items():
-        # Where the ranks' products are summed, only one of them may add the bias.
-        if has_bias and (table[name][0].axis == 0 or shard.rank == 0):
-            table[f"{name}.bias"] = [_bias_of(weight) for weight in table[name]]
+    block = spec.names.layer.format(layer)
+    table = _attention_table(spec, shard, block)
+    for norm in ("attention_norm", "after_attention_norm", "mlp_norm", "after_mlp_norm"):
+        if stored := getattr(spec.names, norm):
+            table |= _norm(spec, norm, f"{block}.{stored}")
+    experts = spec.experts
+    if not (experts and layer in experts.layers):
+        return table | _mlp_table(spec, shard, block, spec.names.mlp, spec.intermediate_size)
+    router_shape = (experts.count, spec.hidden_size)
+    table["router"] = [Slice(f"{block}.{experts.router}.weight", router_shape, range(experts.count))]
+    for number in range(experts.count):
+        names = MlpNames(tuple(name.format(number) for name in experts.names.up), experts.names.down.format(number))
+        mlp = _mlp_table(spec, shard, block, names, experts.intermediate_size)
+        table |= {f"{number}.{name}": slices for name, slices in mlp.items()}
     return table
 
 
-def _bias_of(weight: Slice) -> Slice:
-    size = weight.shape[0]
-    name = weight.name.removesuffix("weight") + "bias"
-    return Slice(name, (size,), weight.span if weight.axis == 0 else range(size))
+def _attention_table(spec: ModelSpec, shard: Shard, block: str) -> WeightTable:
+    names, hidden, size = spec.names, spec.hidden_size, spec.head_dim
+    query_width, kv_width = spec.num_heads * size, spec.num_kv_heads * size
+    queries, keys = _scaled(shard.heads, size), _scaled(shard.kv_heads, size)
+    if len(names.qkv) == 1:
+        shape = (query_width + 2 * kv_width, hidden)
+        places = (0, queries), (query_width, keys), (query_width + kv_width, keys)
+        qkv = [Slice(f"{block}.{names.qkv[0]}", shape, range(at + s.start, at + s.stop)) for at, s in places]
+    else:
+        parts = zip(names.qkv, (query_width, kv_width, kv_width), (queries, keys, keys), strict=True)
+        qkv = [Slice(f"{block}.{name}", (width, hidden), span) for name, width, span in parts]
+    output = Slice(f"{block}.{names.output}", (hidden, query_width), queries, axis=1)
+    table = _projection(spec, shard, "qkv", qkv, spec.qkv_bias)
+    table |= _projection(spec, shard, "output", [output], spec.output_bias)
+    for name, count, heads in (("q_norm", spec.num_heads, shard.heads), ("k_norm", spec.num_kv_heads, shard.kv_heads)):
+        stored = f"{block}.self_attn.{name}.weight"
+        if spec.qk_norm == "shared":
+            table[name] = [Slice(stored, (size,), range(size), kind="norm")]
+        elif spec.qk_norm == "per_head":
+            table[name] = [Slice(stored, (count, size), heads, kind="norm")]
+    return table
 
 
-def _whole(name: str, size: int) -> Slice:
-    return Slice(name, (size,), range(size))
+def _mlp_table(spec: ModelSpec, shard: Shard, block: str, names: MlpNames, inner: int) -> WeightTable:
+    span = even_part(inner, shard.rank, shard.num_ranks)
+    up = [Slice(f"{block}.{name}", (inner, spec.hidden_size), span) for name in names.up]
+    down = [Slice(f"{block}.{names.down}", (spec.hidden_size, inner), span, axis=1)]
+    return _projection(spec, shard, "up", up, spec.mlp_bias) | _projection(spec, shard, "down", down, spec.mlp_bias)
+
+
+def _projection(spec: ModelSpec, shard: Shard, name: str, parts: list[Slice], has_bias: bool) -> WeightTable:
+    """The names of `parts` lack their ending."""
+    table = {
+        name: [Slice(f"{p.name}.weight", p.shape, p.span, p.axis, "projection", spec.names.transposed) for p in parts]
+    }
+    # Where the ranks' products are summed, only one of them may add the bias.
+    if has_bias and (parts[0].axis == 0 or shard.rank == 0):
+        table[f"{name}.bias"] = [
+            Slice(f"{part.name}.bias", part.shape[:1], range(part.shape[0]) if part.axis else part.span)
+            for part in parts
+        ]
+    return table
+
+
+def _norm(spec: ModelSpec, name: str, stored: str) -> WeightTable:
+    shape, span = (spec.hidden_size,), range(spec.hidden_size)
+    table = {name: [Slice(f"{stored}.weight", shape, span, kind="norm")]}
+    if spec.norm_bias:
+        table[f"{name}.bias"] = [Slice(f"{stored}.bias", shape, span)]
+    return table
 
 
 def _scaled(span: range, factor: int) -> range:

@@ -3,32 +3,52 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
 
+from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.loading.reader import WeightReader
-from stallwatch.engine.models.decoder import Decoder, Weights
+from stallwatch.engine.models.anatomy import ForeignSpec, ModelSpec
+from stallwatch.engine.models.decoder import Decoder
+from stallwatch.engine.models.foreign import ForeignModel
 from stallwatch.engine.models.sharding import even_part, shard_for, weight_table
+from stallwatch.engine.models.spec import choose_max_len
+from stallwatch.engine.models.weights import Weights
+from stallwatch.engine.presence import importing
 from stallwatch.engine.ranks import group as collectives
+from stallwatch.engine.ranks.foreign_runner import ForeignRunner
 from stallwatch.engine.ranks.graphs import CudaCapture, graph_sizes
-from stallwatch.engine.ranks.loop import follow, lead
-from stallwatch.engine.ranks.memory import MemoryPlan, plan_memory
+from stallwatch.engine.ranks.loop import AnyRunner, follow, lead
+from stallwatch.engine.ranks.memory import MemoryPlan, plan_memory, weight_bytes_of
 from stallwatch.engine.ranks.messages import Allocate, Fits, Hello, Join, Link, Load, Loaded, Proceed, Ready
 from stallwatch.engine.ranks.placement import Placement, place
 from stallwatch.engine.ranks.runner import Runner
-from stallwatch.engine.scheduler.plan import StepPlan
+from stallwatch.engine.scheduler.plan import PAGE_SIZE, StepPlan
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.watchdog.heartbeat import Stage, add_facts, stage
+
+
+@dataclass(frozen=True)
+class _Model:
+    runner: AnyRunner
+    memory: MemoryPlan
+    max_len: int
+    page_bytes: int
+    """All ranks get the same number of pages, so the one with the most KV heads decides what fits."""
 
 
 @torch.inference_mode()
 def start_and_serve(rank: int, front: Link, peers: list[Link]) -> NoReturn:
     try:
         job, placement, group = _join(rank, front)
-        runner, memory = _load(job, placement, group, front)
-        num_pages = _warm_up(job, placement, runner, memory, front)
+        if isinstance(job.spec, ModelSpec):
+            model = _load(job.config, job.spec, placement, group, front)
+        else:
+            model = _load_foreign(job.config, job.spec, placement, front)
+        num_pages = _warm_up(model, placement, front)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise SetupError(
             f"Rank {rank} ran out of memory while starting ({str(error).split('. If ')[0]}). "
@@ -37,11 +57,10 @@ def start_and_serve(rank: int, front: Link, peers: list[Link]) -> NoReturn:
     with stage("serving", unit="steps") as steps:
         front.send(Ready(placement.description))
         if rank > 0:
-            follow(peers[0], runner, steps)
-        scheduler = Scheduler(
-            num_pages, placement.max_num_seqs, placement.token_budget, job.config.enable_prefix_caching
-        )
-        lead(front, peers, scheduler, runner, placement.overlaps, steps)
+            follow(peers[0], model.runner, steps)
+        caches_prefixes = job.config.enable_prefix_caching and isinstance(job.spec, ModelSpec)
+        scheduler = Scheduler(num_pages, placement.max_num_seqs, placement.token_budget, caches_prefixes)
+        lead(front, peers, scheduler, model.runner, placement.overlaps, steps)
 
 
 def _join(rank: int, front: Link) -> tuple[Join, Placement, collectives.Group]:
@@ -61,35 +80,55 @@ def _join(rank: int, front: Link) -> tuple[Join, Placement, collectives.Group]:
         return job, placement, collectives.connect(job.host.store_path, rank, size, placement.device)
 
 
-def _load(job: Join, placement: Placement, group: collectives.Group, front: Link) -> tuple[Runner, MemoryPlan]:
-    shard = shard_for(job.spec, group.rank, group.size)
-    table = weight_table(job.spec, shard)
-    memory = plan_memory(job.config, placement, table)
+def _load(config: EngineConfig, spec: ModelSpec, placement: Placement, group: collectives.Group, front: Link) -> _Model:
+    max_len = choose_max_len(config.max_model_len, spec.max_len)
+    shard = shard_for(spec, group.rank, group.size)
+    table = weight_table(spec, shard)
+    memory = plan_memory(config, placement, weight_bytes_of(table, placement))
     with stage("download"):  # the front downloads, once for all ranks
         files = front.expect(Load).files
     with stage("weight_load", total=sum(map(len, table.values())), unit="tensors") as loading:
-        reader = WeightReader(table, files, placement.dtype, placement.device, loading.advance)
-        model = Decoder(job.spec, shard, group, Weights(reader, placement.make_linear), job.max_len)
+        rounds_to_fp8 = bool(config.quantization and not spec.fp8) or (bool(spec.fp8) and files is None)
+        reader = WeightReader(table, files, placement.dtype, placement.device, loading.advance, rounds_to_fp8)
+        decoder = Decoder(spec, shard, group, Weights(reader, placement.make_linear, placement.multiplies_fp8), max_len)
         del reader  # unmaps the files
-        runner = Runner(model, placement.kernels, placement.max_num_seqs, job.max_len)
-        front.send(Loaded())
+        runner = Runner(decoder, placement.kernels, placement.max_num_seqs, max_len)
+        front.send(Loaded(spec.vocab_size, max_len))
         front.expect(Proceed)
-    return runner, memory
+    most_heads = math.ceil(spec.num_kv_heads / group.size)
+    return _Model(runner, memory, max_len, runner.page_bytes // len(shard.kv_heads) * most_heads)
 
 
-def _warm_up(job: Join, placement: Placement, runner: Runner, memory: MemoryPlan, front: Link) -> int:
+def _load_foreign(config: EngineConfig, spec: ForeignSpec, placement: Placement, front: Link) -> _Model:
+    with importing():
+        foreign = ForeignModel(spec, config)
+    itemsize = placement.dtype.itemsize
+    memory = plan_memory(config, placement, foreign.num_parameters * itemsize)
+    with stage("download"):
+        front.expect(Load)
+    with stage("weight_load", unit="modules") as loading:
+        loaded = foreign.load(placement.dtype, placement.device, loading.advance)
+        runner = ForeignRunner(loaded, placement.kernels.sample, placement.max_num_seqs, lambda: loading.advance(0))
+        front.send(Loaded(runner.vocab_size, foreign.max_len))
+        front.expect(Proceed)
+    return _Model(runner, memory, foreign.max_len, foreign.cached_values_a_token * PAGE_SIZE * itemsize)
+
+
+def _warm_up(model: _Model, placement: Placement, front: Link) -> int:
     """Returns the size of the cache in pages, which is the same on all ranks."""
-    decode_and_chunk = [1, min(2, job.max_len)]  # between them they use every kernel
+    runner, max_len = model.runner, model.max_len
+    decode_and_chunk = [1, min(2, max_len)]  # between them they use every kernel
     if placement.on_gpu:
         with stage("compile", unit="layers") as compiling:
             _rehearse(runner, decode_and_chunk, compiling)
     with stage("kv_cache") as profiling:
         if placement.on_gpu:
-            _rehearse(runner, largest_step(placement.token_budget, placement.max_num_seqs, job.max_len), profiling)
-        front.send(Fits(memory.count_pages(_largest_page_bytes(job, runner), job.max_len)))
+            _rehearse(runner, largest_step(placement.token_budget, placement.max_num_seqs, max_len), profiling)
+        front.send(Fits(model.memory.count_pages(model.page_bytes, max_len)))
         num_pages = front.expect(Allocate).num_pages
-        runner.allocate_cache(num_pages)
-    if placement.on_gpu and not job.config.enforce_eager:
+        if isinstance(runner, Runner):
+            runner.allocate_cache(num_pages)
+    if placement.records_graphs and isinstance(runner, Runner):
         sizes = graph_sizes(placement.max_num_seqs)
         with stage("graph_capture", total=len(sizes), unit="graphs") as capturing:
             runner.capture_graphs(sizes, CudaCapture(), capturing.advance)
@@ -99,13 +138,7 @@ def _warm_up(job: Join, placement: Placement, runner: Runner, memory: MemoryPlan
     return num_pages
 
 
-def _largest_page_bytes(job: Join, runner: Runner) -> int:
-    """All ranks get the same number of pages, so the one with the most KV heads decides what fits."""
-    most_heads = math.ceil(job.spec.num_kv_heads / job.config.tensor_parallel_size)
-    return runner.page_bytes // len(runner.model.shard.kv_heads) * most_heads
-
-
-def _rehearse(runner: Runner, counts: list[int], progress: Stage) -> None:
+def _rehearse(runner: AnyRunner, counts: list[int], progress: Stage) -> None:
     """A real step on the scratch page."""
     plan = StepPlan(
         rows=[runner.padding_row] * len(counts),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NoReturn
 
+from stallwatch.engine.ranks.foreign_runner import ForeignRunner
 from stallwatch.engine.ranks.messages import Abort, Allow, Link, Outputs
 from stallwatch.engine.ranks.results import PendingResult
 from stallwatch.engine.ranks.runner import Runner
@@ -11,9 +12,11 @@ from stallwatch.engine.scheduler.plan import StepPlan, Submit
 from stallwatch.engine.scheduler.scheduler import Scheduler, Step
 from stallwatch.watchdog.heartbeat import Stage
 
+AnyRunner = Runner | ForeignRunner
+
 
 def lead(
-    front: Link, followers: list[Link], scheduler: Scheduler, runner: Runner, overlaps: bool, steps: Stage
+    front: Link, followers: list[Link], scheduler: Scheduler, runner: AnyRunner, overlaps: bool, steps: Stage
 ) -> NoReturn:
     """Rank 0. With overlap, step N+1 is launched before step N's tokens are read."""
     in_flight: tuple[Step, PendingResult] | None = None
@@ -45,7 +48,7 @@ def lead(
         is_idle = not (launched or due)  # any requests that are left wait for a mask
 
 
-def follow(leader: Link, runner: Runner, steps: Stage) -> NoReturn:
+def follow(leader: Link, runner: AnyRunner, steps: Stage) -> NoReturn:
     """The other ranks. They sample the same tokens as rank 0, so only plans need to travel."""
     in_flight = None
     while True:
@@ -56,6 +59,6 @@ def follow(leader: Link, runner: Runner, steps: Stage) -> NoReturn:
             steps.advance()
 
 
-def _launch(runner: Runner, plan: StepPlan, steps: Stage) -> PendingResult:
+def _launch(runner: AnyRunner, plan: StepPlan, steps: Stage) -> PendingResult:
     # Layers count as progress, because one step of a large model on a CPU can take minutes.
     return runner.launch(plan, on_layer=lambda: steps.advance(0))

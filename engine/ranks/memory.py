@@ -54,12 +54,17 @@ class MemoryPlan:
         return num_pages
 
 
-def plan_memory(config: EngineConfig, placement: Placement, table: WeightTable) -> MemoryPlan:
-    """Call this before any rank loads, and before a long download turns out to have been in vain."""
+def weight_bytes_of(table: WeightTable, placement: Placement) -> int:
     num_values = sum(part.num_values for slices in table.values() for part in slices)
-    weight_bytes = num_values * placement.dtype.itemsize
     if placement.make_linear is packed_linear:  # 2 bytes a weight, but the embedding stays in float32
-        weight_bytes = 2 * num_values + 4 * table["embedding"][0].num_values
+        return 2 * num_values + 4 * table["embedding"][0].num_values
+    projections = (part.num_values for slices in table.values() for part in slices if part.kind == "projection")
+    num_narrow = sum(projections) if placement.multiplies_fp8 else 0
+    return num_narrow + (num_values - num_narrow) * placement.dtype.itemsize
+
+
+def plan_memory(config: EngineConfig, placement: Placement, weight_bytes: int) -> MemoryPlan:
+    """Call this before any rank loads, and before a long download turns out to have been in vain."""
     if placement.on_gpu:
         budget = gpu_budget_bytes(config, placement.num_sharing, *torch.cuda.mem_get_info())
     else:

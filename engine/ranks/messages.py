@@ -16,7 +16,8 @@ import msgspec
 from msgspec import Struct
 
 from stallwatch.engine.config import EngineConfig
-from stallwatch.engine.models.spec import ModelSpec
+from stallwatch.engine.loading.checkpoint import Stored
+from stallwatch.engine.models.anatomy import ForeignSpec, ModelSpec
 from stallwatch.engine.scheduler.plan import Occupancy, Output, StepPlan, Submit
 
 
@@ -29,17 +30,17 @@ class Hello(Struct, tag=True):
 
 class Join(Struct, tag=True):
     config: EngineConfig
-    spec: ModelSpec
-    max_len: int
+    spec: ModelSpec | ForeignSpec
     host: Hello
 
 
 class Load(Struct, tag=True):
-    files: dict[str, str] | None
+    files: dict[str, Stored] | None
 
 
 class Loaded(Struct, tag=True):
-    pass
+    vocab_size: int
+    max_len: int
 
 
 class Proceed(Struct, tag=True):

@@ -10,7 +10,8 @@ import torch
 
 from stallwatch.engine.config import DTYPE_NAMES, EngineConfig
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.kernels.backend import Kernels, torch_kernels, triton_kernels
+from stallwatch.engine.kernels.backend import Kernels, torch_kernels, triton_kernels, why_triton_cannot_run
+from stallwatch.engine.models.anatomy import ForeignSpec, ModelSpec
 from stallwatch.engine.models.linear import (
     LinearFactory,
     can_pack,
@@ -18,8 +19,9 @@ from stallwatch.engine.models.linear import (
     plain_linear,
     widening_linear,
 )
-from stallwatch.engine.models.spec import ModelSpec
 from stallwatch.engine.ranks.host import usable_cores
+
+Spec = ModelSpec | ForeignSpec
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,17 @@ class Placement:
     token_budget: int
     overlaps: bool
     description: str
+    multiplies_fp8: bool = False
+    records_graphs: bool = False
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
 
-def place(config: EngineConfig, spec: ModelSpec, rank: int) -> Placement:
+def place(config: EngineConfig, spec: Spec, rank: int) -> Placement:
+    if DTYPE_NAMES[config.dtype] == "float16" and _overflows_float16(spec):
+        raise SetupError("This model's activations overflow float16. Use --dtype bfloat16 or float32.")
     if config.device == "cuda" and not torch.cuda.is_available():
         raise SetupError(
             f"torch {torch.__version__} finds no usable GPU. Check `nvidia-smi`, CUDA_VISIBLE_DEVICES and "
@@ -65,35 +71,53 @@ def assign_gpu(config: EngineConfig, rank: int, num_gpus: int) -> tuple[int, int
     return index, len(range(index, num_ranks, num_gpus))
 
 
-def _on_gpu(config: EngineConfig, spec: ModelSpec, rank: int) -> Placement:
+def _on_gpu(config: EngineConfig, spec: Spec, rank: int) -> Placement:
     index, num_sharing = assign_gpu(config, rank, torch.cuda.device_count())
     torch.cuda.set_device(index)
-    has_bfloat16 = torch.cuda.get_device_capability() >= (8, 0)
+    card = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+    return suit_gpu(config, spec, torch.device("cuda", index), num_sharing, *card)
+
+
+def suit_gpu(
+    config: EngineConfig, spec: Spec, device: torch.device, num_sharing: int, name: str, capability: tuple[int, int]
+) -> Placement:
+    has_bfloat16 = capability >= (8, 0)
     dtype_name = DTYPE_NAMES[config.dtype]
-    if dtype_name == "auto":
+    if dtype_name == "auto" and _overflows_float16(spec):
+        dtype_name = "bfloat16" if has_bfloat16 else "float32"
+    elif dtype_name == "auto":
         dtype_name = "bfloat16" if has_bfloat16 and spec.checkpoint_dtype != "float16" else "float16"
     elif dtype_name == "bfloat16" and not has_bfloat16:
-        raise SetupError(f"The {torch.cuda.get_device_name()} has no bfloat16. Use --dtype half.")
+        raise SetupError(f"The {name} has no bfloat16. Use --dtype half.")
+    obstacle = why_triton_cannot_run(capability) if config.attention_backend == "auto" else None
+    kernels = torch_kernels() if obstacle or config.attention_backend == "TORCH_SDPA" else triton_kernels()
+    is_native = isinstance(spec, ModelSpec)
+    is_dense = isinstance(spec, ModelSpec) and not spec.experts
+    multiplies_fp8 = capability >= (8, 9) and _uses_fp8(config, spec)
+    remarks = _remark(config, spec, multiplies_fp8) + (f", torch attention ({obstacle})" if obstacle else "")
     return Placement(
-        device=torch.device("cuda", index),
+        device=device,
         num_sharing=num_sharing,
         dtype=getattr(torch, dtype_name),
         make_linear=plain_linear,
-        kernels=triton_kernels(),
+        kernels=kernels,
         max_num_seqs=config.max_num_seqs or 256,
-        token_budget=config.max_num_batched_tokens or 8192,
-        overlaps=config.async_scheduling is not False,
-        description=f"{torch.cuda.get_device_name()}, {dtype_name}",
+        token_budget=config.max_num_batched_tokens or (8192 if is_native and kernels.can_be_recorded else 512),
+        overlaps=config.async_scheduling is not False and is_native,
+        description=f"{name}, {dtype_name}{remarks}",
+        multiplies_fp8=multiplies_fp8,
+        records_graphs=is_dense and kernels.can_be_recorded and not config.enforce_eager,
     )
 
 
-def _on_cpu(config: EngineConfig, spec: ModelSpec) -> Placement:
+def _on_cpu(config: EngineConfig, spec: Spec) -> Placement:
     dtype_name = DTYPE_NAMES[config.dtype]
     has_bfloat16 = not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
     make_linear: LinearFactory = plain_linear
     if dtype_name == "auto":
         dtype_name = "bfloat16" if has_bfloat16 and spec.checkpoint_dtype == "bfloat16" else "float32"
-        if dtype_name == "float32" and spec.checkpoint_dtype in ("bfloat16", "float16") and can_pack():
+        is_narrow = isinstance(spec, ModelSpec) and spec.checkpoint_dtype in ("bfloat16", "float16")
+        if dtype_name == "float32" and is_narrow and can_pack():
             make_linear = packed_linear
     elif dtype_name == "float16" or (dtype_name == "bfloat16" and not has_bfloat16):
         make_linear = widening_linear
@@ -101,6 +125,7 @@ def _on_cpu(config: EngineConfig, spec: ModelSpec) -> Placement:
     description = f"CPU, {threads} thread{'s' * (threads > 1)} a rank, {dtype_name}"
     if make_linear is packed_linear:
         description += " on float16 weights"
+    description += _remark(config, spec, multiplies_fp8=False)
     if config.device == "auto" and Path("/dev/nvidiactl").exists():
         description += " (this host has an NVIDIA driver, but torch can use no GPU)"
     return Placement(
@@ -111,6 +136,22 @@ def _on_cpu(config: EngineConfig, spec: ModelSpec) -> Placement:
         kernels=torch_kernels(),
         max_num_seqs=config.max_num_seqs or 64,
         token_budget=config.max_num_batched_tokens or 512,  # more gains nothing, and holds up decoding
-        overlaps=bool(config.async_scheduling),  # the host is the device, so there is nothing to overlap
+        overlaps=bool(config.async_scheduling) and isinstance(spec, ModelSpec),  # no gain: the host is the device
         description=description,
     )
+
+
+def _overflows_float16(spec: Spec) -> bool:
+    return isinstance(spec, ModelSpec) and spec.overflows_float16
+
+
+def _uses_fp8(config: EngineConfig, spec: Spec) -> bool:
+    return isinstance(spec, ModelSpec) and bool(spec.fp8 or config.quantization)
+
+
+def _remark(config: EngineConfig, spec: Spec, multiplies_fp8: bool) -> str:
+    if isinstance(spec, ForeignSpec):
+        return ", through transformers (slower)"
+    if _uses_fp8(config, spec):
+        return ", FP8 products" if multiplies_fp8 else ", FP8 weights dequantised (no memory saved)"
+    return ""

@@ -12,7 +12,7 @@ import transformers
 from transformers import AutoTokenizer
 
 from stallwatch.engine import LLM, EngineCrashed, EngineError, RequestError, SamplingParams
-from support.models import reference_greedy, reference_model
+from support.models import GPT2, reference_greedy, reference_model
 from support.ranks import PROMPT
 
 QUESTION = [{"role": "user", "content": "Name three rivers in Europe."}]
@@ -48,6 +48,12 @@ def test_smollm_in_float32_gives_transformers_greedy_tokens(smollm, smollm_truth
         assert tokens_of(llm.generate(prompts, greedy(24))) == expected
         assert llm.chat(QUESTION, greedy(1))[0].prompt_token_ids == prompts[0]
         assert llm.generate("The über-café's 🍰 is", greedy(1))[0].prompt_token_ids == prompts[2]
+
+
+def test_the_real_gpt2_gives_transformers_greedy_tokens():
+    with LLM(GPT2, tensor_parallel_size=2, device="cpu") as llm:
+        (result,) = llm.generate("The über-café's 🍰 is", greedy(12))
+    assert result.outputs[0].token_ids == reference_greedy(reference_model(GPT2), result.prompt_token_ids, 12)
 
 
 @pytest.fixture(scope="module")

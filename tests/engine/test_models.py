@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from transformers import AutoConfig
 
+from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.models.sharding import shard_for, weight_table
-from stallwatch.engine.models.spec import parse_spec
-from support.models import VARIANTS, reference_model, save_tiny_model
+from stallwatch.engine.models.spec import choose_spec, parse_spec
+from support.models import VARIANTS, fp8_copies, reference_model, save_tiny_model
 from support.ranks import PROMPT, logits_along_prompt
 
 BARE = {
@@ -24,16 +25,21 @@ BARE = {
     "num_hidden_layers": 30,
     "num_attention_heads": 64,
 }
+INT4 = {"group_0": {"weights": {"type": "int", "num_bits": 4, "strategy": "group"}}}
 
 
 @pytest.fixture(scope="module")
 def expected_logits(tmp_path_factory):
-    """By model folder. The checkpoints are sharded."""
-    logits = {}
+    """By model folder. The checkpoints are sharded, and the last few in FP8."""
+    logits, folders = {}, {}
     for variant in VARIANTS:
-        folder = save_tiny_model(tmp_path_factory.mktemp(variant), variant, max_shard_size="60KB")
+        folders[variant] = save_tiny_model(tmp_path_factory.mktemp(variant), variant, max_shard_size="60KB")
+    pairs = [(folder, folder) for folder in folders.values()]
+    for form, variant in (("tensor", "llama-biased-tied"), ("block", "qwen3-moe"), ("channel", "mixtral")):
+        pairs.append(fp8_copies(folders[variant], tmp_path_factory.mktemp("fp8"), form))
+    for folder, plain in pairs:
         with torch.no_grad():
-            logits[str(folder)] = reference_model(folder)(torch.tensor([PROMPT])).logits[0, 19:]
+            logits[str(folder)] = reference_model(plain)(torch.tensor([PROMPT])).logits[0, 19:]
     return logits
 
 
@@ -62,12 +68,16 @@ def test_logits_match_transformers_on_every_rank(expected_logits, size, tmp_path
         torch.testing.assert_close(other, first, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "cohere", "gemma3_text"]
+)
 @pytest.mark.parametrize(
     "given_too",
     [{}, {"use_sliding_window": True}, {"rope_theta": 1e6, "rope_scaling": {"type": "linear", "factor": 2.0}}],
 )
 def test_defaults_and_old_spellings_mean_what_they_do_in_transformers(model_type, given_too):
+    if model_type == "gemma3_text":  # it is younger than this spelling, and transformers doesn't read it there
+        given_too = json.loads(json.dumps(given_too).replace('"type"', '"rope_type"'))
     filled_in = json.loads(
         AutoConfig.for_model(model_type, **json.loads(json.dumps(BARE | given_too))).to_json_string()
     )
@@ -77,9 +87,10 @@ def test_defaults_and_old_spellings_mean_what_they_do_in_transformers(model_type
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"architectures": ["BertModel"]}, "BertModel is not supported.*LlamaForCausalLM"),
+        ({"architectures": ["BertModel"]}, "BertModel has no native.*--model-impl auto"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": INT4}}, "int4 by group"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
-        ({"hidden_act": "gelu"}, "activation gelu"),
+        ({"hidden_act": "mish"}, "activation mish"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope scaling.*dynamic"),
         ({"num_key_value_heads": 7}, "multiple of num_key_value_heads"),
         ({"num_attention_heads": 0}, "can't be used"),
@@ -88,7 +99,7 @@ def test_defaults_and_old_spellings_mean_what_they_do_in_transformers(model_type
 )
 def test_a_config_that_cannot_be_run_is_refused_by_name(change, message):
     with pytest.raises(SetupError, match=message):
-        parse_spec({"model_type": "llama", **BARE, **change})
+        choose_spec({"model_type": "llama", **BARE, **change}, Path(), EngineConfig("m", model_impl="vllm"))
 
 
 @given(st.integers(1, 8), st.integers(1, 7), st.data())

@@ -29,7 +29,7 @@ def test_weights_that_are_not_all_there(serve, tiny_model, tmp_path, content, re
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [
-        ({"architectures": ["MambaForCausalLM"]}, [], "MambaForCausalLM is not supported. Use a model that is one of"),
+        ({"architectures": ["MambaForCausalLM"]}, ["-tp", 2], "has only one rank. Use --tensor-parallel-size 1"),
         ({}, ["-tp", 7], "Use --tensor-parallel-size 6 or less"),
         ({}, ["--max-model-len", 513], "Use --max-model-len 512"),
         ({"intermediate_size": 10**11}, ["--load-format", "dummy"], "Too little memory: the weights need"),

@@ -1,13 +1,14 @@
 """The whole server on a GPU. With one card, two NCCL ranks share it."""
 
 import json
+import re
 import signal
 
 import pytest
 import torch
 
 from support import faults
-from support.models import reference_greedy, reference_model
+from support.models import reference_greedy, reference_model, save_tiny_model
 from support.ranks import PROMPT
 from support.server import causes, culprit_ranks
 
@@ -24,6 +25,27 @@ def test_tokens_equal_transformers(serve, tiny_model, options):
     stages = {span["stage"] for span in server.wait_verdict("ready")["timeline"]}
     assert "compile" in stages and ("graph_capture" in stages) == ("--enforce-eager" not in options)
     assert server.bundles() == []
+
+
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        *((variant, ()) for variant in ("cohere", "gemma3", "gpt2", "qwen3-moe", "neox")),
+        ("llama", ("--attention-backend", "TORCH_SDPA")),
+    ],
+)
+def test_other_families_and_paths_equal_transformers(serve, tmp_path, variant, options):
+    model = save_tiny_model(tmp_path / "model", variant)
+    server = serve(model, *SMALL, *options, device="cuda").wait_ready()
+    reply = server.complete(PROMPT, max_tokens=30, extra_body={"ignore_eos": True, "return_token_ids": True})
+    assert reply.choices[0].token_ids == reference_greedy(reference_model(model), PROMPT, 30)
+
+
+def test_grammars_penalties_and_logprobs_work_beside_graphs_in_half_and_fp8(serve, tiny_model):
+    server = serve(tiny_model, *SMALL, "--dtype", "half", "--quantization", "fp8", device="cuda").wait_ready()
+    extras = {"guided_regex": "[ab]{20}", "top_k": 5, "repetition_penalty": 1.2}
+    choice = server.complete("x", max_tokens=30, temperature=1, echo=True, logprobs=2, extra_body=extras).choices[0]
+    assert re.fullmatch("x[ab]{20}", choice.text) and len(choice.logprobs.token_logprobs) == 22
 
 
 def test_default_settings_serve(serve, tiny_model):

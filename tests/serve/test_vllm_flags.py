@@ -31,10 +31,12 @@ def test_vllms_spellings_reach_our_options(capsys):
     [
         ("--pipeline-parallel-size 2", "--pipeline-parallel-size is not supported, unless it is 1. Use --tensor"),
         ("--hf-token hunter2", "--hf-token is not supported. Set HF_TOKEN."),
+        ("-q awq", "--quantization is 'awq'. Use fp8"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--enable-auto-tool-choice", "needs --tool-call-parser"),
         ("--tool-call-parser pythonic", "Use one of hermes"),
         ("--hf-overrides [1]", "--hf-overrides must be a JSON object"),
+        ("--api-key first hunter2", "Give each further --api-key 8 characters"),
         ("--api-key=", "An --api-key is empty"),
     ],
 )

@@ -1,11 +1,14 @@
 """Tiny random models, saved by transformers as real ones are."""
 
+import copy
 import json
+import re
 import shutil
 
 import torch
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 VOCAB_SIZE = 259  # the 256 bytes and 3 special tokens; no number of ranks under test divides it
 _SHAPE = {
     "vocab_size": VOCAB_SIZE,
@@ -19,6 +22,18 @@ _SHAPE = {
     "eos_token_id": 2,
 }
 _ROPE = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+_GEMMA = {
+    "head_dim": 16,
+    "query_pre_attn_scalar": 9,
+    "sliding_window": 7,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 500.0},
+    },
+}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -31,18 +46,39 @@ VARIANTS = {
     "qwen2-upper-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen2-one-kv-head": ("qwen2", {"num_key_value_heads": 1}),
     "qwen3-yarn": ("qwen3", {"head_dim": 20, "rope_parameters": {"rope_type": "yarn", **_ROPE}}),
+    "cohere": ("cohere", {"logit_scale": 0.5}),
+    "cohere-qk-norm": ("cohere", {"use_qk_norm": True, "tie_word_embeddings": False}),
+    "gemma3": ("gemma3_text", _GEMMA | {"final_logit_softcapping": 3.0}),
+    "gemma3-with-vision": ("gemma3", {"text_config": _SHAPE | _GEMMA, "vision_config": _VISION}),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 11}),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0], "head_dim": 16}),
+    "qwen3-moe-renormalised": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
+    "gpt2": ("gpt2", {"n_inner": 101}),
+}
+FOREIGN_VARIANTS = {
+    "neox": ("gpt_neox", {}),
+    "mamba": ("mamba", {}),
+    "llama-rope-dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}}),
+    "without-a-cache": ("openai-gpt", {}),
+}
+_ALL = 10**6
+_BY_CHANNEL = {"group_0": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}
+FP8_FORMS = {  # the rows and columns that share a scale, the ending of its name, and quantization_config
+    "tensor": ((_ALL, _ALL), "_scale", {"quant_method": "fp8", "activation_scheme": "static"}),
+    "block": ((16, 32), "_scale_inv", {"quant_method": "fp8", "weight_block_size": [16, 32]}),
+    "channel": ((1, _ALL), "_scale", {"quant_method": "compressed-tensors", "config_groups": _BY_CHANNEL}),
 }
 
 
 def save_tiny_model(folder, variant, max_shard_size="1GB", **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    model_type, settings = VARIANTS[variant]
+    model_type, settings = copy.deepcopy((VARIANTS | FOREIGN_VARIANTS)[variant])
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**_SHAPE, **settings, **changes}))
     with torch.no_grad():  # transformers starts biases at 0 and norms at 1, which would hide mistakes
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name else 0.0, 0.2)
+            parameter.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.2)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     _save_byte_tokenizer(folder)
     return folder
@@ -93,10 +129,34 @@ def altered_copy(model, folder, **config_changes):
     return folder
 
 
+def fp8_copies(model, folder, form):
+    """The model as an FP8 checkpoint, and a plain checkpoint of exactly the values that this stands for."""
+    from safetensors.torch import load_file, save_file
+
+    block, ending, config = FP8_FORMS[form]
+    narrow, wide = altered_copy(model, folder / form, quantization_config=config), altered_copy(model, folder / "wide")
+    for path in model.glob("*.safetensors"):
+        plain = load_file(path)
+        quantised = dict(plain)
+        for name, matrix in plain.items():
+            if re.search(r"(_proj|\.w\d)\.weight$", name):
+                tiles = [row.split(block[1], 1) for row in matrix.split(block[0])]
+                scales = torch.tensor([[tile.abs().max() / 448 for tile in row] for row in tiles])
+                spread = scales[torch.arange(len(matrix)) // block[0]][:, torch.arange(matrix.shape[1]) // block[1]]
+                quantised[name] = (matrix / spread).to(torch.float8_e4m3fn)
+                quantised[name + ending] = scales.squeeze() if scales.numel() == 1 else scales
+                quantised[name.replace("weight", "input_scale")] = torch.ones(1)
+                plain[name] = quantised[name].float() * spread
+        save_file(quantised, narrow / path.name)
+        save_file(plain, wide / path.name, {"format": "pt"})
+    return narrow, wide
+
+
 def reference_model(model):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, attn_implementation="eager")
+    plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **plainly)
 
 
 @torch.no_grad()

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from stallwatch.engine.kernels.backend import Kernels, torch_kernels
 from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
 from stallwatch.engine.loading.reader import WeightReader
-from stallwatch.engine.models.decoder import Decoder, Weights
+from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.models.linear import plain_linear
 from stallwatch.engine.models.sharding import shard_for, weight_table
 from stallwatch.engine.models.spec import parse_spec
+from stallwatch.engine.models.weights import Weights
 from stallwatch.engine.ranks.group import Group, connect
 from stallwatch.engine.ranks.runner import Runner
 from stallwatch.engine.scheduler.plan import Submit
@@ -22,13 +23,16 @@ PROMPT = [(7 * place * place + 3) % 259 for place in range(45)]
 MAX_LEN = 128
 
 
-def build_runner(folder, kernels, group=None, device="cpu", dtype=torch.float32, make_linear=plain_linear):
+def build_runner(
+    folder, kernels, group=None, device="cpu", dtype=torch.float32, rounds_to_fp8=False, multiplies_fp8=False
+):
     group = group or Group()
     spec = parse_spec(read_json(folder / "config.json"))
     shard = shard_for(spec, group.rank, group.size)
     files = locate_tensors(folder, spec)
-    reader = WeightReader(weight_table(spec, shard), files, dtype, torch.device(device), lambda: None)
-    runner = Runner(Decoder(spec, shard, group, Weights(reader, make_linear), MAX_LEN), kernels, 8, MAX_LEN)
+    reader = WeightReader(weight_table(spec, shard), files, dtype, torch.device(device), lambda: None, rounds_to_fp8)
+    weights = Weights(reader, plain_linear, multiplies_fp8)
+    runner = Runner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN)
     runner.allocate_cache(64)
     return runner
 

@@ -1,0 +1,89 @@
+"""What a file in `families/` is made of: a `Family`, and the readings of config.json that most of them share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from stallwatch.engine.errors import SetupError
+
+RawConfig = dict[str, Any]
+Fields = dict[str, Any]
+"""Of a `ModelSpec`."""
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+
+
+class NotNative(SetupError):
+    """Our decoder lacks something that the model needs. The message is a clause that says what."""
+
+
+@dataclass(frozen=True)
+class Family:
+    architectures: dict[str, str]
+    """By `model_type`."""
+    describe: Callable[[RawConfig], Fields]
+
+
+def llama_fields(raw: RawConfig) -> Fields:
+    rope = rope_fields(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, raw)
+    max_len = raw["max_position_embeddings"]
+    if rope["rope_type"] == "yarn":
+        max_len = max(max_len, int(rope["original_max_position_embeddings"] * rope["factor"]))
+    return {
+        "vocab_size": raw["vocab_size"],
+        "hidden_size": raw["hidden_size"],
+        "intermediate_size": raw["intermediate_size"],
+        "num_heads": raw["num_attention_heads"],
+        "num_kv_heads": raw.get("num_key_value_heads") or raw["num_attention_heads"],
+        "head_dim": raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
+        "windows": same_window(raw, None),
+        "max_len": max_len,
+        "norm_eps": raw.get("rms_norm_eps", 1e-6),
+        "rope": rope,
+        "activation": activation(raw.get("hidden_act", "silu")),
+        "tied_embeddings": raw.get("tie_word_embeddings", False),
+        "qkv_bias": bool(raw.get("attention_bias")),
+        "output_bias": bool(raw.get("attention_bias")),
+        "mlp_bias": bool(raw.get("mlp_bias")),
+        "checkpoint_dtype": checkpoint_dtype(raw),
+    }
+
+
+def checkpoint_dtype(raw: RawConfig) -> Any:
+    return raw.get("dtype") or raw.get("torch_dtype") or "float32"
+
+
+def activation(name: str) -> str:
+    if name not in _ACTIVATIONS:
+        raise NotNative(f"the activation {name} has no native implementation")
+    return _ACTIVATIONS[name]
+
+
+def same_window(raw: RawConfig, window: int | None) -> list[int | None]:
+    return [window] * int(raw["num_hidden_layers"])
+
+
+def windows_by_type(layer_types: list[str], window: int | None) -> list[int | None]:
+    return [window if kind == "sliding_attention" else None for kind in layer_types]
+
+
+def rope_fields(given: RawConfig, raw: RawConfig) -> Fields:
+    """transformers 5 writes `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`."""
+    rope = {
+        "rope_theta": (raw.get("rope_parameters") or {}).get("rope_theta") or raw.get("rope_theta", 10000.0),
+        "rope_type": given.get("type", "default"),
+        "original_max_position_embeddings": raw["max_position_embeddings"],
+        **{key: value for key, value in given.items() if value is not None},
+    }
+    if rope["rope_type"] not in _ROPE_TYPES or "mscale_all_dim" in rope:
+        raise NotNative(f"the rope scaling {given} has no native implementation")
+    return rope
