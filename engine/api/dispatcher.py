@@ -22,7 +22,7 @@ from stallwatch.watchdog import heartbeat
 class Dispatcher:
     def __init__(self, engine: Engine, model_name: str, max_open: int) -> None:
         self.engine = engine
-        self.guides = Guides(engine.intake)
+        self.guides = Guides(engine.grammars)
         self.metrics = Metrics(engine, model_name)
         self._max_open = max_open
         self._num_preparing = 0

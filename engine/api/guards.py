@@ -15,6 +15,7 @@ from stallwatch.engine.api.errors import ApiError
 
 PROBE_PATHS = ("/health", "/readyz", "/livez", "/status")
 _OPEN_PATHS = (*PROBE_PATHS, "/metrics")
+_MAX_STRUCTURE = 100_000
 PATIENCE_S = 60
 """For a client to send its body, and to take any of a reply that waits for it."""
 
@@ -50,6 +51,7 @@ async def read_body(http: Request, max_bytes: int) -> bytes:
         async for piece in http.stream():
             body += piece
             check(len(body))
+        _check_structure(body)
         return bytes(body)
 
     check(int(http.headers.get("content-length", 0)))
@@ -57,3 +59,12 @@ async def read_body(http: Request, max_bytes: int) -> bytes:
         return await asyncio.wait_for(read(), PATIENCE_S)
     except asyncio.TimeoutError:
         raise ApiError(408, f"The body didn't arrive within {PATIENCE_S} s. Send it again.") from None
+
+
+def _check_structure(body: bytearray) -> None:
+    """Parsing holds up every stream, and it is objects, lists and keys that take the time."""
+    if len(body) > _MAX_STRUCTURE:
+        outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 4 * _MAX_STRUCTURE)[::2])
+        if sum(map(outside_strings.count, b"{[:")) > _MAX_STRUCTURE:
+            message = f"The body has more than {_MAX_STRUCTURE:,} objects, lists and keys. Send less."
+            raise ApiError(413, message, code="request_too_large")

@@ -12,7 +12,6 @@ from typing import TypeVar
 
 from stallwatch.engine.errors import RequestError
 from stallwatch.engine.front.grammar import THREAD_STACK_BYTES, Grammar, GrammarCompiler, Guide
-from stallwatch.engine.front.intake import Intake
 
 Result = TypeVar("Result")
 _THREADS = 8
@@ -23,8 +22,8 @@ _COMPILER_NICENESS = 5
 class Guides:
     """Compiling has threads of its own, so that it can't keep running requests from their masks."""
 
-    def __init__(self, intake: Intake) -> None:
-        self._compiler = GrammarCompiler(intake)
+    def __init__(self, compiler: GrammarCompiler | None) -> None:
+        self._compiler = compiler
         self._compiling = ThreadPoolExecutor(_THREADS, "grammar", initializer=_yield_to_the_ranks)
         self._masking = ThreadPoolExecutor(_THREADS, "mask")
 
@@ -32,6 +31,8 @@ class Guides:
         """`count` guides at the start of the grammar, and the mask there."""
 
         def work() -> tuple[list[Guide], bytes]:
+            if self._compiler is None:
+                raise RequestError(f"The model has no tokenizer.json. Leave out `{grammar.field}`.", grammar.field)
             guide = self._compiler.compile(grammar)
             mask = guide.mask_after(None)
             return [guide, *(guide.copy() for _ in range(count - 1))], mask

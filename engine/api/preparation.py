@@ -59,10 +59,10 @@ class Preparer:
         logprobs = request.num_logprobs
         scores_prompt = request.echo and (logprobs is not None or request.max_tokens == 0)
         params = self._params(request, logprobs=logprobs, prompt_logprobs=(logprobs or 0) if scores_prompt else None)
-        prompts = [intake.encode(each, "prompt", request.add_special_tokens is not False) for each in request.prompts]
-        generations = [
-            each for prompt in prompts for each in self._choices(prompt, params, request.max_tokens, "prompt")
-        ]
+        generations: list[Generation] = []
+        for prompt in request.prompts:
+            token_ids = intake.encode(prompt, "prompt", request.add_special_tokens is not False)
+            generations += self._choices(token_ids, params, request.max_tokens, "prompt")
         _check_reply_size(generations, "logprobs")
         echoes = [self._text_of(prompt) for prompt in request.prompts] if request.echo else None
         return Prepared(CompletionReply(model, request, generations, intake.tokenizer, echoes), grammar)

@@ -35,7 +35,7 @@ def serve(config: ServerConfig, listener: socket.socket, watched: bool) -> None:
         _on_stop_signal(_raise_stop)
         announce("front")
         try:
-            engine.start(also_import=["stallwatch.engine.api.http"])
+            engine.start(also_import=["stallwatch.engine.api.http"], expects_grammars=True)
             from stallwatch.engine.api.http import serve_http
 
             _warn_of_unseen_tools(config, engine)

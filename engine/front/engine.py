@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import logging
+import os
 import queue
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.front.crew import Crew
 from stallwatch.engine.front.defaults import eos_token_ids, sampling_defaults
 from stallwatch.engine.front.generation import Generation
+from stallwatch.engine.front.grammar import GrammarCompiler
 from stallwatch.engine.front.intake import Intake
 from stallwatch.engine.front.tokenizer import Tokenizer
 from stallwatch.engine.loading.checkpoint import CONFIG_FILE, Stored, locate_tensors, read_headers, read_json
@@ -45,7 +47,7 @@ class Engine:
     def num_open(self) -> int:
         return len(self._open)
 
-    def start(self, also_import: Sequence[str] = ()) -> None:
+    def start(self, also_import: Sequence[str] = (), expects_grammars: bool = False) -> None:
         """Call `close` afterwards, also if this raises. Until then the ranks stay, as evidence."""
         chat_template = self.config.read_chat_template()
         source = find_source(self.config)
@@ -57,7 +59,7 @@ class Engine:
 
         # The ranks import torch and find each other while the files arrive.
         files = in_background(lambda: self._fetch(source, folder))
-        text = in_background(lambda: self._load_text_tools(folder, files, chat_template, also_import))
+        text = in_background(lambda: self._load_text_tools(folder, files, chat_template, also_import, expects_grammars))
         host = crew.hear_all(messages.Hello, beside=[files, text])[0]
         crew.tell_all(messages.Join(self.config, self._spec, host))
         crew.tell_all(messages.Load(crew.await_work(files)))
@@ -69,8 +71,7 @@ class Engine:
         crew.tell_all(messages.Allocate(num_pages))
         hardware = crew.hear_all(messages.Ready)[0].hardware
         tokenizer = crew.await_work(text)
-        ends = eos_token_ids(folder, tokenizer.eos_token_id if tokenizer else None)
-        self.intake = Intake(tokenizer, ends, loaded.vocab_size, loaded.max_len, self.config)
+        self.intake = Intake(tokenizer, self._eos_token_ids, loaded.vocab_size, loaded.max_len, self.config)
         self.num_pages = num_pages - 1  # without the scratch page
         heartbeat.add_facts(summary=f"{hardware}; KV cache of {self.num_pages * PAGE_SIZE:,} tokens")
         in_background(lambda: self._send_outbox(crew.leader))
@@ -137,7 +138,12 @@ class Engine:
         return None
 
     def _load_text_tools(
-        self, folder: Path, files: Future[Any], chat_template: str | None, modules: Sequence[str]
+        self,
+        folder: Path,
+        files: Future[Any],
+        chat_template: str | None,
+        modules: Sequence[str],
+        expects_grammars: bool,
     ) -> Tokenizer | None:
         files.result()
         self.sampling_defaults = sampling_defaults(folder, self.config)
@@ -145,6 +151,12 @@ class Engine:
             tokenizer = Tokenizer(folder, chat_template) if (folder / "tokenizer.json").exists() else None
             for module in modules:
                 importlib.import_module(module)
+        self._eos_token_ids = eos_token_ids(folder, tokenizer.eos_token_id if tokenizer else None)
+        self.grammars = GrammarCompiler(tokenizer, self._eos_token_ids) if tokenizer else None
+        # With a core to spare this is free now. Otherwise the first grammar does it, and pauses the front.
+        if self.grammars and expects_grammars and len(os.sched_getaffinity(0)) > self.config.tensor_parallel_size:
+            with contextlib.suppress(ValueError):  # only requests with a grammar need to hear of it
+                self.grammars.index_vocabulary()
         return tokenizer
 
     def _send_outbox(self, leader: messages.Link) -> None:

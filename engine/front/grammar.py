@@ -6,15 +6,15 @@ a request whose mask isn't there sits out the step, so a slow grammar slows nobo
 
 from __future__ import annotations
 
-import functools
 import json
+import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.front.intake import Intake
+from stallwatch.engine.front.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -103,59 +103,61 @@ class Guide:
             self._matcher.consume_token(token_id)
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            reason = self._matcher.get_error().partition("\n")[0]
-            if reason.startswith("NoExtension"):
-                reason = "no text can satisfy it"
-            reason = reason.partition("): ")[2] if reason.startswith("at ") else reason
-            raise RequestError(
-                f"`{self._field}` can't be enforced ({reason[:_MAX_REASON]}). Correct or simplify it.", self._field
-            )
+            reason = _reason(self._matcher.get_error())
+            raise RequestError(f"`{self._field}` can't be enforced ({reason}). Correct or simplify it.", self._field)
         return mask
 
 
 class GrammarCompiler:
-    """Call `compile` on a thread with a stack of `THREAD_STACK_BYTES`."""
+    def __init__(self, tokenizer: Tokenizer, eos_token_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._eos_token_ids = sorted(token for token in eos_token_ids if 0 <= token < tokenizer.vocab_size)
+        self._indexing = threading.Lock()
+        self._index: LLTokenizer | None = None
 
-    def __init__(self, intake: Intake) -> None:
-        self._intake = intake
-        self._first_use = threading.Lock()
+    def index_vocabulary(self) -> LLTokenizer:
+        """Done once, and the only part that holds the GIL. Raises ValueError for a tokenizer that won't do."""
+        from llguidance import LLTokenizer
+
+        if not self._eos_token_ids:
+            raise ValueError("it has no end token")
+        with self._indexing:
+            if self._index is None:
+                self._index = LLTokenizer(self._tokenizer.as_json(), eos_token=self._eos_token_ids)
+            return self._index
 
     def compile(self, grammar: Grammar) -> Guide:
+        """Call this on a thread with a stack of `THREAD_STACK_BYTES`."""
         from llguidance import LLMatcher, LLParserLimits
 
-        self._intake.need_tokenizer(grammar.field)
-        if not self._intake.eos_token_ids:
-            raise RequestError(f"The model has no end token, which `{grammar.field}` needs.", grammar.field)
         try:
-            with self._first_use:
-                vocabulary = self._vocabulary
+            vocabulary = self.index_vocabulary()
         except ValueError as error:
             message = f"The model's tokenizer can't follow grammars ({error}). Leave out `{grammar.field}`."
             raise RequestError(message, grammar.field) from None
         lark = f"{self._start_rules(grammar.thinking)}\n{grammar.rules}"
-        return Guide(
-            LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False)), grammar.field
-        )
-
-    @functools.cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        from llguidance import LLTokenizer
-
-        tokenizer = self._intake.need_tokenizer("response_format")
-        size = max(self._intake.vocab_size, tokenizer.vocab_size)
-        return LLTokenizer(tokenizer.as_json(), n_vocab=size, eos_token=sorted(self._intake.eos_token_ids))
+        matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        return Guide(matcher, grammar.field)
 
     def _start_rules(self, thinking: Thinking | None) -> str:
         if thinking is None:
             return "start: answer"
         closing = self._tag(thinking.closing)
-        rule = f"thought{'[lazy]' if closing.startswith(chr(34)) else ''}: /(?s:.*)/ {closing}"
+        ends_at_first_match = "" if closing.startswith("<[") else "[lazy]"
         thought = r"thought /\n{1,2}/?"
         lead = thought if thinking.opening is None else f"({self._tag(thinking.opening)} {thought})?"
-        return f"start: {lead} answer\n{rule}"
+        return f"start: {lead} answer\nthought{ends_at_first_match}: /(?s:.*)/ {closing}"
 
     def _tag(self, text: str) -> str:
         """Text never matches a special token, so that has to be named by its id."""
-        token_id = self._intake.need_tokenizer("response_format").token_id(text)
-        is_special = token_id is not None and self._vocabulary.is_special_token(token_id)
+        token_id = self._tokenizer.token_id(text)
+        is_special = token_id is not None and self.index_vocabulary().is_special_token(token_id)
         return f"<[{token_id}]>" if is_special else _literal(text)
+
+
+def _reason(error: str) -> str:
+    """The one line of llguidance's message that says what is wrong."""
+    if error.startswith("NoExtension"):
+        return "no text can satisfy it"
+    found = re.search(r"^error: (.*)", error, re.MULTILINE) or re.search(r"(?:at \S+ )?(.*)", error)
+    return found[1][:_MAX_REASON] if found else error

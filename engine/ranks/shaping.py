@@ -77,10 +77,12 @@ class Shaper:
 
 
 def apply_masks(logits: Tensor, masks: dict[int, bytes]) -> None:
-    """In place. A mask has a bit for each token, the lowest bit first."""
+    """In place. A mask has a bit for each token, the lowest bit first. Tokens beyond it are ruled out."""
     if masks:
         device = logits.device
-        packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8).view(len(masks), -1, 1)
+        size = -(-logits.shape[1] // 8)
+        joined = bytearray().join(mask[:size].ljust(size, b"\0") for mask in masks.values())
+        packed = torch.frombuffer(joined, dtype=torch.uint8).view(len(masks), size, 1)
         bits = packed.to(device, non_blocking=True) >> torch.arange(8, dtype=torch.uint8, device=device)
         (places,) = upload([list(masks)], torch.int64, device)
         logits[places] = logits[places].masked_fill_((bits & 1).flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)

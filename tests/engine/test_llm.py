@@ -22,7 +22,7 @@ PARAMS = [
     for number in range(len(PROMPTS))
 ]
 PENALTIES = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": -0.7}
-SHAPED = [replace(params, **PENALTIES, top_k=30, logprobs=2, prompt_logprobs=1) for params in PARAMS]
+SHAPED = [replace(params, **PENALTIES, top_k=30, logprobs=2, prompt_logprobs=1, max_tokens=24) for params in PARAMS]
 
 
 def greedy(count):

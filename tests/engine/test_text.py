@@ -1,8 +1,12 @@
+import contextlib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stallwatch.engine.errors import RequestError
 from stallwatch.engine.front.generation import Generation
+from stallwatch.engine.front.grammar import GrammarCompiler, Thinking, choice_grammar
 from stallwatch.engine.front.tokenizer import TextStream, Tokenizer
 from stallwatch.engine.sampling_params import SamplingParams
 from stallwatch.engine.scheduler.plan import Output, Submit
@@ -78,3 +82,23 @@ def test_a_stop_string_can_be_put_off_or_kept(bytewise, options, expected):
         if not generation.finish_reason:
             generation.accept(Output(0, token))
     assert generation.text == expected
+
+
+@pytest.mark.parametrize(
+    ("opening", "good", "bad"),
+    [
+        ("<think>", "yes", "hm</think>yes"),
+        ("<think>", "<think>a\n</think>\n\nyes", "<think></think>no</think>yes"),
+        (None, "no</think>yes", "yes"),
+    ],
+)
+def test_a_grammar_waits_for_think_tags_that_are_plain_text(bytewise, opening, good, bad):
+    grammar = choice_grammar(["yes"], "field").after(Thinking(opening, "</think>"))
+
+    def follow(text):
+        guide = GrammarCompiler(bytewise, [2]).compile(grammar)
+        return [guide.mask_after(token) for token in [None, *bytewise.encode(text)]][-1]
+
+    assert int.from_bytes(follow(good), "little") == 1 << 2
+    with contextlib.suppress(RequestError):
+        assert int.from_bytes(follow(bad), "little") != 1 << 2

@@ -186,6 +186,11 @@ def test_a_large_body_gets_413_with_or_without_a_length(server):
         assert connection.getresponse().status == 413
 
 
+def test_a_body_of_very_many_parts_gets_413_but_text_that_looks_like_them_does_not(server):
+    assert send(server, "/v1/completions", {"prompt": [[]] * 100_001})[0] == 413
+    assert send(server, "/v1/completions", {"prompt": "a", "user": '\\"' + "[{:" * 50_000})[0] == 200
+
+
 def test_a_full_queue_gets_429_and_clients_that_leave_without_reading_leak_nothing(server):
     aborted = metric(server, "request_success_total")
     body = json.dumps({"prompt": "a", "max_tokens": 90_000, "ignore_eos": True, "n": QUEUE, "stream": True})

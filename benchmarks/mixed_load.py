@@ -1,0 +1,182 @@
+"""Many clients send mixed requests to a watched server whose cache is too small for them, and some hang up.
+
+Exits with 1 unless each request is answered or cleanly refused, every page is free afterwards, memory is flat,
+requests were preempted, and the watchdog raised no alarm.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import random
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_SHAPE = {"num_hidden_layers": 2, "hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 256}
+LAYERS = {True: 30, False: SMALL_SHAPE["num_hidden_layers"]}
+CACHE_TOKENS = 1024
+MAX_LEN = 256
+MAX_GROWTH = 0.03
+PATIENCE_S = 900
+WORDS = ["river", "stone", "Köln", "🍰", "seven", "under", "bright", "語"]
+SCHEMA = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
+TOOLS = [{"type": "function", "function": {"name": "vote", "parameters": SCHEMA}}]
+KINDS = {
+    "plain": {},
+    "stream": {"stream": True, "stop": ["seven"]},
+    "slow reader": {"stream": True},
+    "choices": {"n": 3, "top_k": 40, "min_p": 0.01, "frequency_penalty": 0.5, "repetition_penalty": 1.1},
+    "scores": {"echo": True, "logprobs": 2, "max_tokens": 0},
+    "regex": {"structured_outputs": {"regex": "[0-9]{4}-[a-f]{3}"}, "max_tokens": 20},
+    "tool call": {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 60},
+    "hangs up at once": {"max_tokens": 100, "ignore_eos": True},
+    "hangs up in a stream": {"stream": True, "max_tokens": 100, "ignore_eos": True},
+    "too long": {"max_tokens": MAX_LEN},
+    "bad schema": {"guided_json": {"type": "nonsense"}},
+}
+BAD_KINDS = ("too long", "bad schema")
+
+
+def send(port: int, number: int) -> str:
+    """Returns what became of the request. Anything that begins with WRONG fails the run."""
+    chance = random.Random(number)
+    kind = chance.choice(list(KINDS))
+    text = "Shared opening words. " * chance.choice([0, 6]) + " ".join(chance.choices(WORDS, k=chance.randint(1, 30)))
+    body = {"max_tokens": chance.randint(1, 48), "seed": number, **KINDS[kind]}
+    is_chat = kind in ("stream", "tool call")
+    body |= {"messages": [{"role": "user", "content": text}]} if is_chat else {"prompt": text}
+    try:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as connection:
+            connection.request("POST", "/v1/chat/completions" if is_chat else "/v1/completions", json.dumps(body))
+            return "hung up" if kind == "hangs up at once" else judge(kind, body, connection.getresponse())
+    except (OSError, http.client.HTTPException, LookupError, TypeError, ValueError) as error:
+        return f"WRONG: {kind}: {error!r}"
+
+
+def judge(kind: str, body: dict, response: http.client.HTTPResponse) -> str:
+    if response.status != 200:
+        error = json.load(response)["error"]
+        if response.status == 429:
+            time.sleep(int(response.headers["Retry-After"]))
+            return "refused with 429"
+        is_due = response.status == 400 and kind in BAD_KINDS and error["param"] in KINDS[kind]
+        return "refused with 400" if is_due else f"WRONG: {kind}: {response.status} {error['message']}"
+    if kind == "hangs up in a stream":
+        response.readline()
+        return "hung up"
+    if kind == "slow reader":
+        time.sleep(2)
+    if body.get("stream"):
+        *_, last, done = (line.removeprefix(b"data: ") for line in response if line.strip())
+        is_right = done.strip() == b"[DONE]" and json.loads(last)["choices"][0]["finish_reason"] in ("stop", "length")
+    else:
+        is_right = kind not in BAD_KINDS and is_sound(kind, body, json.load(response))
+    return "answered" if is_right else f"WRONG: {kind}: a bad answer"
+
+
+def is_sound(kind: str, body: dict, reply: dict) -> bool:
+    choices = reply["choices"]
+    if kind == "regex":
+        return bool(re.fullmatch(body["structured_outputs"]["regex"], choices[0]["text"]))
+    if kind == "tool call":
+        return json.loads(choices[0]["message"]["tool_calls"][0]["function"]["arguments"])["sure"] in (True, False)
+    if kind == "scores":
+        return len(choices[0]["logprobs"]["token_logprobs"]) == reply["usage"]["prompt_tokens"]
+    return len(choices) == body.get("n", 1) and all(each["finish_reason"] in ("stop", "length") for each in choices)
+
+
+def get(port: int, path: str) -> tuple[int, str]:
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as connection:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def metric(port: int, name: str) -> float:
+    families = text_string_to_metric_families(get(port, "/metrics")[1])
+    (value,) = (sample.value for family in families for sample in family.samples if sample.name == f"vllm:{name}")
+    return value
+
+
+def comes_true(condition: Callable[[], bool], within_s: float) -> bool:
+    deadline = time.monotonic() + within_s
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionError):
+            if condition():
+                return True
+        time.sleep(0.1)
+    return False
+
+
+def drill(server: psutil.Process, port: int, reports: Path, num_requests: int, num_clients: int) -> dict[str, bool]:
+    processes = [server, *server.children(recursive=True)]
+    began, megabytes, health = time.monotonic(), {}, Counter()
+    with ThreadPoolExecutor(num_clients) as clients:
+        sent = [clients.submit(send, port, number) for number in range(num_requests)]
+        while (num_done := sum(each.done() for each in sent)) < num_requests:
+            health[get(port, "/health")[0]] += 1
+            tenth, resident = 10 * num_done // num_requests, sum(each.memory_info().rss for each in processes)
+            megabytes[tenth] = max(megabytes.get(tenth, 0), resident / 1e6)
+            time.sleep(0.25)
+    outcomes = Counter(each.result() for each in sent)
+    gauges = ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting")
+    is_empty = comes_true(lambda: not any(metric(port, name) for name in gauges), 60)
+    preemptions = metric(port, "num_preemptions_total")
+    early_peak = max(size for tenth, size in megabytes.items() if tenth < 5)
+    growth = max(megabytes.values()) / early_peak - 1
+    print(f"{num_requests} requests from {num_clients} clients in {time.monotonic() - began:.0f} s: {dict(outcomes)}")
+    print(f"{preemptions:.0f} preemptions; /health gave {dict(health)}")
+    print("Peak resident MB of all processes in each tenth:", *(f"{size:.0f}" for size in megabytes.values()))
+    return {
+        "each request was answered or cleanly refused": not any(name.startswith("WRONG") for name in outcomes),
+        "requests were preempted": preemptions > 0,
+        "every page is free": is_empty,
+        f"the second half's peak of memory is under {MAX_GROWTH:.0%} above the first's": growth < MAX_GROWTH,
+        "the watchdog raised no alarm": set(health) == {200} and not list(reports.glob("*.zip")),
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=200)
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--real-weights", action="store_true", help="The whole model, not two small random layers.")
+    arguments = parser.parse_args()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    cache_bytes = CACHE_TOKENS * LAYERS[arguments.real_weights] * 2 * 3 * 64 * 4  # 3 KV heads of 64 in float32
+    with tempfile.TemporaryDirectory() as reports:
+        flags = (
+            f"serve {MODEL} --watch --device cpu --dtype float32 --port {port} -tp {arguments.ranks} "
+            f"--max-model-len {MAX_LEN} --kv-cache-memory-bytes {cache_bytes} "
+            f"--max-num-queued-reqs {arguments.clients * 5 // 4}"
+        )
+        small = [] if arguments.real_weights else ["--load-format", "dummy", "--hf-overrides", json.dumps(SMALL_SHAPE)]
+        command = [sys.executable, "-m", "stallwatch.cli", *flags.split(), "--report-dir", reports, *small]
+        with subprocess.Popen(command) as server:
+            try:
+                if not comes_true(lambda: server.poll() is not None or get(port, "/health")[0] == 200, PATIENCE_S):
+                    sys.exit("The server never got ready.")
+                checks = drill(psutil.Process(server.pid), port, Path(reports), arguments.requests, arguments.clients)
+            finally:
+                server.terminate()
+    for claim, holds in checks.items():
+        print("pass" if holds else "FAIL", claim)
+    return 0 if all(checks.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
