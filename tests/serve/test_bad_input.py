@@ -38,7 +38,7 @@ def test_weights_that_are_not_all_there(serve, tiny_model, tmp_path, content, re
         ({}, ["--dtype", "int3"], "Use one of auto, bfloat16"),
         ({}, ["--gpu-memory-utilization", 90], "such as 0.9"),
         ({}, ["--stall-after", "lunch=5"], "Use one of spawn, import"),
-        ({}, ["--on-stall", "panic"], "Use report or exit"),
+        ({}, ["--on-stall", "panic"], "Use one of report, exit"),
     ],
 )
 def test_options_and_models_that_cannot_work(serve, tiny_model, tmp_path, config, arguments, message):
