@@ -58,6 +58,7 @@ class Gpu:
     gaps: dict[str, str] = field(default_factory=dict)
     cuda_of_driver: str | None = None
     """The newest CUDA version that the driver serves."""
+    pci_bus_id: str | None = None
     pcie_width: int | None = None
     pcie_max_width: int | None = None
     """Of this card in this slot. The generation isn't read, since an idle link lowers it to save power."""
@@ -139,6 +140,7 @@ def read_gpu(nvml: Any, index: int, count: int) -> Gpu:
         "holders": lambda: [Holder(each.pid, each.usedGpuMemory) for each in ask("ComputeRunningProcesses")],
         "links": lambda: [link(other) for other in range(count) if other != index],
         "cuda_of_driver": cuda_of_driver,
+        "pci_bus_id": lambda: ask("PciInfo").busId,
         "pcie_width": lambda: ask("CurrPcieLinkWidth"),
         "pcie_max_width": lambda: ask("MaxPcieLinkWidth"),
         "num_nvlinks_up": num_nvlinks_up,

@@ -16,6 +16,7 @@ pytest.register_assert_rewrite("support")
 
 from support.models import SMOLLM, save_tiny_model  # noqa: E402
 from support.server import Servers  # noqa: E402
+from support.watched import Watched  # noqa: E402
 
 
 def pytest_runtest_setup(item):
@@ -41,3 +42,9 @@ def smollm():
 def serve(tmp_path):
     with Servers(tmp_path) as servers:
         yield servers.start
+
+
+@pytest.fixture
+def watch(tmp_path):
+    with Servers(tmp_path, Watched) as jobs:
+        yield jobs.start

@@ -60,18 +60,21 @@ class Attempt:
 
     def _turn(self) -> None:
         progress = self.progress = self._job.turn()
+        gets_ready = self.ready_at_s is None and progress.condition == "ready"
+        if gets_ready:
+            self._station.note_success()
         if not (progress.failure and progress.failure.is_bad_input):
             self.incidents.update(progress)
+        self._publish()
         if self.ready_at_s is None:
             self._station.observer.starting(progress)
-            if progress.condition == "ready":
-                self.ready_at_s = progress.elapsed_s
-                self._station.welcome(progress, self._job.url)
         elif progress.condition == "ready" and not progress.has_served:
             idle_s, patience_s = progress.elapsed_s - self.ready_at_s, self._options.patience.default_s
             if self._job.url and idle_s >= min(_SAY_IT_IS_IDLE_AFTER_S, patience_s):
                 self._station.mention_idleness(self._job.url)
-        self._publish()
+        if gets_ready:  # last, so that --then finds the port handed over
+            self.ready_at_s = progress.elapsed_s
+            self._station.welcome(progress, self._job.url)
 
     def _decide(self) -> Ending | None:
         progress, options, observer = self.progress, self._options, self._station.observer

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import TypeVar
 from stallwatch.probes import nccl, procfs
 from stallwatch.probes.cgroup import inspect_cgroup
 from stallwatch.probes.deadline import Probing
-from stallwatch.probes.gpus import Gpu, read_gpus
+from stallwatch.probes.gpus import read_gpus
 from stallwatch.probes.host import inspect_host
 from stallwatch.probes.hub_cache import cache_folder, read_hub_cache
 from stallwatch.probes.isolated import isolated
@@ -22,6 +23,7 @@ from stallwatch.probes.stacks import Frame, read_native_stack, read_stacks
 from stallwatch.probes.storage import read_storage
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.logs.reading import read_text
+from stallwatch.watchdog.neighbours import without_neighbours
 from stallwatch.watchdog.progress import Member, Progress
 from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.waits import Wait, uses_nccl, wait_of
@@ -44,9 +46,10 @@ def gather_watched(progress: Progress, output_tail: list[str]) -> Evidence:
 
 
 def gather_progress(progress: Progress, timeout_s: float = _WATCH_DEADLINE_S) -> Evidence:
-    """Not yet redacted."""
+    """Not yet redacted. Once the job is gone, its host and cgroup are seen as we see them."""
+    is_gone = not any(each.role != "helper" and procfs.command_of(each.pid or 0) for each in progress.members)
     return replace(
-        gather(progress.members, timeout_s),
+        gather(progress.members, timeout_s, vantage_pid=os.getpid() if is_gone else None),
         condition=progress.condition,
         stage=progress.stage,
         elapsed_s=round(progress.elapsed_s, 1),
@@ -59,7 +62,7 @@ def gather_progress(progress: Progress, timeout_s: float = _WATCH_DEADLINE_S) ->
 def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = None) -> Evidence:
     """The facts alone; the caller says what state the job is in. The host is seen as `vantage_pid` sees it."""
     probing, for_child_s = Probing(timeout_s), timeout_s - 0.1
-    living = [member for member in members if member.pid and not member.is_dead]
+    living = [member for member in members if member.pid and not member.is_dead and procfs.name_of(member.pid)]
     collectors = [_start_on(member, probing, for_child_s) for member in members]
     pid = vantage_pid or next((member.pid for member in reversed(living) if member.role != "helper"), None)
     cache, repos = hub_location(living)
@@ -76,7 +79,7 @@ def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = No
     storage = start("file systems", apart(read_storage), cache or None)
     hub_cache = start("hub cache", apart(read_hub_cache), cache, repos) if cache else lambda: None
     by_pid = sockets() or {}
-    return Evidence(
+    evidence = Evidence(
         condition="unseen",
         stage=None,
         processes=[replace(each, sockets=_own(by_pid.get(each.member.pid or 0))) for each in (c() for c in collectors)],
@@ -87,10 +90,7 @@ def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = No
         gpus=gpus() or [],
         gaps=probing.gaps,
     )
-
-
-def jobs_gpus(gpus: list[Gpu], pids: Collection[int | None], environment: Mapping[str, str]) -> list[Gpu]:
-    return gpus
+    return without_neighbours(evidence, procfs.environment_of(pid)) if members and pid else evidence
 
 
 def with_dump_file(member: Member) -> Member:

@@ -35,9 +35,13 @@ def engine_of(nodes: list[Node]) -> str | None:
 
 def engine_started_by(command: Sequence[str]) -> str | None:
     """Only if it is the engine's own command, which takes the engine's flags."""
-    words = list(itertools.dropwhile(_BEFORE_THE_PROGRAM.fullmatch, (word.rpartition("/")[2] for word in command)))
+    words = list(itertools.dropwhile(_BEFORE_THE_PROGRAM.fullmatch, map(_without_folder, command)))
     program = f"{words[0]} {''.join(words[1:2])}" if words and not words[0].endswith((".py", ".sh")) else ""
     return next((name for name, mark in _ENGINES.items() if re.match(mark, program)), None)
+
+
+def _without_folder(word: str) -> str:
+    return word if "=" in word else word.rpartition("/")[2]
 
 
 def role_in_title(title: str) -> str | None:
@@ -52,7 +56,8 @@ def identify(nodes: list[Node], logged_ranks: Mapping[int, int] | None = None) -
     nameless = [member for member in members if member.role == "worker"]
     world_size = local_world_size(nodes) or len(taken - {None}) + len(nameless)
     vacant = [rank for rank in range(world_size) if rank not in taken]
-    if len(nameless) == len(vacant) == 1:
+    # A lone child of multiprocessing may as well be an engine core that has no title yet.
+    if len(nameless) == len(vacant) == 1 and (world_size > 1 or "::" in by_pid[nameless[0].pid or 0].command):
         members[members.index(nameless[0])] = replace(nameless[0], role="rank", rank=vacant[0])
     return members
 

@@ -74,7 +74,6 @@ class Station:
     def welcome(self, progress: Progress, url: str | None) -> None:
         """The job is ready."""
         self.observer.ready(progress, url)
-        self.note_success()
         if self.options.then and self._then is None:
             address = {"OPENAI_BASE_URL": f"{url}/v1"} if url else {}
             self._then = children.start(self.options.then, shell=True, env={**os.environ, **address})

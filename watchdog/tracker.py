@@ -92,7 +92,7 @@ class Tracker:
         process = self._processes.setdefault(member.pid, _Process(member.pid, Heartbeat(work=-1), now))
         before, process.seen_as = process.beat, (member.role, member.rank)
         stages = [StageCount(member.stage, member.done, member.total, member.unit)] if member.stage else []
-        rank = before.rank if member.rank is None else member.rank
+        rank = before.rank if member.rank is None and process.speaks else member.rank
         process.beat = replace(before, role=member.role, rank=rank, stages=before.stages if process.speaks else stages)
         if not process.speaks:
             self._record_stages(process, before, now)

@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,6 +15,7 @@ WEIGHTS = "model.safetensors"
 class Hub:
     def __init__(self, model, scratch):
         self.files = {path.name: path.read_bytes() for path in model.iterdir()}
+        self._etags = {name: hashlib.sha256(content).hexdigest() for name, content in self.files.items()}
         self.requests = []
         self.answering = threading.Event()
         """While clear, no request gets an answer."""
@@ -35,7 +38,7 @@ class Hub:
         }
 
     def etag(self, name):
-        return hashlib.sha256(self.files[name]).hexdigest()
+        return self._etags[name]
 
     def cache_path(self, *parts):
         return self.cache.joinpath(*(part.format(repo="models--acme--tiny") for part in parts))
@@ -55,7 +58,9 @@ class _Handler(BaseHTTPRequestHandler):
         repo, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         with contextlib.suppress(ConnectionError):
-            if repo == "acme/gated":
+            if self.path.startswith(f"/api/models/{REPO}"):
+                self._describe(hub)
+            elif repo == "acme/gated":
                 self._answer(401, {"X-Error-Code": "GatedRepo"})
             elif repo != REPO:
                 self._answer(401, {"X-Error-Code": "RepoNotFound"})
@@ -63,12 +68,22 @@ class _Handler(BaseHTTPRequestHandler):
                 self._answer(404, {"X-Error-Code": "RevisionNotFound"})
             elif name not in hub.files:
                 self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})
+            elif part := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                self._answer(206, {}, len(opening := hub.files[name][: int(part[1]) + 1]))
+                self.wfile.write(opening)
             else:
                 self._answer(200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hub.etag(name)}"'}, len(hub.files[name]))
                 if self.command == "GET":
                     self._send_file(hub, name)
 
     do_HEAD = do_GET
+
+    def _describe(self, hub):
+        files = [{"type": "file", "path": name, "size": len(hub.files[name]), "oid": COMMIT} for name in hub.files]
+        info = {"id": REPO, "sha": COMMIT, "siblings": [{"rfilename": name} for name in hub.files]}
+        body = json.dumps([] if "templates" in self.path else files if "/tree/" in self.path else info).encode()
+        self._answer(200, {}, len(body))
+        self.wfile.write(body)
 
     def _answer(self, status, headers, length=0):
         self.send_response(status)

@@ -152,14 +152,15 @@ class Server:
 
 
 class Servers(contextlib.ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, kind=Server):
         super().__init__()
+        self._kind = kind
         self._folder = folder
         self._count = 0
 
     def start(self, *arguments, **options):
         self._count += 1
-        server = Server(self._folder / f"server-{self._count}", *arguments, **options)
+        server = self._kind(self._folder / f"{self._kind.__name__.lower()}-{self._count}", *arguments, **options)
         self.callback(server.kill)
         return server
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -144,7 +145,9 @@ class WrappedJob:
             self._echoes.add(partial(self._observer.job_output, 2, warnings))
 
     def _is_stopping(self, exit_code: int | None) -> bool:
-        return not self._signals.isdisjoint(STOPS) or (exit_code is not None and -exit_code in self._signals)
+        """SIGPIPE only says that its reader has had enough."""
+        ending_signal = -(exit_code or 0)
+        return not self._signals.isdisjoint(STOPS) or ending_signal in (*self._signals, signal.SIGPIPE)
 
     def _after_exit(self, code: int, exit_codes: dict[int, int], now: float) -> Progress:
         follower, before = self._follower, self._follower.progress

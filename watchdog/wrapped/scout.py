@@ -17,7 +17,8 @@ from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import ThreadStack, read_stacks
 from stallwatch.probes.tree import Node, describe
 from stallwatch.watchdog.evidence import Evidence, Movement, Process
-from stallwatch.watchdog.gather import jobs_gpus, with_dump_file
+from stallwatch.watchdog.gather import with_dump_file
+from stallwatch.watchdog.neighbours import jobs_gpus
 from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.readings import Reader, Reading, movements, place_of
 from stallwatch.watchdog.roles import identify
@@ -143,4 +144,5 @@ def _gpus_work(nodes: list[Node]) -> bool:
     gpus = Probing(_PROBE_S).start("", partial(isolated, read_gpus, _PROBE_S))() or []
     pids = {node.pid for node in nodes}
     holds_one = any("/dev/nvidia" in path for pid in pids for path in procfs.open_files(pid).values())
-    return holds_one and any(gpu.memory_busy_percent for gpu in jobs_gpus(gpus, pids, nodes[0].environment))
+    ours = [gpu for gpu in gpus if any(holder.pid in pids for holder in gpu.holders or [])]
+    return holds_one and any(gpu.memory_busy_percent for gpu in ours or jobs_gpus(gpus, pids, nodes[-1].environment))

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from stallwatch.watchdog.logs.story import Entry
 from stallwatch.watchdog.progress import Member
-from stallwatch.watchdog.waits import stage_shown_by, telling_frames
+from stallwatch.watchdog.waits import Wait, stage_shown_by, telling_frames, wait_shown_by
 from stallwatch.watchdog.wrapped.scout import Look
 
 _EARLY = (None, "spawn", "import")
@@ -48,13 +48,14 @@ class Staging:
         if self._unclaimed:  # it was said before the first look
             self._told, self._unclaimed = dict.fromkeys(self._doers(), self._unclaimed), None
         compiles = any(each.kind == "compile" for each in look.movements)
+        receivers = {each.pid for each in look.movements if each.kind == "download"} | self._downloaded.keys()
         for process in look.processes:
             pid = process.member.pid or 0
             if process.threads and not look.has_fresh_stacks:
                 shown = self._seen.get(pid)
             else:
                 shown = self._believable(pid, stage_shown_by(telling_frames(process)))
-            if pid in look.downloaders:
+            if pid in look.downloaders or (wait_shown_by(telling_frames(process)) is Wait.HTTP and pid in receivers):
                 shown = "download"
             elif compiles and shown is None and pid in self._doers():
                 shown = "compile"
