@@ -19,7 +19,7 @@ def compute(orders: Orders, teller: Teller) -> None:
     teller.require("torch")
     import torch
 
-    with teller.step("cuda", "warmup") as result:
+    with teller.step("cuda", "spawn") as result:
         torch.cuda.init()  # type: ignore[no-untyped-call]  # unlike `is_available`, it says what is wrong
         left, right = (torch.randint(0, 4, (256, 256)).float() for _ in range(2))
         result["uuids"] = [uuid_of(index) for index in range(torch.cuda.device_count())]

@@ -26,7 +26,7 @@ def join(orders: Orders, teller: Teller) -> None:
     rank, size = orders["rank"], orders["world_size"]
     with teller.step("rendezvous", "rendezvous"):  # over gloo also for GPUs, as the engines need both
         dist.init_process_group("gloo", store=_store(orders), rank=rank, world_size=size, timeout=NEVER)
-        dist.barrier()
+        dist.all_reduce(torch.zeros(1))  # a barrier might choose a GPU
     with teller.step("collectives", "comm_init") as result:
         device, group = torch.device("cpu"), None
         if orders["device"] == "cuda":
@@ -98,19 +98,23 @@ class _Collectives:
         import torch.distributed as dist
 
         values = self._values(self._rank, 1 << 14)
+        total = torch.zeros_like(values)
+
+        def add_up() -> None:
+            dist.all_reduce(total.copy_(values), group=self._group)
+
+        add_up()  # NCCL connects on the first use of each algorithm, which shouldn't fall into a capture
+        self._finish()
         graph = None if is_eager else torch.cuda.CUDAGraph()
         if graph:
             # NCCL's watchdog thread queries events meanwhile, which the default mode takes for an error.
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                dist.all_reduce(values, group=self._group)
-        for factor in (1, 2, 3):  # new input each time, so that a replay which does nothing shows
+                add_up()
+        for factor in (2, 3, 4):  # new input each time, so that a replay which does nothing shows
             values.copy_(self._values(self._rank, len(values)) * factor)
-            if graph:
-                graph.replay()
-            else:
-                dist.all_reduce(values, group=self._group)
+            (graph.replay if graph else add_up)()
             self._finish()
-            require_equal(values, self._sum(len(values)) * factor, "An all-reduce in a CUDA graph")
+            require_equal(total, self._sum(len(values)) * factor, "An all-reduce in a CUDA graph")
 
     def _values(self, rank: int, count: int) -> torch.Tensor:
         """Small whole numbers, which add up exactly in any order."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.report import Fix
 from stallwatch.watchdog.trials.proof import proved_findings, suggestions_for
+from stallwatch.watchdog.trials.runner import orders_of
 from stallwatch.watchdog.trials.search import MAX_SINGLE_TRIES, search
 from stallwatch.watchdog.trials.trial import Outcome
 from support.evidence import IN_ALL_REDUCE, process, silent
@@ -67,3 +68,21 @@ def test_an_unexplained_nccl_failure_is_named_by_its_cure_with_the_lasting_one()
         True,
     )
     assert "7.5 GB/s" in finding.evidence[0] and "--shm-size" in finding.fixes[1].summary
+
+
+def test_two_faults_get_two_remedies_and_half_a_cure_is_not_refuted():
+    def failing_in(stage, reached):
+        ranks = [process(rank, IN_ALL_REDUCE, facts={"backend": "nccl"}) for rank in (0, 1)]
+        evidence = silent(stage, *ranks, engine="stallwatch")
+        return Outcome(False, "It hung.", reached=reached, evidence=evidence, report=diagnose(evidence))
+
+    def run(fixes):
+        if not any("NCCL_P2P_DISABLE" in fix.env for fix in fixes):
+            return failing_in("comm_init", 1)
+        return Outcome(True) if orders_of(fixes) == {"is_eager": True} else failing_in("graph_capture", 2)
+
+    findings = proved_findings("collectives", search(run, suggestions_for))
+    marks = {fix.spelling: fix.verified for finding in findings for fix in finding.fixes if fix.spelling}
+    assert {"p2p-broken", "nccl-graph-deadlock"} <= {finding.cause for finding in findings}
+    assert (marks["NCCL_P2P_DISABLE=1 --enforce-eager"], marks["NCCL_P2P_DISABLE=1"]) == (True, None)
+    assert marks["NCCL_CUMEM_ENABLE=0"] is False

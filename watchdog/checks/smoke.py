@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from stallwatch.probes.records import load
-from stallwatch.watchdog.causes import remedy
+from stallwatch.watchdog.causes import CATALOGUE, remedy
 from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES
 from stallwatch.watchdog.checks.facts import Facts, gather_facts
 from stallwatch.watchdog.checks.gpus import gpu_checks
@@ -19,7 +19,7 @@ from stallwatch.watchdog.report import Fix
 from stallwatch.watchdog.trials import kinds
 from stallwatch.watchdog.trials.candidates import changed_by, distinct
 from stallwatch.watchdog.trials.engine import EngineTrial
-from stallwatch.watchdog.trials.proof import recorded, suggestions_for
+from stallwatch.watchdog.trials.proof import finding_for, recorded, suggestions_for
 from stallwatch.watchdog.trials.runner import run_trial
 from stallwatch.watchdog.trials.search import Run, Search, Suggest, search
 from stallwatch.watchdog.trials.trial import Bench, Deadline, Outcome, Trial, default_stall_after_s
@@ -77,11 +77,12 @@ class Smoke:
         found = self._search(kinds.CUDA)
         working = next((outcome for _, outcome in found.runs if outcome.passed), None)
         self._num_gpus = len(working.results["cuda"][0]["uuids"]) if working else 0
-        if working and self._num_gpus < len(facts.gpus):
+        is_a_slice = self._bench.environment.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-")
+        if working and self._num_gpus < len(facts.gpus) and not is_a_slice:
             lacking = replace(working, passed=False, summary=f"CUDA sees {self._num_gpus} of {len(facts.gpus)} GPUs.")
             found = Search([([], lacking)])
         self._why_no_gpu = found.first.summary if found.first.is_unable else self._why_no_gpu
-        return self._ledger.add_trial("cuda", found, {"cuda": f"All {self._num_gpus} GPUs compute correctly."})
+        return self._ledger.add_trial("cuda", found, {"cuda": "Each GPU computes correctly."})
 
     def _try_pairs(self, facts: Facts) -> list[Copy]:
         if self._num_gpus < 2:
@@ -92,7 +93,8 @@ class Smoke:
                 copies: list[Copy] = load(list[Copy], found.first.results["gpu-pairs"][0]["pairs"])
                 self._ledger.add(replace(judge_copies(copies, facts.gpus), seconds=round(found.first.seconds, 1)))
                 return copies
-            self._ledger.add_trial("gpu-pairs", found, {"gpu-pairs": ""})
+            suspect = finding_for(CATALOGUE["p2p-broken"], "likely", [found.first.summary])
+            self._ledger.add_trial("gpu-pairs", found, {"gpu-pairs": ""}, [suspect])
         return []
 
     def _try_collectives(self) -> float | None:

@@ -53,7 +53,7 @@ def attempt_result(attempt: Attempt) -> str:
     how = f"with {attempt.remedy}" if attempt.remedy else "as it is"
     result = {True: "passed", False: "failed", None: "was cut short"}[attempt.passed]
     speed = f", at {attempt.gb_per_s:g} GB/s" if attempt.gb_per_s else ""
-    return f"{how}: {result} in {attempt.seconds:.1f} s{speed}"
+    return f"{how}: {result} in {attempt.seconds:.1f} s{speed}" + f". {attempt.detail}" * (attempt.passed is None)
 
 
 def attempt_line(attempt: Attempt) -> str:
@@ -67,7 +67,7 @@ def _trial_of(attempt: Attempt) -> str:
 def trial_tables(report: Report) -> list[Table]:
     checks = [[each.status, each.title, each.detail] for each in report.checks]
     attempts = [
-        [_trial_of(each), attempt_result(each), each.detail if each.seconds else ""] for each in report.attempts
+        [_trial_of(each), attempt_result(each), "" if each.passed is None else each.detail] for each in report.attempts
     ]
     found = [
         Table("Checks", ["Status", "Check", "Detail"], checks),

@@ -20,6 +20,7 @@ from stallwatch.watchdog.logs.reading import evidence_from_logs
 from stallwatch.watchdog.progress import STAGES
 from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Fix, Report
+from stallwatch.watchdog.settings import command_with
 from stallwatch.watchdog.trials import counting_model
 from stallwatch.watchdog.trials.children import Children
 from stallwatch.watchdog.trials.trial import Bench, Outcome
@@ -43,7 +44,7 @@ class EngineTrial:
         began = time.monotonic()
         try:
             with Children(bench) as children:
-                command = [*self._command(children.folder, bench), *(word for fix in fixes for word in fix.args)]
+                command = command_with(fixes, self._command(children.folder, bench))
                 server = children.start("the engine", command, bench.environment_with(fixes))
                 while server.poll() is None and bench.deadline.left_s:
                     time.sleep(0.05)

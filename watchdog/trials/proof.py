@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from stallwatch.watchdog.causes import CATALOGUE
+from stallwatch.watchdog.causes import CATALOGUE, remedy
 from stallwatch.watchdog.causes.cause import Cause
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.report import Attempt, Confidence, Finding, Fix
@@ -21,9 +21,11 @@ OnAttempt = Callable[[Attempt], None]
 def suggestions_for(failure: Outcome) -> list[Fix]:
     if not (failure.report and failure.evidence):
         return []
-    in_nccl = failure.evidence.stage == "comm_init" and any(map(uses_nccl, failure.evidence.workers))
-    ladder = nccl_ladder(failure.evidence) if in_nccl else []
-    return distinct(filter(can_try, [*candidates_for(failure.report, failure.evidence), *ladder]))
+    evidence = failure.evidence
+    in_nccl = evidence.stage == "comm_init" and any(map(uses_nccl, evidence.workers))
+    eager = remedy.EAGER.spelt_for(evidence.engine) if evidence.stage == "graph_capture" else None
+    ladder = [eager] if eager else nccl_ladder(evidence) if in_nccl else []
+    return distinct(filter(can_try, [*candidates_for(failure.report, evidence), *ladder]))
 
 
 def can_try(fix: Fix) -> bool:
@@ -34,7 +36,7 @@ def can_try(fix: Fix) -> bool:
 def recorded(name: str, run: Run, on_attempt: OnAttempt) -> Run:
     def run_and_record(fixes: Sequence[Fix]) -> Outcome:
         outcome = run(fixes)
-        seconds = round(outcome.seconds, 1)
+        seconds = 0 if outcome.is_unable else round(outcome.seconds, 1)
         on_attempt(Attempt(name, _in_short(fixes), outcome.passed, outcome.summary, seconds, outcome.gb_per_s))
         return outcome
 
@@ -66,7 +68,11 @@ def conclusion_of(name: str, found: Search) -> str:
         return f"The {name} trial fails as things are, and passes with {_in_short(found.cure)}{left}."
     if found.runs[-1][1].passed is None:
         return f"The search for a remedy was cut short, with {num_tried} tried."
-    return f"No remedy cures the {name} trial ({num_tried} tried)." if num_tried else "No setting is known to cure it."
+    if not num_tried:
+        return "No setting is known to cure it."
+    fixes, furthest = max(found.runs, key=lambda run: run[1].reached)
+    further = f" With {_in_short(fixes)} it gets further: {furthest.summary}" if fixes else ""
+    return f"No remedy cures the {name} trial ({num_tried} tried).{further}"
 
 
 def proved_findings(

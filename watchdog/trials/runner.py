@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import time
@@ -18,7 +19,7 @@ from stallwatch.probes.sockets import tcp_sockets
 from stallwatch.watchdog.causes import remedy
 from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.gather import gather, look_deeper
+from stallwatch.watchdog.gather import gather_progress, look_deeper
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import TROUBLES, Progress, label_of
 from stallwatch.watchdog.redact import redact_for
@@ -98,7 +99,7 @@ class _Watch:
     def __init__(self, trial: Trial, bench: Bench, children: Children, tracker: Tracker, events: Events) -> None:
         self._trial, self._bench, self._children, self._tracker, self._events = trial, bench, children, tracker, events
         self._began = time.monotonic()
-        self._looked_at = self._diagnosed_at = -_LOOK_AGAIN_S * 1.0
+        self._looked_at = self._diagnosed_at = -math.inf
         self._received_bytes = 0
 
     def until_over(self, company: Company | None) -> Outcome:
@@ -162,17 +163,8 @@ class _Watch:
         return any(counters and counters.state == "R" for counters in map(read_counters, strangers))
 
     def _evidence(self, progress: Progress) -> Evidence:
-        found = replace(
-            gather(progress.members, min(max(self._bench.deadline.left_s, 1.5), _GATHER_S)),
-            engine=self._bench.engine,
-            condition=progress.condition,
-            stage=progress.stage,
-            elapsed_s=round(progress.elapsed_s, 1),
-            quiet_s=round(progress.quiet_s, 1),
-            timeline=progress.timeline,
-            failure=progress.failure,
-            logs=self._children.logs(),
-        )
+        found = gather_progress(progress, min(max(self._bench.deadline.left_s, 1.5), _GATHER_S))
+        found = replace(found, engine=self._bench.engine, logs=self._children.logs())
         return redact_for(found, self._bench.environment)
 
     def _outcome(self, passed: bool | None, summary: str, evidence: Evidence | None = None) -> Outcome:

@@ -42,7 +42,8 @@ class Search:
         outcome = self.outcome_with([fix])
         if outcome is None or self.is_flaky or (outcome.passed and not self.fails_again):
             return None
-        return outcome.passed
+        is_half_a_cure = outcome.reached > self.first.reached or fix in self.cure
+        return None if outcome.passed is False and is_half_a_cure else outcome.passed
 
 
 def search(run: Run, suggest: Suggest, also_try: Sequence[Fix] = ()) -> Search:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Span
 from stallwatch.watchdog.report import Fix, Report
+from stallwatch.watchdog.settings import environment_with
 
 # These tie a process to a running job. A trial that had them would join it, or overwrite its files.
 _OF_A_RUNNING_JOB = (
@@ -59,8 +60,8 @@ class Bench:
     """User, group and further groups, where they aren't ours."""
 
     def environment_with(self, fixes: Sequence[Fix]) -> dict[str, str]:
-        changed = {**self.environment, **{name: value for fix in fixes for name, value in fix.env.items()}}
-        kept = {name: v for name, v in changed.items() if v is not None and not name.startswith(_OF_A_RUNNING_JOB)}
+        changed = environment_with(fixes, self.environment)
+        kept = {name: value for name, value in changed.items() if not name.startswith(_OF_A_RUNNING_JOB)}
         return {**self.defaults, **kept}
 
 

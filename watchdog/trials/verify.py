@@ -52,6 +52,7 @@ def verify(
             trial, gpus = _PLANS[name](evidence, suspected, partial(_gpus_for, evidence, bench.environment, force))
         except Unavailable as reason:
             note(Attempt(name, "", None, f"{reason}."))
+            findings += _noted(suspected, f"Its fixes were not tried. {reason}.")
             continue
         bench = replace(
             bench,
@@ -70,8 +71,13 @@ def _try(trial: Trial, bench: Bench, suspected: list[Finding], evidence: Evidenc
     found = search(run, lambda failure: distinct([*candidates, *suggestions_for(failure)]), advised)
     if found.first.passed is False:
         return proved_findings(trial.name, found, suspected, evidence)
-    fact = f"The {trial.name} trial passes as things are, so it can't tell whether a fix helps."
-    return [replace(each, evidence=[*each.evidence, fact]) for each in suspected if found.first.passed]
+    if found.first.passed:
+        return _noted(suspected, f"The {trial.name} trial passes as things are, so it can't tell whether a fix helps.")
+    return _noted(suspected, f"Its fixes were not tried. {found.first.summary}")
+
+
+def _noted(findings: list[Finding], fact: str) -> list[Finding]:
+    return [replace(each, evidence=[fact, *each.evidence]) for each in findings]
 
 
 def _trials_for(report: Report) -> dict[str, list[Finding]]:
@@ -86,7 +92,8 @@ def _trials_for(report: Report) -> dict[str, list[Finding]]:
 
 
 def _bench_of(evidence: Evidence, report: Report, deadline: Deadline) -> Bench:
-    others = [each.member.pid for each in [*evidence.workers, *evidence.processes]]
+    """The last process before the first, which may be a launcher with a Python of its own."""
+    others = [each.member.pid for each in [*evidence.workers, *reversed(evidence.processes)]]
     found = find_interpreter([pid for pid in [*(each.pid for each in report.culprits), *others] if pid])
     if found.uid != os.geteuid() and os.geteuid() != 0:
         raise Unavailable(f"The job is user {found.uid}'s. Run this as that user")
