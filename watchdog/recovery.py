@@ -9,7 +9,7 @@ from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.job import Launcher
 from stallwatch.watchdog.options import WatchOptions
 from stallwatch.watchdog.progress import STAGES
-from stallwatch.watchdog.report import Finding, Fix, Report
+from stallwatch.watchdog.report import Attempt, Finding, Fix, Report
 from stallwatch.watchdog.trials.candidates import candidates_for
 
 _MAX_RESTARTS = {"restart": 3, "fix": 8}
@@ -65,8 +65,9 @@ class Recovery:
         self._options = options
         self._launcher = launcher
         self._limit = _MAX_RESTARTS.get(options.on_stall, 0) if options.max_restarts is None else options.max_restarts
-        self._failures: list[tuple[Failed, list[Fix]]] = []
-        """Those in a row, with the fixes that were in effect."""
+        self._failures: list[Failed] = []
+        """Those in a row."""
+        self._attempts: list[Attempt] = []
         self._tries: list[_Try] = []
         self._trying: _Try | None = None
         self._untried: list[_Try] = []
@@ -79,8 +80,9 @@ class Recovery:
 
     def after(self, failed: Failed) -> Retry | GiveUp:
         if (failed.served_s or 0) >= _SETTLED_S or (failed.served_s is None and not failed.at_start_up):
-            self._failures, self._trying = [], None
-        self._failures.append((failed, self.fixes))
+            self._failures, self._attempts, self._trying = [], [], None
+        self._failures.append(failed)
+        self._note_attempt(False, failed.gist, failed.evidence.elapsed_s)
         withdrawn = self._judge(failed)
         if len(self._failures) > self._limit:
             return self._give_up(f"No restarts are left (--max-restarts {self._limit}).")
@@ -96,7 +98,7 @@ class Recovery:
         delay_s = min(2 ** (len(self._failures) - 1), _MAX_DELAY_S)
         return Retry(delay_s, f"{withdrawn}Restart {count}, in {delay_s} s.")
 
-    def succeed(self) -> str | None:
+    def succeed(self, elapsed_s: float) -> str | None:
         """The job has got ready, or has ended well. Returns what to tell the user."""
         if not (self._trying and self._owes_advice):
             return None
@@ -104,6 +106,7 @@ class Recovery:
         if not self._trying.against.at_start_up:
             return f"It is up again, but only time can show whether the remedy helps. To keep it, run:\n  {line}"
         self._settle(verified=True)
+        self._note_attempt(True, "", elapsed_s)
         return f"Fixed: it failed without the remedy, and works with it. To keep it, run:\n  {line}"
 
     def annotate(self, report: Report) -> Report:
@@ -113,7 +116,7 @@ class Recovery:
             if each.against.report.findings:
                 first = each.against.report.findings[0]
                 findings[first.cause] = _with_fix(findings.get(first.cause, first), each.fix)
-        return replace(report, findings=list(findings.values()))
+        return replace(report, findings=list(findings.values()), attempts=list(self._attempts))
 
     def status(self) -> dict[str, Any]:
         return {
@@ -121,6 +124,10 @@ class Recovery:
             "may_restart": self._options.restarts and len(self._failures) <= self._limit,
             "remedies": [fix.spelling for fix in self.fixes],
         }
+
+    def _note_attempt(self, passed: bool, detail: str, seconds: float) -> None:
+        remedy = " ".join(fix.spelling for fix in self.fixes)
+        self._attempts.append(Attempt("the job", remedy, passed, detail, round(seconds, 1)))
 
     def _judge(self, failed: Failed) -> str:
         """A remedy stays if the job got past the failure that it was meant for."""
@@ -154,7 +161,9 @@ class Recovery:
             return None
         if any(fix_try.fix.verified is False for fix_try in self._tries):
             return "No remedy that stallwatch may try is left."
-        alike = [each for each, _ in self._failures if each.at_start_up and each.gist == failed.gist]
+        alike = [each for each in self._failures if each.at_start_up and each.gist == failed.gist]
+        if len(alike) > 1 and failed.report.verdict == "crashed" and self._options.on_stall == "fix":
+            return "It has crashed twice in the same way, and stallwatch knows no remedy that it may try."
         if len(alike) > 1 and failed.report.verdict != "crashed":
             return (
                 "The same start-up stall has come back, so restarting stops. "
@@ -163,10 +172,7 @@ class Recovery:
         return None
 
     def _give_up(self, reason: str) -> GiveUp:
-        attempts = [
-            f"\n  {number}. {' '.join(fix.spelling for fix in fixes) or 'As given'}: {failed.gist}"
-            for number, (failed, fixes) in enumerate(self._failures, 1)
-        ]
+        attempts = [f"\n  {n}. {each.remedy or 'As given'}: {each.detail}" for n, each in enumerate(self._attempts, 1)]
         return GiveUp(f"{reason} The attempts:{''.join(attempts)}")
 
 

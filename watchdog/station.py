@@ -78,9 +78,9 @@ class Station:
             address = {"OPENAI_BASE_URL": f"{url}/v1"} if url else {}
             self._then = children.start(self.options.then, shell=True, env={**os.environ, **address})
 
-    def note_success(self) -> None:
+    def note_success(self, progress: Progress) -> None:
         self._termination_log.clear()
-        if advice := self._recovery.succeed():
+        if advice := self._recovery.succeed(progress.elapsed_s):
             self.observer.note(advice)
             self._saved = None
 

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from stallwatch.probes import children
-from stallwatch.watchdog.attempt import EXIT_ENDED_BY_WATCHDOG, Attempt
 from stallwatch.watchdog.job import Launcher
 from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.options import WatchOptions
 from stallwatch.watchdog.recovery import Failed, GiveUp, Recovery
 from stallwatch.watchdog.signals import Signals
 from stallwatch.watchdog.station import Station
+from stallwatch.watchdog.vigil import EXIT_ENDED_BY_WATCHDOG, Vigil
 
 _PAUSE_STEP_S = 0.1
 
@@ -50,30 +50,30 @@ class Supervisor:
 
     def _try_once(self) -> int | None:
         station = self._station
-        attempt = Attempt(self._launcher.launch(self._recovery.fixes), station)
-        ending = attempt.run()
-        report, evidence = attempt.incidents.report, attempt.incidents.evidence
+        vigil = Vigil(self._launcher.launch(self._recovery.fixes), station)
+        ending = vigil.run()
+        report, evidence = vigil.incidents.report, vigil.incidents.evidence
         if not (ending.is_failure and report and evidence):
-            if ending.status == 0 and not (attempt.stop_signal or report):
-                station.note_success()
-                station.save(replace(attempt.report, summary=f"The {station.noun} has ended with status 0."))
+            if ending.status == 0 and not (vigil.stop_signal or report):
+                station.note_success(vigil.progress)
+                station.save(replace(vigil.report, summary=f"The {station.noun} has ended with status 0."))
             return ending.status
         if not station.options.restarts:
             return ending.status
-        served_s = None if attempt.ready_at_s is None else attempt.progress.elapsed_s - attempt.ready_at_s
+        served_s = None if vigil.ready_at_s is None else vigil.progress.elapsed_s - vigil.ready_at_s
         plan = self._recovery.after(Failed(report, evidence, served_s))
         if isinstance(plan, GiveUp):
             station.give_up(report, plan.reason)
             return EXIT_ENDED_BY_WATCHDOG
         station.observer.note(plan.announcement)
         station.alerts.finish()  # the next attempt replaces the report that they read
-        return self._pause(attempt, plan.delay_s)
+        return self._pause(vigil, plan.delay_s)
 
-    def _pause(self, attempt: Attempt, seconds: float) -> int | None:
+    def _pause(self, vigil: Vigil, seconds: float) -> int | None:
         """Action has been taken, so /livez holds. Returns an exit status if we are asked to stop."""
         station, until = self._station, time.monotonic() + seconds
         while time.monotonic() < until:
-            station.publish(station.notice(attempt.progress, attempt.report, action_due=False, ending=True))
+            station.publish(station.notice(vigil.progress, vigil.report, action_due=False, ending=True))
             if number := station.signals.take_fatal():
                 return 128 + number
             time.sleep(_PAUSE_STEP_S)

@@ -61,8 +61,9 @@ def test_fix_withdraws_what_does_not_help_and_gives_the_line_to_keep(watch):
 def test_a_fault_that_no_remedy_cures_ends_with_every_attempt_listed(watch):
     job = watch(p2p_stand_in("NO_CURE"), *QUICKLY, "--on-stall", "fix", "--max-restarts", 1)
     assert job.wait_exit() == 124
-    attempts = job.report()["next_step"].splitlines()[1:]
-    assert [line.split()[1].startswith("NCCL_") for line in attempts] == [False, True]
+    attempts = job.report()["attempts"]
+    assert [(each["remedy"][:5], each["passed"]) for each in attempts] == [("", False), ("NCCL_", False)]
+    assert f"1. As given: stalled in comm_init (sandbox-blocks-cuda)\n  2. {attempts[1]['remedy']}: stalled" in job.output
 
 
 def test_our_engine_comes_up_with_the_interface_fixed_and_restarts_on_its_port_after_a_stall(serve, tiny_model):
@@ -79,6 +80,20 @@ def test_our_engine_comes_up_with_the_interface_fixed_and_restarts_on_its_port_a
         server.complete()
     server.wait_until(lambda status: status["restarts"] == 2 and status["ready"])
     assert is_gone(rank) and server.complete().choices[0].text == answer and len(server.bundles()) == 2
+
+
+def test_fix_cures_a_real_fork_deadlock(watch):
+    code = """
+        import multiprocessing, torch
+        def multiply(): torch.ones(2000, 2000).exp()
+        multiply()
+        worker = multiprocessing.get_context("fork").Process(target=multiply)
+        worker.start(), worker.join()
+    """
+    options = ["--stall-after", "3,import=60", "--act-after", 0, "--on-stall", "fix"]
+    job = watch(python(code), *options, env={"OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "false"})
+    assert job.wait_exit() == 0 and "To keep it, run:\n  OMP_NUM_THREADS=1 " in job.output
+    assert causes(job.report()) == ["fork-thread-deadlock"] and job.report()["attempts"][-1]["passed"]
 
 
 def failure(served_s, verdict="stalled", stage="serving", elapsed_s=30):

@@ -216,9 +216,10 @@ ready_but_quiet = Cause(
     [
         Remedy("Send it a request, and check the port and its mapping."),
         Remedy(
-            "In a batch script a server never returns, so the next line never runs. Put it in the background, with `&`."
+            "In a batch script a server never returns, so the next line never runs. Put it in the background with `&`, "
+            "and then `stallwatch wait URL`."
         ),
-        Remedy("Or have it run the client and then stop.", stallwatch="--watch --then COMMAND"),
+        Remedy("Or have `stallwatch watch`, or `serve --watch`, run the client and then stop: `--then COMMAND`."),
     ],
     ["engine-step-stall"],
     note="Zero throughput with no requests is only idleness. In SGLang, uvicorn's line comes before the warm-up.",

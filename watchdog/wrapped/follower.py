@@ -86,6 +86,8 @@ class Follower(Monitor):
 
     def _pause_s(self) -> float:
         patience_s = self._patience.for_stage(self.progress.stage)
+        if self._service and self.serving.needs_stacks and self.look.nodes and not self.look.has_fresh_stacks:
+            return 0  # they may show a request, whose wait has begun already
         if self._service or self.progress.quiet_s > 2 * patience_s:
             return min(patience_s / 5, 4)
         return min(patience_s / 8, 0.75)

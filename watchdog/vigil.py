@@ -1,4 +1,4 @@
-"""One life of a job, from its launch until it is over or has to be ended."""
+"""The watch over one life of a job, from its launch until it is over or has to be ended."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Ending:
     by_force: bool = False
 
 
-class Attempt:
+class Vigil:
     def __init__(self, job: Job, station: Station) -> None:
         self.incidents = Incidents(station, job.examine)
         self.progress = Progress("starting", "spawn", 0, 0, [], [])
@@ -62,7 +62,7 @@ class Attempt:
         progress = self.progress = self._job.turn()
         gets_ready = self.ready_at_s is None and progress.condition == "ready"
         if gets_ready:
-            self._station.note_success()
+            self._station.note_success(progress)
         if not (progress.failure and progress.failure.is_bad_input):
             self.incidents.update(progress)
         self._publish()
