@@ -105,7 +105,7 @@ def test_a_fault_that_no_remedy_cures_ends_with_every_attempt_listed(tmp_path, t
 @pytest.mark.parametrize("ending", ["timeout", signal.SIGTERM, signal.SIGKILL])
 def test_a_slow_trial_is_not_called_stuck_and_ends_with_the_check(tmp_path, ending):
     busy = faults.at_startup(tmp_path / "fault", "os.fork()\nwhile True: pass", IN_A_TRIAL)
-    timeout = ("--timeout", 4) if ending == "timeout" else ()
+    timeout = ("--timeout", 3) if ending == "timeout" else ()
     run = CheckRun(tmp_path, *ON_CPU, "--ranks", 1, "--stall-after", 0.2, *timeout, env=busy)
     if ending != "timeout":
         scratch = run.scratch_of_a_trial()

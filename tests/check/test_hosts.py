@@ -42,7 +42,7 @@ def test_an_interface_that_leads_nowhere_is_named_and_each_host_gets_its_own_cur
 @needs_namespaces
 def test_a_host_without_the_secret_is_not_heard_and_its_ranks_are_named(tmp_path):
     with Hosts(tmp_path) as hosts:
-        runs = check_on(hosts, tmp_path, [{"STALLWATCH_SECRET": "only on node 0"}, {}], "--nnodes", 2, "--timeout", 12)
+        runs = check_on(hosts, tmp_path, [{"STALLWATCH_SECRET": "only on node 0"}, {}], "--nnodes", 2, "--timeout", 10)
     assert [(run.status, run.statuses["hosts"], run.statuses["collectives"]) for run in runs] == [
         (1, "fail", "skip")
     ] * 2

@@ -2,10 +2,12 @@
 
 import itertools
 from dataclasses import replace
+from unittest.mock import Mock
 
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stallwatch.watchdog.checks.ledger import Ledger
 from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.report import Fix
 from stallwatch.watchdog.trials.proof import proved_findings, suggestions_for
@@ -86,3 +88,10 @@ def test_two_faults_get_two_remedies_and_half_a_cure_is_not_refuted():
     assert {"p2p-broken", "nccl-graph-deadlock"} <= {finding.cause for finding in findings}
     assert (marks["NCCL_P2P_DISABLE=1 --enforce-eager"], marks["NCCL_P2P_DISABLE=1"]) == (True, None)
     assert marks["NCCL_CUMEM_ENABLE=0"] is False
+
+
+def test_the_steps_behind_a_flaky_one_count_by_the_run_that_reached_them():
+    runs = iter([Outcome(False, "It hung."), Outcome(True, results={"rendezvous": [], "collectives": []})])
+    ledger = Ledger(Mock(), strict=False)
+    ledger.add_trial("collectives", search(lambda _: next(runs), lambda _: []), {"rendezvous": "", "collectives": ""})
+    assert [check.status for check in ledger.evidence().checks] == ["warn", "pass"]

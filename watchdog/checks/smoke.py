@@ -89,23 +89,26 @@ class Smoke:
             self._ledger.skip(["gpu-pairs"], "There is only one GPU." if self._num_gpus else self._why_no_gpu)
         elif self._is_chosen("gpu-pairs"):
             found = self._search(kinds.GPU_PAIRS, lambda _: [])  # no setting of NCCL's bears on a plain copy
-            if found.first.passed:
-                copies: list[Copy] = load(list[Copy], found.first.results["gpu-pairs"][0]["pairs"])
-                self._ledger.add(replace(judge_copies(copies, facts.gpus), seconds=round(found.first.seconds, 1)))
-                return copies
-            suspect = finding_for(CATALOGUE["p2p-broken"], "likely", [found.first.summary])
-            self._ledger.add_trial("gpu-pairs", found, {"gpu-pairs": ""}, [suspect])
+            results = found.as_it_is.results
+            copies: list[Copy] = load(list[Copy], results["gpu-pairs"][0]["pairs"]) if results else []
+            judged = judge_copies(copies, facts.gpus) if copies else None
+            if judged and (found.first.passed or judged.status == "fail"):
+                self._ledger.add(replace(judged, seconds=round(found.as_it_is.seconds, 1)))
+            else:
+                suspect = finding_for(CATALOGUE["p2p-broken"], "likely", [found.first.summary])
+                self._ledger.add_trial("gpu-pairs", found, {"gpu-pairs": ""}, [suspect])
+            return copies
         return []
 
     def _try_collectives(self) -> float | None:
         if not self._is_chosen("collectives", GROUP_ROWS):
             return None
         found = self._search(kinds.group_trial(self._num_ranks, self._num_gpus))
-        passes = group_passes(self._num_ranks, self._where, bool(self._num_gpus), found.first)
+        passes = group_passes(self._num_ranks, self._where, bool(self._num_gpus), found.as_it_is)
         self._ledger.add_trial("collectives", found, passes)
         if not self._num_gpus:
             self._ledger.skip(["cuda-graph"], self._why_no_gpu)
-        return found.first.gb_per_s
+        return found.as_it_is.gb_per_s
 
     def _try_worker(self, method: str) -> None:
         trial = kinds.worker_trial(method, "cuda" if self._num_gpus else "cpu")

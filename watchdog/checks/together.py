@@ -71,11 +71,11 @@ class SmokeTogether(Smoke):
                 stage = ("rendezvous", "comm_init", "graph_capture")[min(found.first.reached, 2)]
                 ledger.blame(stage, [rank for node in culprits for rank in self._ranks_of(node.number, node.name)])
             num_ranks = sum(node.num_ranks for node in self._nodes)
-            passes = group_passes(num_ranks, f"{len(self._nodes)} hosts", spanning.on_gpus, found.first)
+            passes = group_passes(num_ranks, f"{len(self._nodes)} hosts", spanning.on_gpus, found.as_it_is)
             ledger.add_trial("collectives", found, passes, findings, lambda fix: for_node(fix, spanning.own))
             ledger.skip(["cuda-graph"] * (not spanning.on_gpus), "Not every host uses a GPU.")
         self._cures = [for_node(fix, spanning.own) for fix in self._cures]
-        return found.first.gb_per_s
+        return found.as_it_is.gb_per_s
 
     def _roster(self) -> list[Node]:
         """Node 0 says who is in, so that all agree about a host that comes at the last moment."""

@@ -26,8 +26,13 @@ class Search:
         return self.runs[0][1]
 
     @property
+    def as_it_is(self) -> Outcome:
+        """The better of the runs without a remedy."""
+        return next((outcome for fixes, outcome in self.runs if outcome.passed and not fixes), self.first)
+
+    @property
     def is_flaky(self) -> bool:
-        return self.first.passed is False and any(outcome.passed for fixes, outcome in self.runs if not fixes)
+        return self.as_it_is is not self.first
 
     @property
     def fails_again(self) -> bool:
