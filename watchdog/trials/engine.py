@@ -45,7 +45,9 @@ class EngineTrial:
         try:
             with Children(bench) as children:
                 command = command_with(fixes, self._command(children.folder, bench))
-                server = children.start("the engine", command, bench.environment_with(fixes))
+                environment = bench.environment_with(fixes)
+                environment.pop("VLLM_API_KEY", None)  # it is for the real server, and would lock our request out
+                server = children.start("the engine", command, environment)
                 while server.poll() is None and bench.deadline.left_s:
                     time.sleep(0.05)
                 if is_cut_short := server.returncode is None:
