@@ -33,10 +33,11 @@ def test_without_a_gpu_the_check_fails_and_all_else_still_runs(tmp_path):
     summary, junit = tmp_path / "summary.md", tmp_path / "new/junit.xml"
     summary.write_text("An earlier step.\n")
     env = {"CUDA_VISIBLE_DEVICES": "", "GITHUB_STEP_SUMMARY": str(summary), "VLLM_API_KEY": "for-the-real-server"}
-    run = run_check(tmp_path, "--junit", junit, "--min-bandwidth", 1e-6, env=env)
+    only = ("--only", "collectives,start-forkserver,engine")  # test_verify.py has the other start methods
+    run = run_check(tmp_path, *only, "--junit", junit, "--min-bandwidth", 1e-6, env=env)
     assert (run.status, run.report["verdict"]) == (1, "crashed")
     assert [name for name, status in run.statuses.items() if status == "fail"] == ["gpus"]
-    worked = ("rendezvous", "collectives", "bandwidth", "start-spawn", "start-forkserver", "start-fork", "engine")
+    worked = ("rendezvous", "collectives", "bandwidth", "start-forkserver", "engine")
     assert {run.statuses[name] for name in worked} == {"pass"}
     assert {run.statuses[name] for name in ("driver", "ecc", "cuda", "gpu-pairs", "cuda-graph", "hub")} == {"skip"}
     for rank in (0, 1):
