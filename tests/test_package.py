@@ -63,7 +63,7 @@ def wheel(tmp_path_factory):
 def test_the_wheel_has_every_module_and_no_bare_top_level_name(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     modules = {f"stallwatch/{path.relative_to(ROOT)}" for each in MAY_IMPORT for path in (ROOT / each).rglob("*.py")}
-    assert packed == modules
+    assert packed == {*modules, "stallwatch/engine/kernels/cpu.c"}
 
 
 def install(wheel, folder):

@@ -11,7 +11,8 @@ from importlib.util import find_spec
 from torch import Tensor
 
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.kernels import torch_sampling
+from stallwatch.engine.kernels import fused, torch_sampling
+from stallwatch.engine.kernels.cpu_build import CannotBuild
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.torch_attention import TorchAttention
 
@@ -23,23 +24,33 @@ Sample = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 class Kernels:
     attention: Callable[[BatchLayout], PagedAttention]
     sample: Sample
+    fused: fused.Fused
     can_be_recorded: bool = False
     """In a CUDA graph, which no work that the host must read can be part of."""
 
 
 def torch_kernels() -> Kernels:
-    return Kernels(TorchAttention, torch_sampling.sample)
+    return Kernels(TorchAttention, torch_sampling.sample, fused)
+
+
+def float32_cpu_kernels() -> tuple[Kernels, str | None]:
+    """Also why they are torch's own, if they are."""
+    try:
+        from stallwatch.engine.kernels import cpu_kernels
+    except CannotBuild as error:
+        return torch_kernels(), str(error)
+    return Kernels(cpu_kernels.CpuAttention, torch_sampling.sample, cpu_kernels), None
 
 
 def triton_kernels() -> Kernels:
     try:
-        from stallwatch.engine.kernels import triton_attention, triton_sampling
+        from stallwatch.engine.kernels import triton_attention, triton_fused, triton_sampling
     except ModuleNotFoundError as error:
         raise SetupError(
             f"The GPU kernels need Triton ({error}). Reinstall torch's CUDA build, which brings it, "
             "or use --attention-backend TORCH_SDPA."
         ) from None
-    return Kernels(triton_attention.TritonAttention, triton_sampling.sample, can_be_recorded=True)
+    return Kernels(triton_attention.TritonAttention, triton_sampling.sample, triton_fused, can_be_recorded=True)
 
 
 def why_triton_cannot_run(capability: tuple[int, int]) -> str | None:

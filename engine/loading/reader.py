@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from stallwatch.engine.loading.checkpoint import Stored
+from stallwatch.engine.loading.courier import Courier
 from stallwatch.engine.models.linear import to_fp8
 from stallwatch.engine.models.sharding import Slice, WeightTable
 
@@ -32,6 +33,7 @@ class WeightReader:
         self._device = device
         self._on_tensor = on_tensor
         self._rounds_to_fp8 = rounds_to_fp8
+        self._courier = Courier()
         self._open_files: dict[str, Any] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -47,7 +49,7 @@ class WeightReader:
         scales = []
         for part, place in zip(slices, tensor.split_with_sizes(lengths, axis), strict=True):
             values, row_scales = self._part(part)
-            place.copy_(values)
+            self._courier.copy(place, values)
             scales += [] if row_scales is None else [row_scales]
             self._on_tensor()
         return tensor, torch.cat(scales) if len(scales) == len(slices) else None

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from stallwatch.engine.models.anatomy import ModelSpec
 from stallwatch.engine.models.mlp import MixtureOfExperts, Mlp
-from stallwatch.engine.models.rotary import rotary_table, rotate_halves, rotate_neighbours
+from stallwatch.engine.models.rotary import rotary_table, rotate_neighbours
 from stallwatch.engine.models.sharding import Shard
 from stallwatch.engine.models.weights import Weights
 from stallwatch.engine.ranks.group import Group
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""Layer index, queries, new keys and new values, each [tokens, heads, head_dim], to the attended values."""
+Attend = Callable[[int, Tensor, Tensor | None], Tensor]
+"""Layer index, heads and rotation, as `fused.rotate_and_store` takes them, to the attended values."""
 
 
 class Attention:
@@ -24,34 +24,40 @@ class Attention:
         self._index = index
         self._head_dim, self._query_scale = spec.head_dim, spec.query_scale
         self._head_counts = [len(shard.heads), len(shard.kv_heads), len(shard.kv_heads)]
-        self._rotate = rotate_neighbours if spec.rotates_neighbours else rotate_halves
+        self._rotates_neighbours = spec.rotates_neighbours
         self._qkv = weights.linear(f"{index}.qkv")
         self._qk_norms = [weights.norm(f"{index}.{x}_norm", spec) for x in "qk" if spec.qk_norm != "none"]
         self._output = weights.linear(f"{index}.output")
 
     def __call__(self, x: Tensor, rotation: Tensor | None, attend: Attend) -> Tensor:
-        heads = self._qkv(x).view(len(x), -1, self._head_dim)
-        queries, keys, values = heads.split_with_sizes(self._head_counts, dim=1)
-        if self._qk_norms:
-            queries, keys = self._qk_norms[0](queries), self._qk_norms[1](keys)
+        heads = self._qkv(x).view(x.shape[0], -1, self._head_dim)
+        if self._qk_norms or self._query_scale != 1 or self._rotates_neighbours:
+            self._adjust(heads, rotation)
+        attended = attend(self._index, heads, None if self._rotates_neighbours else rotation)
+        return self._output(attended.flatten(1))
+
+    def _adjust(self, heads: Tensor, rotation: Tensor | None) -> None:
+        """In place: what only some families do, and the fused kernels don't."""
+        queries, keys, _ = heads.split_with_sizes(self._head_counts, dim=1)
+        for part, norm in zip((queries, keys), self._qk_norms, strict=False):
+            part.copy_(norm(part))
         if self._query_scale != 1:
-            queries = queries * self._query_scale
-        if rotation is None:
-            queries = queries.contiguous()
-        else:
-            queries, keys = self._rotate(queries, rotation), self._rotate(keys, rotation)
-        return self._output(attend(self._index, queries, keys, values).flatten(1))
+            queries *= self._query_scale
+        if self._rotates_neighbours and rotation is not None:
+            for part in (queries, keys):
+                part.copy_(rotate_neighbours(part, rotation))
 
 
 class Layer:
     def __init__(self, index: int, spec: ModelSpec, shard: Shard, group: Group, weights: Weights) -> None:
         self._sum = group.sum
         self.has_own_rope = bool(spec.window_rope and spec.windows[index])
-        self._attention_norm = weights.norm(f"{index}.attention_norm", spec)
+        self._attention_norm = weights.add_and_norm(f"{index}.attention_norm", spec)
         self._attention = Attention(index, spec, shard, weights)
-        self._after_attention, self._mlp_norm, self._after_mlp = (
+        self._mlp_norm = weights.add_and_norm(f"{index}.mlp_norm", spec) if f"{index}.mlp_norm" in weights else None
+        self._after_attention, self._after_mlp = (
             weights.norm(name, spec) if name in weights else None
-            for name in (f"{index}.after_attention_norm", f"{index}.mlp_norm", f"{index}.after_mlp_norm")
+            for name in (f"{index}.after_attention_norm", f"{index}.after_mlp_norm")
         )
         self._mlp: Callable[[Tensor], Tensor] = (
             MixtureOfExperts(str(index), spec, spec.experts, weights)
@@ -59,15 +65,16 @@ class Layer:
             else Mlp(str(index), spec, weights)
         )
 
-    def __call__(self, x: Tensor, rotation: Tensor | None, attend: Attend) -> Tensor:
-        normed = self._attention_norm(x)
+    def __call__(self, x: Tensor, delta: Tensor | None, rotation: Tensor | None, attend: Attend) -> Tensor:
+        """Returns what is still to be added to `x`, so that the next layer's norm can do that in passing."""
+        normed = self._attention_norm(x, delta)
         attended = self._attention(normed, rotation, attend)
         if self._mlp_norm is None:
-            return x + self._sum(attended + self._mlp(normed))
+            return self._sum(attended + self._mlp(normed))
         attended = self._sum(attended)
-        x = x + (self._after_attention(attended) if self._after_attention else attended)
-        mixed = self._sum(self._mlp(self._mlp_norm(x)))
-        return x + (self._after_mlp(mixed) if self._after_mlp else mixed)
+        normed = self._mlp_norm(x, self._after_attention(attended) if self._after_attention else attended)
+        mixed = self._sum(self._mlp(normed))
+        return self._after_mlp(mixed) if self._after_mlp else mixed
 
 
 class Decoder:
@@ -86,7 +93,7 @@ class Decoder:
             for rope in (spec.rope, spec.window_rope)
         )
         self._layers = [Layer(index, spec, shard, group, weights) for index in range(spec.num_layers)]
-        self._norm = weights.norm("norm", spec)
+        self._norm = weights.add_and_norm("norm", spec)
         self._head = weights.make_linear(self._embedding, None) if spec.tied_embeddings else weights.linear("head")
 
     def forward(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
@@ -99,13 +106,14 @@ class Decoder:
         rotation, window_rotation = (
             None if table is None else table[positions] for table in (self._rotations, self._window_rotations)
         )
+        delta = None
         for layer in self._layers:
-            x = layer(x, window_rotation if layer.has_own_rope else rotation, attend)
-        return x
+            delta = layer(x, delta, window_rotation if layer.has_own_rope else rotation, attend)
+        return self._norm(x, delta)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] to [rows, vocabulary], the same on every rank."""
-        logits = self._head(self._norm(hidden))
+        logits = self._head(hidden)
         if self.spec.logit_scale != 1:
             logits = logits * self.spec.logit_scale
         if cap := self.spec.logit_cap:

@@ -24,14 +24,17 @@ class Mlp:
     def __init__(self, name: str, spec: ModelSpec, weights: Weights) -> None:
         self._up = weights.linear(f"{name}.up")
         self._down = weights.linear(f"{name}.down")
-        self._activation = _ACTIVATIONS[spec.activation]
-        self._has_gate = len(spec.names.mlp.up) == 2
+        self._activate = activation = _ACTIVATIONS[spec.activation]
+        if len(spec.names.mlp.up) == 2:
+            self._activate = weights.fused.gate if spec.activation == "silu" else functools.partial(_gate, activation)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self._has_gate:
-            return self._down(self._activation(self._up(x)))
-        gate, up = self._up(x).chunk(2, dim=-1)
-        return self._down(self._activation(gate) * up)
+        return self._down(self._activate(self._up(x)))
+
+
+def _gate(activation: Callable[[Tensor], Tensor], gates_and_ups: Tensor) -> Tensor:
+    gates, ups = gates_and_ups.chunk(2, dim=-1)
+    return activation(gates) * ups
 
 
 class MixtureOfExperts:

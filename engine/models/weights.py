@@ -8,19 +8,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stallwatch.engine.kernels.fused import Fused
 from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.models.anatomy import ModelSpec
 from stallwatch.engine.models.linear import Linear, LinearFactory, fits_fp8, fp8_linear
 
 Norm = Callable[[Tensor], Tensor]
+AddAndNorm = Callable[[Tensor, Tensor | None], Tensor]
+"""Adds its second argument to the first in place, and returns the norm of the sum."""
 
 
 class Weights:
     """Tensors are read as the layers ask for them, so a repacked matrix never exists twice for long."""
 
-    def __init__(self, reader: WeightReader, make_linear: LinearFactory, multiplies_fp8: bool = False) -> None:
+    def __init__(
+        self, reader: WeightReader, make_linear: LinearFactory, fused: Fused, multiplies_fp8: bool = False
+    ) -> None:
         self._reader = reader
         self.make_linear = make_linear
+        self.fused = fused
         self._multiplies_fp8 = multiplies_fp8
 
     def __contains__(self, name: str) -> bool:
@@ -46,6 +52,13 @@ class Weights:
         if weight.dim() == 2:  # a row for each head
             return lambda x: F.layer_norm(x, shape, eps=eps) * weight
         return lambda x: F.layer_norm(x, shape, weight, bias, eps)
+
+    def add_and_norm(self, name: str, spec: ModelSpec) -> AddAndNorm:
+        if spec.norm == "rms":
+            kernel, weight, eps = self.fused.add_and_norm, self.tensor(name), spec.norm_eps
+            return lambda x, delta: kernel(x, delta, weight, eps)
+        norm = self.norm(name, spec)
+        return lambda x, delta: norm(x if delta is None else x.add_(delta))
 
     def _bias(self, name: str) -> Tensor | None:
         return self.tensor(f"{name}.bias") if f"{name}.bias" in self else None

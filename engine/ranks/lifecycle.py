@@ -90,8 +90,9 @@ def _load(config: EngineConfig, spec: ModelSpec, placement: Placement, group: co
     with stage("weight_load", total=sum(map(len, table.values())), unit="tensors") as loading:
         rounds_to_fp8 = bool(config.quantization and not spec.fp8) or (bool(spec.fp8) and files is None)
         reader = WeightReader(table, files, placement.dtype, placement.device, loading.advance, rounds_to_fp8)
-        decoder = Decoder(spec, shard, group, Weights(reader, placement.make_linear, placement.multiplies_fp8), max_len)
-        del reader  # unmaps the files
+        weights = Weights(reader, placement.make_linear, placement.kernels.fused, placement.multiplies_fp8)
+        decoder = Decoder(spec, shard, group, weights, max_len)
+        del reader, weights  # unmaps the files
         runner = Runner(decoder, placement.kernels, placement.max_num_seqs, max_len)
         front.send(Loaded(spec.vocab_size, max_len))
         front.expect(Proceed)

@@ -10,7 +10,13 @@ import torch
 
 from stallwatch.engine.config import DTYPE_NAMES, EngineConfig
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.kernels.backend import Kernels, torch_kernels, triton_kernels, why_triton_cannot_run
+from stallwatch.engine.kernels.backend import (
+    Kernels,
+    float32_cpu_kernels,
+    torch_kernels,
+    triton_kernels,
+    why_triton_cannot_run,
+)
 from stallwatch.engine.models.anatomy import ForeignSpec, ModelSpec
 from stallwatch.engine.models.linear import (
     LinearFactory,
@@ -126,6 +132,10 @@ def _on_cpu(config: EngineConfig, spec: Spec) -> Placement:
     if make_linear is packed_linear:
         description += " on float16 weights"
     description += _remark(config, spec, multiplies_fp8=False)
+    kernels = torch_kernels()
+    if dtype_name == "float32" and isinstance(spec, ModelSpec) and config.attention_backend != "TORCH_SDPA":
+        kernels, obstacle = float32_cpu_kernels()
+        description += f", torch's kernels ({obstacle})" if obstacle else ""
     if config.device == "auto" and Path("/dev/nvidiactl").exists():
         description += " (this host has an NVIDIA driver, but torch can use no GPU)"
     return Placement(
@@ -133,7 +143,7 @@ def _on_cpu(config: EngineConfig, spec: Spec) -> Placement:
         num_sharing=config.tensor_parallel_size,
         dtype=getattr(torch, dtype_name),
         make_linear=make_linear,
-        kernels=torch_kernels(),
+        kernels=kernels,
         max_num_seqs=config.max_num_seqs or 64,
         token_budget=config.max_num_batched_tokens or 512,  # more gains nothing, and holds up decoding
         overlaps=bool(config.async_scheduling) and isinstance(spec, ModelSpec),  # no gain: the host is the device

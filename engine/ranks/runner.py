@@ -106,12 +106,11 @@ class Runner:
         token_ids = torch.where(token_ids == LAST_SAMPLED, self._sampler.last_tokens[rows], token_ids)
         slots = self._page_table[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
         attention = self._kernels.attention(layout)
+        store, windows = self._kernels.fused.rotate_and_store, self.model.spec.windows
 
-        def attend(layer: int, queries: Tensor, new_keys: Tensor, new_values: Tensor) -> Tensor:
+        def attend(layer: int, heads: Tensor, rotation: Tensor | None) -> Tensor:
             on_layer()
             keys, values = self._cache[layer]
-            keys.flatten(0, 1).index_copy_(0, slots, new_keys)
-            values.flatten(0, 1).index_copy_(0, slots, new_values)
-            return attention(queries, keys, values, self.model.spec.windows[layer])
+            return attention(store(heads, rotation, slots, keys, values), keys, values, windows[layer])
 
         return self.model.forward(token_ids, positions, attend)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from stallwatch.engine.kernels import reference
-from stallwatch.engine.kernels.backend import torch_kernels, triton_kernels
+from stallwatch.engine.kernels import fused, reference
+from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels, triton_kernels
+from stallwatch.engine.kernels.cpu_build import CannotBuild, library
+from stallwatch.engine.loading.courier import Courier
 from stallwatch.engine.models.linear import can_pack, packed_linear, plain_linear, widening_linear
 from support.batches import random_batch
 
@@ -22,6 +25,59 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 @pytest.fixture(params=["torch", "triton"])
 def backend(request):
     return (torch_kernels(), "cpu") if request.param == "torch" else (triton_kernels(), TRITON_DEVICE)
+
+
+@pytest.fixture(params=["triton", "c"])
+def compiled(request):
+    if request.param == "triton":
+        return triton_kernels(), TRITON_DEVICE, (torch.float32, torch.float16)
+    kernels, obstacle = float32_cpu_kernels()
+    assert obstacle is None or not shutil.which("gcc")
+    return kernels, "cpu", (torch.float32,)
+
+
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning")
+@pytest.mark.parametrize(("tokens", "width"), [(1, 576), (3, 1100), (40, 515)])
+def test_fused_norms_and_gates_match_torchs(compiled, tokens, width):
+    kernels, device, dtypes = compiled
+    for dtype in dtypes:
+        x, delta, weight = (torch.randn(*shape, width).to(device, dtype) for shape in ([tokens], [tokens], []))
+        close = {"atol": TOLERANCE[dtype], "rtol": TOLERANCE[dtype] / 4}
+        for added in (delta, None):
+            own = x.clone()
+            normed = kernels.fused.add_and_norm(own, added, weight, 0.01)
+            torch.testing.assert_close((normed, own), (fused.add_and_norm(x, added, weight, 0.01), x), **close)
+        gates_and_ups = torch.cat([x * 30, delta], dim=1)
+        torch.testing.assert_close(kernels.fused.gate(gates_and_ups), fused.gate(gates_and_ups), **close)
+
+
+@pytest.mark.parametrize("shape", [(6, 2, 32), (3, 3, 20), (9, 3, 64)])
+@pytest.mark.parametrize("rotates", [True, False])
+def test_fused_rotation_and_cache_writes_match_torchs(compiled, shape, rotates):
+    (kernels, device, dtypes), (num_heads, num_kv_heads, dim) = compiled, shape
+    for dtype in dtypes:
+        heads = torch.randn(30, num_heads + 2 * num_kv_heads, dim).to(device, dtype)
+        rotation = (2 * torch.rand(30, 2, dim) - 1).to(device, dtype) if rotates else None
+        slots, results = torch.randperm(64)[:30].to(device), []
+        for each in (kernels.fused, fused):
+            cache = torch.zeros(2, 4, 16, num_kv_heads, dim).to(device, dtype)
+            results.append((each.rotate_and_store(heads, rotation, slots, *cache), cache))
+        torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(6, 2, 64), (3, 3, 20), (4, 1, 128)])
+@pytest.mark.parametrize("window", [None, 1, 24])
+def test_c_attention_matches_the_reference(shape, window):
+    for sequences in (MIXED, MIXED[4:5], MIXED[5:]):
+        assert_attention_matches(float32_cpu_kernels()[0], "cpu", sequences, shape, window, torch.float32)
+
+
+@pytest.mark.parametrize(("compiler", "remark"), [("no-such-cc", "a C compiler would"), ("false", "try CC=gcc")])
+def test_without_a_working_compiler_the_reason_is_given(monkeypatch, tmp_path, compiler, remark):
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(CannotBuild, match=remark):
+        library.__wrapped__()
 
 
 def assert_attention_matches(kernels, device, sequences, shape, window, dtype):
@@ -93,8 +149,17 @@ def test_triton_kernels_compile_for_real_gpus_once_whatever_the_batch(case, tmp_
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "support.compile_kernels", *case.split()]
     built = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
-    assert built["variants"] == {"_decode_kernel": 1, "_merge_kernel": 1, "_chunk_kernel": 1, "_sample_kernel": 1}
+    assert built["variants"] == {
+        f"_{name}_kernel": 1
+        for name in ("decode", "merge", "chunk", "sample", "add_and_norm", "rotate_and_store", "gate")
+    }
     assert built["shared_bytes"] <= {"90": 227, "86": 99, "75": 64}[case.split()[0]] * 1024
+
+
+def test_weights_arrive_whole_in_pieces():
+    values, merged = torch.randn(50, 30).bfloat16()[:, 5:20], torch.zeros(50, 25, device=TRITON_DEVICE)
+    Courier(piece_bytes=100).copy_in_pieces(merged[:, 10:], values)
+    assert torch.equal(merged.cpu(), torch.cat([torch.zeros(50, 10), values.float()], dim=1))
 
 
 @pytest.mark.parametrize("rows", [1, 9])

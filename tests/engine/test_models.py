@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
+from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels
 from stallwatch.engine.models.sharding import shard_for, weight_table
 from stallwatch.engine.models.spec import choose_spec, parse_spec
 from support.models import VARIANTS, fp8_copies, reference_model, save_tiny_model
@@ -43,8 +44,9 @@ def expected_logits(tmp_path_factory):
     return logits
 
 
-def test_logits_match_transformers(expected_logits):
-    actual = {folder: logits_along_prompt(Path(folder)) for folder in expected_logits}
+@pytest.mark.parametrize("kernels", [torch_kernels(), float32_cpu_kernels()[0]], ids=["torch", "c"])
+def test_logits_match_transformers(expected_logits, kernels):
+    actual = {folder: logits_along_prompt(Path(folder), kernels) for folder in expected_logits}
     torch.testing.assert_close(actual, expected_logits, atol=1e-4, rtol=0)
 
 

@@ -46,7 +46,11 @@ kernels = triton_kernels()
 for sequences in ([(0, 1), (0, 2)], [(5, 1)] * 16 + [(3, 70)], [(90, 1)] * 131 + [(0, 16), (16, 17)]):
     layout, queries, keys, values = random_batch(sequences, 8, 2, head_dim, dtype, "cpu")
     kernels.attention(layout)(queries, keys, values, int(sys.argv[4]) or None)
-    rows = len(sequences)
+    rows, tokens = len(sequences), len(queries)
+    heads, rotation = (torch.zeros(tokens, count, head_dim, dtype=dtype) for count in (12, 2))
+    kernels.fused.rotate_and_store(heads, rotation, torch.arange(tokens + rows)[rows:], keys, values)
+    kernels.fused.add_and_norm(x := heads.flatten(1), x, x[0], 1e-5)
+    kernels.fused.gate(x)
     settings = torch.ones(2, rows + 1)[:, 1:]
     kernels.sample(torch.zeros(rows, 50257, dtype=dtype), *settings, layout.starts, layout.counts)
 json.dump({"variants": {k: len(v) for k, v in variants.items()}, "shared_bytes": max(shared_bytes)}, sys.stdout)

@@ -1,12 +1,13 @@
 """One rank's model and runner, built in this process. As a script, one rank of a logits comparison."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from stallwatch.engine.kernels.backend import Kernels, torch_kernels
+from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
 from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.models.decoder import Decoder
@@ -31,7 +32,7 @@ def build_runner(
     shard = shard_for(spec, group.rank, group.size)
     files = locate_tensors(folder, spec)
     reader = WeightReader(weight_table(spec, shard), files, dtype, torch.device(device), lambda: None, rounds_to_fp8)
-    weights = Weights(reader, plain_linear, multiplies_fp8)
+    weights = Weights(reader, plain_linear, kernels.fused, multiplies_fp8)
     runner = Runner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN)
     runner.allocate_cache(64)
     return runner
@@ -48,7 +49,7 @@ def run_requests(runner, orders, token_budget=32):
     return list(tokens.values())
 
 
-def logits_along_prompt(folder, **options):
+def logits_along_prompt(folder, kernels=None, **options):
     """The logits after PROMPT[:20] and after each later token: one chunked prefill, then decodes."""
     seen = []
 
@@ -56,7 +57,7 @@ def logits_along_prompt(folder, **options):
         seen.append(logits.float())
         return torch.tensor([*PROMPT, 0], device=logits.device)[positions + 1]
 
-    runner = build_runner(folder, Kernels(torch_kernels().attention, force_next), **options)
+    runner = build_runner(folder, replace(kernels or torch_kernels(), sample=force_next), **options)
     run_requests(runner, [Submit(0, PROMPT[:20], len(PROMPT) - 19)], token_budget=13)
     return torch.cat(seen)
 

@@ -63,7 +63,9 @@ def test_a_fault_that_no_remedy_cures_ends_with_every_attempt_listed(watch):
     assert job.wait_exit() == 124
     attempts = job.report()["attempts"]
     assert [(each["remedy"][:5], each["passed"]) for each in attempts] == [("", False), ("NCCL_", False)]
-    assert f"1. As given: stalled in comm_init (sandbox-blocks-cuda)\n  2. {attempts[1]['remedy']}: stalled" in job.output
+    assert (
+        f"1. As given: stalled in comm_init (sandbox-blocks-cuda)\n  2. {attempts[1]['remedy']}: stalled" in job.output
+    )
 
 
 def test_our_engine_comes_up_with_the_interface_fixed_and_restarts_on_its_port_after_a_stall(serve, tiny_model):

@@ -1,0 +1,62 @@
+"""The ceilings of the machine in use. Run as a script, so that the driver never holds the device."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    bytes_per_s: float
+    flops: float
+
+    def ceiling(self, config: dict, clients: int, prompt_len: int, output_len: int, cache_itemsize: int) -> tuple:
+        """Tokens a second, overall and while decoding, for a Llama with 16-bit weights.
+
+        A prefill is bound by arithmetic. A decode step reads or multiplies the weights, whichever takes longer, and
+        reads the KV cache.
+        """
+        hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+        kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+        in_layers = layers * hidden * (2 * hidden + 2 * kv_width + 3 * config["intermediate_size"])
+        weights = in_layers + hidden * config["vocab_size"]
+        prefill_s = clients * prompt_len * 2 * in_layers / self.flops
+        cache_bytes = clients * (prompt_len + output_len / 2) * layers * 2 * kv_width * cache_itemsize
+        step_s = (
+            max(2 * weights / self.bytes_per_s, clients * 2 * weights / self.flops) + cache_bytes / self.bytes_per_s
+        )
+        return clients * output_len / (prefill_s + (output_len - 1) * step_s), clients / step_s
+
+
+def _measure(device: str) -> Hardware:
+    import torch
+
+    on_gpu = device == "cuda"
+
+    def best_s(work: Callable[[], object], repeats: int) -> float:
+        times = []
+        for _ in range(6):
+            began = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            if on_gpu:
+                torch.cuda.synchronize()
+            times.append((time.perf_counter() - began) / repeats)
+        return min(times)
+
+    dtype, size, repeats = (torch.bfloat16, 8192, 100) if on_gpu else (torch.float32, 1536, 2)
+    data = torch.ones((1 << 30) if on_gpu else (1 << 28), device=device)
+    a, b = torch.randn(2, size, size, dtype=dtype, device=device)
+    flops = 2 * size**3 / best_s(lambda: a @ b.T, repeats)
+    if not on_gpu:  # the faster of torch's two libraries
+        packed = torch.ops.quantized.linear_prepack_fp16(b, None)
+        flops = max(flops, 2 * size**3 / best_s(lambda: torch.ops.quantized.linear_dynamic_fp16(a, packed), repeats))
+    name = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    return Hardware(f"{name}, torch {torch.__version__}", data.nbytes / best_s(data.sum, repeats), flops)
+
+
+if __name__ == "__main__":
+    json.dump(asdict(_measure(sys.argv[1])), sys.stdout)

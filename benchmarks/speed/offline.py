@@ -1,0 +1,79 @@
+"""The jobs that hold the device without a server. Each runs in a process of its own, and prints JSON."""
+
+import json
+import random
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+LLAMA_3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+TOY = {**LLAMA_3_8B, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 4096}
+
+
+def write_model(folder: Path, device: str, shape: str) -> None:
+    """Random weights in real files, and a tokenizer of made-up words, so that loading and text cost what they do."""
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    config = transformers.LlamaConfig(**(TOY if shape == "toy" else LLAMA_3_8B))
+    with torch.device(device):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = ("".join(chr(97 + n // 26**place % 26) for place in range(4)) for n in range(config.vocab_size))
+    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "aaaa"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+
+
+def _rates(generate: Callable[[list[list[int]], int], None], prompt_len: int, output_len: int, *clients: int) -> list:
+    """For each number of clients: overall, and while decoding, from the difference to a run that ends at one token."""
+
+    def seconds(count: int, num_tokens: int) -> float:
+        prompts = [random.choices(range(10, 4000), k=prompt_len) for _ in range(count)]
+        began = time.perf_counter()
+        generate(prompts, num_tokens)
+        return time.perf_counter() - began
+
+    seconds(1, 8)
+    times = [(count, seconds(count, 1), seconds(count, output_len)) for count in clients]
+    return [(count * output_len / whole, count * (output_len - 1) / (whole - first)) for count, first, whole in times]
+
+
+def stallwatch(folder: Path, device: str, *sizes: str) -> list:
+    from stallwatch.engine import LLM, SamplingParams
+
+    def generate(prompts: list[list[int]], num_tokens: int) -> None:
+        llm.generate(prompts, SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True))
+
+    with LLM(str(folder), device=device) as llm:
+        return _rates(generate, *map(int, sizes))
+
+
+def transformers(folder: Path, device: str, *sizes: str) -> list:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def generate(prompts: list[list[int]], num_tokens: int) -> None:
+        ids, lengths = (
+            torch.tensor(prompts, device=device),
+            {"min_new_tokens": num_tokens, "max_new_tokens": num_tokens},
+        )
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths).tolist()
+
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+    return _rates(generate, *map(int, sizes))
+
+
+if __name__ == "__main__":
+    job = {each.__name__: each for each in (write_model, stallwatch, transformers)}[sys.argv[1]]
+    print(json.dumps(job(Path(sys.argv[2]), *sys.argv[3:])))

@@ -1,0 +1,117 @@
+"""How each server is started, and what it costs to start and to keep."""
+
+import contextlib
+import ctypes.util
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+from load import ask_at_once
+
+CPU_CACHE_GIB = 1
+# By default the peers send usage statistics, look for updates, and look up an outside address.
+_QUIET = {
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    command: list[str]
+    """`{model}` and `{port}` are filled in."""
+    env: dict[str, str] = field(default_factory=dict)
+    fields: dict = field(default_factory=lambda: {"ignore_eos": True})
+
+
+def ours(device: str, watch: bool) -> Recipe:
+    command = [sys.executable, "-m", "stallwatch.cli", "serve", "{model}", "--port", "{port}", "--device", device]
+    command += ["--kv-cache-memory-bytes", str(CPU_CACHE_GIB << 30)] * (device == "cpu")
+    return Recipe("stallwatch --watch" if watch else "stallwatch", command + ["--watch"] * watch)
+
+
+def vllm_on_cpu(python: str) -> Recipe:
+    """With the allocator, OpenMP library and thread binding that its manual asks for."""
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", "{model}", "--host", "127.0.0.1"]
+    command += ["--port", "{port}", "--dtype", "float32", "--enforce-eager"]
+    libraries = [ctypes.util.find_library("tcmalloc_minimal"), *Path(python).parents[1].glob("lib/libiomp5.so")]
+    if None in libraries or len(libraries) < 2:
+        print("vLLM runs without tcmalloc or Intel's OpenMP, and may be slower for it.", file=sys.stderr)
+    env = {
+        "VLLM_CPU_KVCACHE_SPACE": str(CPU_CACHE_GIB),
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+        "LD_PRELOAD": ":".join(map(str, filter(None, libraries))),
+    }
+    return Recipe("vLLM", command, env)
+
+
+def transformers_serve(python: str) -> Recipe:
+    command = [str(Path(python).with_name("transformers")), "serve", "{model}", "--host", "127.0.0.1", "--port"]
+    command += ["{port}", "--device", "cpu", "--dtype", "float32", "--continuous-batching", "--cb-num-blocks", "96"]
+    return Recipe("transformers serve", command, fields={"generation_config": json.dumps({"eos_token_id": -1})})
+
+
+def any_other(spelling: str) -> Recipe:
+    name, _, command = spelling.partition("=")
+    return Recipe(name, shlex.split(command))
+
+
+@dataclass(frozen=True)
+class Running:
+    url: str
+    fields: dict
+    first_token_s: float
+    process: psutil.Process
+
+    def resident_bytes(self) -> int:
+        return sum(each.memory_info().rss for each in (self.process, *self.process.children(recursive=True)))
+
+    def own_cpu_s(self) -> float:
+        """Of the top process alone, which under --watch is the watchdog."""
+        return sum(self.process.cpu_times()[:2])
+
+    def timeline(self, state: Path) -> list[dict]:
+        return json.loads(next(state.glob(f"stallwatch/*-{self.process.pid}/report.json")).read_text())["timeline"]
+
+
+@contextlib.contextmanager
+def running(recipe: Recipe, model: Path, prompt: str, env: dict[str, str]) -> Iterator[Running]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [word.replace("{model}", str(model)).replace("{port}", str(port)) for word in recipe.command]
+    url, fields, began = f"http://127.0.0.1:{port}", {"model": str(model), **recipe.fields}, time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        environment = {**os.environ, **_QUIET, **recipe.env, **env}
+        process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT, start_new_session=True)
+        try:
+            while True:
+                with contextlib.suppress(ConnectionError):
+                    first_token_s = ask_at_once(url, [prompt], 1, fields)[0].first_token_at - began
+                    break
+                if process.poll() is not None or time.perf_counter() - began > 900:
+                    log.seek(0)
+                    sys.exit(f"{recipe.name} didn't come up:\n{log.read()[-3000:]}")
+                time.sleep(0.05)
+            yield Running(url, fields, first_token_s, process)
+        finally:
+            with contextlib.suppress(psutil.Error):
+                tree = [process, *process.children(recursive=True)]
+                process.terminate()
+                for each in psutil.wait_procs(tree, timeout=10)[1]:
+                    each.kill()

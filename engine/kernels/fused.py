@@ -1,0 +1,49 @@
+"""The small steps between a layer's matrix products, in plain torch. The other backends do each in one kernel."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stallwatch.engine.models.rotary import rotate_halves
+
+
+class Fused(Protocol):
+    """A module with these three functions. All tensors are contiguous."""
+
+    def add_and_norm(self, x: Tensor, delta: Tensor | None, weight: Tensor, eps: float, /) -> Tensor: ...
+
+    def rotate_and_store(
+        self, heads: Tensor, rotation: Tensor | None, slots: Tensor, keys: Tensor, values: Tensor, /
+    ) -> Tensor: ...
+
+    def gate(self, gates_and_ups: Tensor, /) -> Tensor: ...
+
+
+def add_and_norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    """Adds `delta` to `x` in place, and returns the RMS norm of the sum. x: [tokens, hidden]."""
+    return torch.rms_norm(x if delta is None else x.add_(delta), weight.shape, weight, eps)
+
+
+def rotate_and_store(heads: Tensor, rotation: Tensor | None, slots: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Puts the new keys and values into their slots of the cache, and returns the queries.
+
+    heads: [tokens, query heads + 2 * kv_heads, head_dim]. rotation: [tokens, 2, head_dim], which pairs the halves of
+    each query and key. keys, values: [pages, PAGE_SIZE, kv_heads, head_dim].
+    """
+    num_kv_heads = keys.shape[2]
+    turning, new_values = heads.split_with_sizes([heads.shape[1] - num_kv_heads, num_kv_heads], dim=1)
+    if rotation is not None:
+        turning = rotate_halves(turning, rotation)
+    keys.flatten(0, 1).index_copy_(0, slots, turning[:, -num_kv_heads:])
+    values.flatten(0, 1).index_copy_(0, slots, new_values)
+    return turning[:, :-num_kv_heads].contiguous()
+
+
+def gate(gates_and_ups: Tensor) -> Tensor:
+    """[tokens, 2 * width] to [tokens, width]: SiLU of the first half, times the second."""
+    gates, ups = gates_and_ups.chunk(2, dim=-1)
+    return F.silu(gates) * ups
