@@ -209,6 +209,7 @@ def test_metrics_count_tokens_and_first_tokens(server):
     before = [metric(server, name) for name in names]
     server.complete("abc", max_tokens=5)
     assert [metric(server, name) - old for name, old in zip(names, before, strict=True)] == [3, 5, 1]
+    assert "\nstallwatch_" in send(server, "/metrics")[1]  # the watchdog's own follow
 
 
 def test_the_key_guards_all_but_the_probes_and_metrics(server):
