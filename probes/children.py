@@ -12,9 +12,13 @@ from typing import Any
 
 import psutil
 
+from stallwatch.probes import procfs
+
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_WAIT_S = 5
 _started: dict[int, subprocess.Popen[Any]] = {}
+_inherited: set[psutil.Process] = set()
+"""Our children from before `exec`: an entrypoint's sidecar, or the `tee` of `2> >(tee log)`."""
 
 
 def start(command: str | Sequence[str], **options: Any) -> subprocess.Popen[Any]:
@@ -27,7 +31,8 @@ def start(command: str | Sequence[str], **options: Any) -> subprocess.Popen[Any]
 
 
 def adopt_orphans() -> None:
-    """So that we can wait until their GPU memory is free, and leave no zombies."""
+    """So that we can wait until their GPU memory is free, and leave no zombies. Call it before starting a job."""
+    _inherited.update(psutil.Process().children(recursive=True))
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
 
 
@@ -44,15 +49,27 @@ def reap_orphans() -> dict[int, int]:
     return codes
 
 
-def processes_of(job: subprocess.Popen[Any]) -> list[psutil.Process]:
-    """Those that descend from it, and its orphans. Parents come before their children."""
+def processes_of(job: subprocess.Popen[Any], mark: str | None = None) -> list[psutil.Process]:
+    """Those that descend from it, and its orphans. Parents come first. `mark` is a variable that only the job got."""
     found, theirs = [], {os.getpid()}
     for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if process.ppid() in theirs and _running(process.pid) in (None, job):
+        with contextlib.suppress(psutil.Error, ProcessLookupError):
+            parent, own = process.ppid(), _running(process.pid)
+            is_adopted = parent == os.getpid() and own is None
+            if parent in theirs and own in (None, job) and not (is_adopted and _is_a_stranger(process, mark)):
                 found.append(process)
                 theirs.add(process.pid)
     return found
+
+
+def _is_a_stranger(process: psutil.Process, mark: str | None) -> bool:
+    """We also adopt what an alert command leaves running, and as PID 1 what `docker exec` does."""
+    if process in _inherited:
+        return True
+    if mark is None or os.getsid(process.pid) == os.getsid(0):
+        return False
+    environment = procfs.environment_of(process.pid)
+    return "PATH" in environment and mark not in environment  # else a new title may have erased both
 
 
 def family_of(child: subprocess.Popen[Any]) -> list[psutil.Process]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
@@ -18,7 +19,16 @@ from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.evidence import Evidence, Movement, Process
 from stallwatch.watchdog.gather import hub_location
 from stallwatch.watchdog.progress import Member
-from stallwatch.watchdog.waits import FOR_PEERS, IDLE, Wait, gpus_of, telling_frames, uses_nccl, wait_shown_by
+from stallwatch.watchdog.waits import (
+    FOR_PEERS,
+    IDLE,
+    Wait,
+    gpus_of,
+    telling_frames,
+    uses_nccl,
+    wait_shown_by,
+    waits_of_its_threads,
+)
 
 Key = TypeVar("Key")
 _READ_BYTES = 16 * 1024  # more than polling a store amounts to
@@ -26,6 +36,7 @@ _WRITTEN_BYTES = 256 * 1024  # more than "still waiting" lines amount to
 _MEMORY_BYTES = 4 << 20
 _MORE_THAN_KEEPALIVES_BYTES = 32 * 1024
 _HUB_CACHE_S = 0.5
+_FETCHERS = re.compile(r"(\S*/)?(aria2c|curl|git-lfs|git-remote-https?|rclone|rsync|s5cmd|wget)( |$)")
 
 
 @dataclass(frozen=True)
@@ -111,9 +122,14 @@ def _of_process(process: Process, evidence: Evidence, before: Reading, after: Re
     samples = [frames for frames in (*process.earlier_stacks, process.main_frames) if frames]
     waits = {wait_shown_by(frames) for frames in (*samples, telling_frames(process))} if samples else set()
     if Wait.REQUESTS in waits and not process.member.is_worker:
-        return  # an HTTP front stirs for every health check, also in front of a hung engine
+        sockets = after.sockets.get(pid)
+        if process.member.role != "process" or sockets is None or any(own.state == "listening" for own in sockets):
+            return  # an HTTP front stirs for every health check, also in front of a hung engine
+        waits = {Wait.HTTP}  # an event loop that serves nobody is a client's
+    waits |= waits_of_its_threads(process) & {None, Wait.HTTP}
+    fetches = pid in after.downloaders or (process.state and _FETCHERS.match(process.state.command))
     received = _received(before, after, pid, process.variable("MASTER_PORT"))
-    if received and (pid in after.downloaders or not waits.isdisjoint((Wait.HUB, Wait.HTTP))):
+    if received and (fetches or not waits.isdisjoint((Wait.HUB, Wait.HTTP))):
         yield Movement("download", pid, received / seconds)
     elif process.member.is_worker and Wait.RENDEZVOUS not in waits:  # there, ranks poll the store
         if received > (_MORE_THAN_KEEPALIVES_BYTES if uses_nccl(process) else 0):

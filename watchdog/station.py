@@ -94,6 +94,10 @@ class Station:
                 f"`stallwatch wait {url}`."
             )
 
+    @property
+    def has_begun_then(self) -> bool:
+        return self._then is not None
+
     def then_status(self) -> int | None:
         code = self._then.poll() if self._then else None
         return None if code is None else children.shell_status(code)

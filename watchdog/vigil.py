@@ -91,6 +91,8 @@ class Vigil:
         if (status := self._job.exit_status(progress)) is not None:
             if options.then and self.stop_signal:  # a command that was cut off didn't succeed
                 status = status or 128 + self.stop_signal
+            elif options.then and status == 0:
+                return self._after_a_quiet_exit()
             return Ending(status, is_failure=has_crashed, by_force=has_crashed and options.on_stall != "report")
         if (status := self._station.then_status()) is not None:
             return Ending(status, by_force=True)
@@ -104,6 +106,14 @@ class Vigil:
             observer.error(f"Not ready after {progress.elapsed_s:.0f} s, so the {noun} is ended (--ready-timeout).")
             return self._forced(EXIT_ENDED_BY_WATCHDOG)
         return None
+
+    def _after_a_quiet_exit(self) -> Ending | None:
+        """The status is still that of `--then`, which may itself have told the server to go."""
+        station = self._station
+        if not station.has_begun_then:
+            station.observer.error(f"The {station.noun} has ended without getting ready, so --then has not run.")
+            return Ending(EXIT_CRASHED)
+        return None if (status := station.then_status()) is None else Ending(status)
 
     def _forced(self, status: int) -> Ending:
         return Ending(status, is_failure=not self.stop_signal, by_force=True)

@@ -19,6 +19,7 @@ _BUSY_CPU_PERCENT = 10
 _STANDARD_LIBRARY = re.compile(r"^<frozen|/python3\.\d+/(?!site-packages|dist-packages)")
 _PLUMBING = ("selectors.py", "zmq/sugar/poll.py", "c10d_logger.py")  # their callers tell more
 _NATIVE_FILE = re.compile(r"\.(so[.\d]*|c|cc|cpp|cu|h|hpp)$")
+_ENGINE_FILE = re.compile(r"(^|/)(vllm|sglang|aphrodite|tensorrt_llm|engine)/")
 _ON_A_REQUEST = {"execute_model", "sample_tokens", "run_batch", "get_response", "step", "step_with_batch_queue"}
 
 
@@ -37,6 +38,7 @@ class Wait(Enum):
 
 
 FOR_PEERS = (Wait.COLLECTIVE, Wait.RENDEZVOUS, Wait.DEVICE)
+BLOCKING = (*FOR_PEERS, Wait.FILE_LOCK, Wait.BUILD_LOCK, Wait.HUB)
 IDLE = (Wait.MESSAGE, Wait.CHILD, Wait.REQUESTS, Wait.PARKED)
 
 
@@ -156,9 +158,27 @@ def telling_frames(process: Process) -> list[Frame]:
 
 def wait_of(process: Process, evidence: Evidence) -> Wait | None:
     wait = wait_shown_by(telling_frames(process)) or wait_shown_by(process.native_frames)
+    if wait in (Wait.PARKED, Wait.REQUESTS) and _computes_in_a_thread(process):
+        wait = None
     if wait is None and is_busy(process) and _gpu_only_spins(process, evidence):
         return Wait.DEVICE  # behind a hung kernel the launch queue fills up, and then any operator blocks
     return wait
+
+
+def waits_of_its_threads(process: Process) -> set[Wait | None]:
+    """Empty unless its main thread only waits for them, as with a thread pool. An engine's threads just keep house."""
+    leaves_it_to_them = (Wait.PARKED,) if process.member.is_worker else (Wait.PARKED, Wait.REQUESTS)
+    if (
+        process.member.role not in ("process", "rank")
+        or wait_shown_by(telling_frames(process)) not in leaves_it_to_them
+    ):
+        return set()
+    return {wait_shown_by(thread.frames) for thread in process.threads[1:] if thread.frames}
+
+
+def _computes_in_a_thread(process: Process) -> bool:
+    waits = waits_of_its_threads(process)
+    return None in waits and waits.isdisjoint(FOR_PEERS) and is_busy(process)
 
 
 def waiting(evidence: Evidence, wait: Wait) -> list[Process]:
@@ -172,7 +192,8 @@ def is_busy(process: Process) -> bool:
 
 
 def works_on_a_request(process: Process) -> bool:
-    return any(short_name(frame) in _ON_A_REQUEST for frame in process.main_frames)
+    """In the engine's own code: a trainer or a client beside it may have a `step` too."""
+    return any(short_name(each) in _ON_A_REQUEST and _ENGINE_FILE.search(each.file) for each in process.main_frames)
 
 
 def awaits_requests(process: Process) -> bool:
@@ -201,6 +222,8 @@ def unexplained(evidence: Evidence) -> list[Process]:
 
 def whereabouts(process: Process) -> str:
     frames = telling_frames(process)
+    if _computes_in_a_thread(process):
+        frames = next(each.frames for each in process.threads[1:] if each.frames and not wait_shown_by(each.frames))
     doing = "is busy" if is_busy(process) else "sleeps" if process.state else "is"
     if not frames:
         return f"{doing} in code that could not be read"

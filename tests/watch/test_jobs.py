@@ -90,6 +90,12 @@ def test_counted_work_is_progress_but_waiting_lines_and_spinning_are_not(watch, 
         assert job.outlast(4) == {"progressing"}
 
 
+def test_a_shell_that_polls_beside_a_hung_rank_does_not_hide_the_hang(watch):
+    script = 'RANK=0 "$@" & while sleep 0.5; do head -c 100000 /dev/zero >/dev/null; done'
+    job = watch(["sh", "-c", script, "sh", *python("time.sleep(1000)")], "--stall-after", 1.5)
+    assert culprit_ranks(job.wait_verdict("stalled")) == [0]
+
+
 def test_heartbeats_give_exact_stages_and_readiness(watch):
     code = """
         from stallwatch.watchdog.heartbeat import stage

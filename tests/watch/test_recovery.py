@@ -1,5 +1,8 @@
 """`--on-stall restart` and `fix`, for wrapped jobs and for our engine."""
 
+import os
+import signal
+
 import openai
 import psutil
 import pytest
@@ -9,7 +12,7 @@ from stallwatch.watchdog.options import WatchOptions
 from stallwatch.watchdog.recovery import Failed, GiveUp, Recovery
 from stallwatch.watchdog.report import Report
 from stallwatch.watchdog.roles import engine_started_by
-from support.server import causes, is_gone
+from support.server import PATIENCE_S, causes, is_gone
 from support.watched import python, token_server
 
 QUICKLY = ("--stall-after", 1.5, "--act-after", 0)
@@ -45,6 +48,28 @@ def test_a_restart_ends_stopped_and_orphaned_workers_and_the_same_stall_twice_en
 def test_a_crash_is_restarted_until_it_works(watch):
     job = watch(["sh", "-c", "test -e tried || { touch tried; exit 3; }"], "--on-stall", "restart")
     assert (job.wait_exit(), len(job.bundles())) == (0, 1)
+
+
+def test_a_hang_up_is_not_restarted_whatever_status_the_job_makes_of_it(watch):
+    job = watch(["sh", "-c", "trap 'exit 1' HUP; touch up; sleep 1000"], "--on-stall", "restart")
+    job.wait_file("up")
+    os.killpg(job.process.pid, signal.SIGHUP)
+    assert (job.wait_exit(), job.bundles()) == (1, [])
+
+
+def test_an_entrypoints_sidecar_and_what_an_alert_leaves_running_are_not_ended_with_the_job(watch):
+    linger = "(until [ -e bye ]; do sleep 0.02; done) & echo $! >> others"
+    entrypoint = ["sh", "-c", f'{linger}; exec "$@"', "sh"]
+    script = "setsid sleep 1000 & echo $! > orphan; exit 3"
+    options = ["--on-stall", "restart", "--max-restarts", 1, "--on-report", f"{linger} # $1"]
+    job = watch(["sh", "-c", script], *options, prefix=entrypoint)
+    try:
+        assert job.process.wait(PATIENCE_S) == 124
+        assert not psutil.pid_exists(int((job.folder / "orphan").read_text()))
+        others = [psutil.Process(int(pid)) for pid in (job.folder / "others").read_text().split()]
+        assert list(map(is_gone, others)) == [False] * 3
+    finally:
+        job.touch("bye")
 
 
 def test_fix_withdraws_what_does_not_help_and_gives_the_line_to_keep(watch):

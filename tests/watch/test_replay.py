@@ -142,6 +142,8 @@ def test_each_engines_lines_give_its_stages(engine, lines):
         ("Loading shards:  {n}0% Completed | {n}/9 [00:0{n}<00:30,  2.5it/s]\r", True, True),
         ("Loading shards:  10% Completed | 1/9 [00:0{n}<00:3{n},  {n}.5s/it]\r", False, False),
         ("step {n}: loss 0.3\n", True, True),
+        ("iteration   {n}/900 | loss 0.3 | throughput 41.{n}\n", True, True),
+        ("Avg prompt throughput: 0.0 tokens/s, Running: {n} reqs, GPU KV cache usage: {n}.0%\n", False, False),
         ("tick {n}\n", False, True),
         ("2026-03-04 10:15:0{n} polled the store, {n} s in\n", False, False),
         ("No available shared memory broadcast block found in 6{n} seconds.\n", False, False),

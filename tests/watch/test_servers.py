@@ -98,6 +98,14 @@ def test_then_runs_against_a_port_that_nobody_named_and_ends_the_server(watch):
     assert (job.wait_exit(), job.bundles()) == (6, [])
 
 
+def test_then_has_the_last_word_when_the_server_exits_with_0(tmp_path):
+    never_ready = run_watch(tmp_path, "--then", "true", "true", text=True)
+    assert never_ready.returncode == 1 and "--then has not run" in never_ready.stderr
+    server = ["sh", "-c", 'echo $$ > pid; "$@" & until [ -e bye ]; do sleep 0.02; done; kill $!', "sh", *token_server()]
+    client = "touch bye; while [ -e /proc/$(cat pid) ]; do sleep 0.02; done; sleep 0.5; exit 6"
+    assert run_watch(tmp_path, "--then", client, *server).returncode == 6
+
+
 @pytest.mark.parametrize("is_named", [False, True])
 def test_a_strangers_server_on_the_jobs_port_is_not_readiness(watch, is_named):
     port = free_port()

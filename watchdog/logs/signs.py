@@ -118,6 +118,8 @@ HTTP_IS_UP = ("Application startup complete", "Uvicorn running on")
 SHUTDOWN = ("INFO: Shutting down", "shutdown triggered", "Shutting down FastAPI HTTP server", "SIGTERM received")
 
 TRACEBACK = "Traceback (most recent call last)"
+ANYBODYS_DEATHS = ("Fatal Python error", "Segmentation fault")
+"""They may be of a sample or a test that a healthy job runs."""
 DEATHS = (
     "died unexpectedly",
     "Worker ... died, exit code",
@@ -127,8 +129,7 @@ DEATHS = (
     "process ... terminated with signal",
     "process was signaled to shutdown",
     "A worker died or was killed",
-    "Fatal Python error",
-    "Segmentation fault",
+    *ANYBODYS_DEATHS,
 )
 ENGINE_DEATHS = ("EngineCore encountered a fatal error", "EngineDeadError", "AsyncEngineDeadError")
 """After these, vLLM shuts down and exits with status 0."""

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 import psutil
 
 from stallwatch.probes import children
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
 from stallwatch.watchdog.wrapped.signalling import Witness
 from stallwatch.watchdog.wrapped.streams import open_streams
 
@@ -62,7 +63,7 @@ class Child:
             self.process.send_signal(number)
 
     def processes(self) -> list[psutil.Process]:
-        return children.processes_of(self.process)
+        return children.processes_of(self.process, ADDRESS_VARIABLE)
 
     def drain(self, should_go_on: Callable[[], bool]) -> list[bytes]:
         """Waits until all that was written has been passed on, as the job itself would have had to."""

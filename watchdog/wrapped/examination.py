@@ -22,7 +22,8 @@ _MAX_HELPERS = 16
 
 def examine(progress: Progress, look: Look, logs: dict[str, list[str]], engine: str | None, folder: Path) -> Evidence:
     tracked = {member.pid for member in progress.members}
-    others = [each.member for each in look.processes if each.member.pid not in tracked]
+    busiest_first = sorted(look.processes, key=lambda each: -each.state.cpu_percent if each.state else 0)
+    others = [each.member for each in busiest_first if each.member.pid not in tracked]
     helpers = [each for each in others if each.role == "helper" and Path(f"/proc/{each.pid}").exists()]
     members = [with_recorder_pipe(with_dump_file(each), folder) for each in progress.members]
     evidence = gather_progress(replace(progress, members=[*members, *helpers[:_MAX_HELPERS]]))

@@ -14,7 +14,6 @@ from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import Member, Progress
 from stallwatch.watchdog.roles import engine_of
 from stallwatch.watchdog.tracker import Service
-from stallwatch.watchdog.waits import FOR_PEERS, Wait, telling_frames, wait_shown_by
 from stallwatch.watchdog.wrapped.losses import Losses
 from stallwatch.watchdog.wrapped.profiles import GENERIC, PROFILES, Profile
 from stallwatch.watchdog.wrapped.scout import Look, Scout
@@ -22,7 +21,6 @@ from stallwatch.watchdog.wrapped.serving import Serving
 from stallwatch.watchdog.wrapped.staging import Staging
 from stallwatch.watchdog.wrapped.transcript import News, Transcript
 
-_BLOCKING = (*FOR_PEERS, Wait.FILE_LOCK, Wait.BUILD_LOCK, Wait.HUB)
 # Stacks cost a py-spy run for each process, so they are taken often only while nothing else moves.
 _STACKS_WHILE_STARTING_S = 2
 _STACKS_WHILE_WORKING_S = 15
@@ -47,6 +45,8 @@ class Follower(Monitor):
         self._surveyed_at = self._sampled_at = -1e9
         self._tracked: dict[int, Member] = {}
         self._service: Service | None = None
+        self._servers: set[int] = set()
+        """Those that it got ready with. A client that comes later may have inherited a RANK, and is free to end."""
 
     @property
     def engine(self) -> str | None:
@@ -76,11 +76,12 @@ class Follower(Monitor):
         for pid in self.tracker.pids():
             counters = read_counters(pid)
             if counters and counters.state != "Z":
-                self.tracker.observe(pid, counters, now)
+                is_a_bystander = pid in self.look.bystanders
+                self.tracker.observe(pid, replace(counters, read_bytes=None) if is_a_bystander else counters, now)
             if counters is None or counters.state == "Z" or pid not in self.tracker.live_pids():
                 code = exit_codes.get(pid, counters.exit_code if counters else None)
                 if member := last_seen.get(pid):
-                    self.losses.note_departure(member, code, now, while_serving=self._service is not None)
+                    self.losses.note_departure(member, code, now, while_serving=pid in self._servers)
                 self.tracker.forget(pid, now)
                 self._tracked.pop(pid, None)
 
@@ -127,7 +128,7 @@ class Follower(Monitor):
                 if self._tracked.get(pid) != member:
                     self.losses.note_arrival(member)
                 self._tracked[pid] = member
-        if self.serving.judge(look):
+        if self.serving.judge(look) or (look.finishes_commands and not self._service and not look.is_blocked):
             self.tracker.note_movement(now)
 
     def _heed(self, news: News, now: float) -> None:
@@ -136,8 +137,7 @@ class Follower(Monitor):
         else:
             for mark in news.marks:
                 self._staging.hear(mark)
-            waits = (wait_shown_by(telling_frames(each)) for each in self.look.processes)
-            moved = news.counts_on or (news.chatters and not any(wait in _BLOCKING for wait in waits))
+            moved = news.counts_on or (news.chatters and not self.look.is_blocked)
         if moved:
             self.tracker.note_movement(now)
 
@@ -154,4 +154,5 @@ class Follower(Monitor):
         self._service = self.serving.service
         if self._service is None and not self.serving.expects_a_port and (pid := self.tracker.says_it_serves()):
             self._service = Service(pid, answers=True, has_requests=False)
+        self._servers = (self._servers or set(self._tracked)) if self._service else set()
         self.tracker.note_service(self._service, now)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -34,6 +35,7 @@ _GRACE_S = 10
 _GRACE_WHEN_STUCK_S = 3
 _DRAIN_WHEN_FORCED_S = 2
 _TIDY_EVERY_S = 30
+_ENDS_OF_A_HANG_UP_S = 60  # for other jobs, SIGHUP is the order to reload
 
 
 class WrappedJob:
@@ -62,6 +64,7 @@ class WrappedJob:
         self._nccl_logs = NcclLogs(self._folder)
         self._echoes = Errands()
         self._signals: set[int] = set()
+        self._hung_up_at = -math.inf
         self._tidied_at = 0.0
         self._last_stage: str | None = None
         self._final: Progress | None = None
@@ -98,6 +101,10 @@ class WrappedJob:
 
     def pass_on(self, signal_number: int) -> None:
         self._signals.add(signal_number)
+        if signal_number == signal.SIGHUP:
+            self._hung_up_at = time.monotonic()
+        if self._final and self._is_stopping(self._child.process.returncode):
+            self._final = replace(self._final, condition="stopping")  # sent to the group, it reached the job first
         self._child.pass_on(signal_number)
 
     def exit_status(self, progress: Progress) -> int | None:
@@ -145,9 +152,10 @@ class WrappedJob:
             self._echoes.add(partial(self._observer.job_output, 2, warnings))
 
     def _is_stopping(self, exit_code: int | None) -> bool:
-        """SIGPIPE only says that its reader has had enough."""
+        """SIGPIPE only says that its reader has had enough. torchrun takes SIGHUP for a stop, and exits with 1."""
+        was_hung_up = exit_code is not None and time.monotonic() - self._hung_up_at < _ENDS_OF_A_HANG_UP_S
         ending_signal = -(exit_code or 0)
-        return not self._signals.isdisjoint(STOPS) or ending_signal in (*self._signals, signal.SIGPIPE)
+        return was_hung_up or not self._signals.isdisjoint(STOPS) or ending_signal in (*self._signals, signal.SIGPIPE)
 
     def _after_exit(self, code: int, exit_codes: dict[int, int], now: float) -> Progress:
         follower, before = self._follower, self._follower.progress

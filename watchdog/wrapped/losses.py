@@ -36,7 +36,7 @@ class Losses:
         """The job has replaced the rank by itself, as torchrun does with --max-restarts."""
         if any((each.member.role, each.member.rank) == (member.role, member.rank) for each in self._departures):
             self._departures.clear()
-            self._transcript.death = None
+            self._transcript.death, self._transcript.is_shutting_down = None, False
 
     def so_far(self, now: float, still_listens: bool) -> list[Member]:
         """Of a job that runs on. The grace is for its log to say what happened."""

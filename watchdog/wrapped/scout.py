@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from stallwatch.probes import procfs
@@ -22,13 +22,15 @@ from stallwatch.watchdog.neighbours import jobs_gpus
 from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.readings import Reader, Reading, movements, place_of
 from stallwatch.watchdog.roles import identify
-from stallwatch.watchdog.waits import Wait, is_busy, telling_frames, wait_shown_by
+from stallwatch.watchdog.waits import BLOCKING, Wait, is_busy, telling_frames, wait_shown_by
+from stallwatch.watchdog.wrapped.turnover import Turnover
 
 _PROBE_S = 3.0
 _MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders
 _RECENT_SAMPLES = 8
 _VARIED_PLACES = 4
 _MAX_PLACES = 1000
+_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,27 @@ class Look:
     """Since the look before."""
     has_fresh_stacks: bool = False
     downloaders: frozenset[int] = frozenset()
+    finishes_commands: bool = False
+    """See `Turnover`."""
 
     @property
     def listeners(self) -> list[tuple[Process, Connection]]:
         return [(each, own) for each in self.processes for own in each.sockets or [] if own.state == "listening"]
+
+    @property
+    def is_blocked(self) -> bool:
+        return any(wait_shown_by(telling_frames(each)) in BLOCKING for each in self.processes)
+
+    @cached_property
+    def bystanders(self) -> set[int]:
+        """The shells around an engine. What their commands read counts as theirs, a loop of `curl /health` too."""
+        has_an_engine = any(each.member.is_worker or each.member.role == "engine core" for each in self.processes)
+        below_python: set[int] = set()
+        for node in self.nodes:
+            if node.is_python or node.parent_pid in below_python:
+                below_python.add(node.pid)
+        shells = {node.pid for node in self.nodes if Path(node.command.partition(" ")[0]).name in _SHELLS}
+        return shells - below_python if has_an_engine or self.is_blocked else set()
 
 
 @dataclass
@@ -73,6 +92,7 @@ class Scout:
         self._reading: Reading | None = None
         self._trails: dict[int, _Trail] = {}
         self._ports: set[int] = set()
+        self._turnover = Turnover()
 
     def look(self, pids: list[int], ranks: Mapping[int, int], with_stacks: bool, with_gpus: bool) -> Look:
         nodes = [node for node in map(describe, pids) if node.command]  # a zombie has none
@@ -97,9 +117,13 @@ class Scout:
         if before:
             found = movements(Evidence("starting", None, processes), before, after)
             found = [each for each in found if each.kind != "stacks" or each.pid in explorers]
+            bystanders = Look(nodes, processes).bystanders
+            found = [each for each in found if each.pid not in bystanders]
         if with_gpus and not found and _gpus_work(nodes):
             found.append(Movement("gpu"))
-        return Look(nodes, processes, found, after.at - before.at if before else 0, with_stacks, after.downloaders)
+        seconds = after.at - before.at if before else 0
+        finishes = self._turnover.goes_on(after.counters, seconds)
+        return Look(nodes, processes, found, seconds, with_stacks, after.downloaders, finishes)
 
     def _process(self, node: Node, member: Member, before: Reading | None, after: Reading) -> Process:
         old, new = before.counters.get(node.pid) if before else None, after.counters.get(node.pid)

@@ -19,10 +19,13 @@ _MAX_REMEMBERED = 2000
 _MAX_PORTS = 8
 _WAITING = re.compile(
     r"(?i)\b(wait|retry|retri|still|attempt|timed out|timeout|no available|not ready|heartbeat|alive|stuck|hang)"
-    r"|\b(GET|HEAD) /|\bthroughput\b"
+    r"|\b(GET|HEAD) /"
 )
+_GAUGES = re.compile(r"(?i)\bthroughput\b")  # engines print theirs on a timer
+_STEP = r"\b(step|epoch|iter\w*|batch|shard|layer)\W{0,12}\d+"
 _TIME = re.compile(r"[\d:.,-]*\d:\d[\d:.,]*|\d[\d.]* ?(m?s|secs?|seconds?|min\w*)\b|[\d.?]+ ?\w*/(s|it)\b")
-_COUNT = re.compile(r"(?i)\d+ ?(/|of) ?\d+|\d ?%|\b(step|epoch|iter\w*|batch|shard|layer)\W{0,3}\d+")
+_COUNT = re.compile(rf"(?i)\d+ ?(/|of) ?\d+|\d ?%|{_STEP}")
+_DEATHS = tuple(sign for sign in signs.DEATHS + signs.ENGINE_DEATHS if sign not in signs.ANYBODYS_DEATHS)
 _OWN_ADDRESS = re.compile(r"(?i)\b(running|listening|serving|server|started)\b.{0,60}?https?://\S{1,100}?:(\d{2,5})\b")
 
 
@@ -82,7 +85,7 @@ class Transcript:
             news.serves |= shows_tokens(entry) or "throughput" not in entry.message
         elif entry.stage:
             news.marks.append(entry)
-        if entry.has(signs.DEATHS + signs.ENGINE_DEATHS) and not self.is_shutting_down:
+        if entry.has(_DEATHS) and not self.is_shutting_down:
             self.death = self.death or entry
         self.is_shutting_down |= entry.has(signs.SHUTDOWN)
         self._note_address(entry.message[:500])
@@ -94,7 +97,9 @@ class Transcript:
     def _weigh(self, message: str, news: News) -> None:
         self._note_address(message)
         gist = _TIME.sub("", message)
-        if _WAITING.search(message) or (key := hash(gist)) in self._said:
+        if _GAUGES.search(message):
+            gist = " ".join(step[0] for step in re.finditer(_STEP, message, re.IGNORECASE))
+        if not gist or _WAITING.search(message) or (key := hash(gist)) in self._said:
             return
         self._said[key] = None
         if len(self._said) > _MAX_REMEMBERED:
