@@ -77,7 +77,10 @@ def run_tool(command: Sequence[str], timeout_s: float) -> str:
         abandonable(child.communicate)
         raise Unavailable(f"no answer within {timeout_s:g} s") from None
     if child.returncode != 0:
-        raise Unavailable(" ".join(complaint.split())[-300:] or f"it ended with status {child.returncode}")
+        raise Unavailable(
+            " ".join(complaint.partition("Stack backtrace:")[0].split())[-300:]
+            or f"it ended with status {child.returncode}"
+        )
     return str(output)
 
 

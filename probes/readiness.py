@@ -1,4 +1,4 @@
-"""Facts that only a check of the host needs. Unlike other probes, these try things out."""
+"""Whether the host is fit for a job. Unlike other probes, these try things out."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
-from stallwatch.probes import procfs
+from stallwatch.probes import children, procfs
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.stacks import read_stacks
 
@@ -32,10 +33,11 @@ def locking_fault(folder: str) -> str:
         raise Unavailable(f"{existing} can't be written ({error.strerror})") from None
 
 
-def ptrace_fault(timeout_s: float) -> str:
-    """Empty if the stacks of an ordinary Python process can be read, as `diagnose` would need."""
-    command = [sys.executable, "-I", "-S", "-c", "print(flush=True); input()"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+def ptrace_fault(timeout_s: float, environment: Mapping[str, str] | None = None) -> str:
+    """Empty if the stacks of a Python process can be read: an ordinary one, or one started in this environment."""
+    command = [sys.executable, *(["-I", "-S"] if environment is None else []), "-c", "print(flush=True); input()"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with children.start(command, env=environment, start_new_session=True, **pipes) as child:
         assert child.stdout
         child.stdout.readline()
         try:

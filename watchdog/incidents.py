@@ -54,6 +54,12 @@ class Incidents:
             self._record(self._examination(progress)())
         self._is_last_word = True
 
+    def go_on(self) -> None:
+        """The job wasn't ended after all."""
+        self._is_last_word = False
+        if self.report and self.report.verdict in ("ready", "progressing"):
+            self.report = self.evidence = None
+
     def _note_calm(self, progress: Progress) -> None:
         if self.report:
             self._station.note_recovery(self._quiet_s, self._is_aloud)

@@ -6,6 +6,8 @@ import signal
 from collections.abc import Iterable
 
 STOPS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+SURVIVED_AFTER_S = 60
+"""A job that still runs so long after any signal but SIGTERM has taken it for something else than a stop."""
 _FOR_THE_JOB_ALONE = (signal.SIGUSR1, signal.SIGUSR2)
 
 

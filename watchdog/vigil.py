@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import signal
+import time
 import traceback
 from dataclasses import dataclass, replace
 
@@ -10,7 +13,7 @@ from stallwatch.watchdog.job import Job
 from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Report, report_at_a_glance
-from stallwatch.watchdog.signals import STOPS
+from stallwatch.watchdog.signals import STOPS, SURVIVED_AFTER_S
 from stallwatch.watchdog.station import Station
 
 EXIT_CRASHED = 1
@@ -33,6 +36,7 @@ class Vigil:
         self.progress = Progress("starting", "spawn", 0, 0, [], [])
         self.ready_at_s: float | None = None
         self.stop_signal: int | None = None
+        self._stop_holds_until = math.inf
         self._job = job
         self._station = station
         self._options = station.options
@@ -83,6 +87,9 @@ class Vigil:
             self._station.save(replace(self.report, summary=message))
             observer.error(message)
             return Ending(EXIT_BAD_INPUT)
+        if time.monotonic() > self._stop_holds_until:
+            self.stop_signal, self._stop_holds_until = None, math.inf
+            self.incidents.go_on()
         for number in self._station.signals.take():
             self._take_signal(number)
         has_crashed = progress.condition == "dead" and not self.stop_signal
@@ -119,7 +126,8 @@ class Vigil:
         return Ending(status, is_failure=not self.stop_signal, by_force=True)
 
     def _take_signal(self, number: int) -> None:
-        if number in STOPS and self.stop_signal is None:
+        if number in STOPS and self.stop_signal != signal.SIGTERM:
+            self._stop_holds_until = math.inf if number == signal.SIGTERM else time.monotonic() + SURVIVED_AFTER_S
             self.stop_signal, progress = number, self.progress
             # A start that is cut short may have been a hang to whoever cut it.
             if progress.condition in ("silent", "stopped") or self.ready_at_s is None:

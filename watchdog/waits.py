@@ -142,7 +142,8 @@ def wait_shown_by(frames: list[Frame]) -> Wait | None:
 
 
 def stage_shown_by(frames: list[Frame]) -> str | None:
-    return next((stage for stage, sign in _STAGES if sign.shown_by(frames)), None)
+    calls = [frame for frame in frames if frame.function != "<module>"]  # to import a stage's code is not to run it
+    return next((stage for stage, sign in _STAGES if sign.shown_by(calls)), None)
 
 
 def telling_frames(process: Process) -> list[Frame]:

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import scheduling
@@ -74,6 +74,7 @@ def drive(url: str, fields: dict, work: Work, prompts: Prompts, row: dict[str, l
 
 
 def measure_server(recipe, model: Path, work: Work, prompts: Prompts, scratch: Path, figures: Figures) -> None:
+    print(f"Measuring {recipe.name}.", file=sys.stderr)
     env = {"XDG_STATE_HOME": str(scratch), "XDG_CACHE_HOME": str(scratch), "TRITON_CACHE_DIR": str(scratch / "triton")}
     with servers.running(recipe, model, prompts.take(1)[0], env) as server:
         row, cpu_before, began = figures[recipe.name], server.own_cpu_s(), time.perf_counter()
@@ -88,9 +89,12 @@ def measure_server(recipe, model: Path, work: Work, prompts: Prompts, scratch: P
 
 
 def print_table(figures: Figures) -> None:
+    def number(value: float) -> str:
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
     def cell(values: list[float]) -> str:
-        spread = f" ({min(values):.4g} to {max(values):.4g})" if len(values) > 1 else ""
-        return f"{statistics.median(values):.4g}{spread}" if values else ""
+        spread = f" ({number(min(values))} to {number(max(values))})" if len(values) > 1 else ""
+        return number(statistics.median(values)) + spread if values else ""
 
     columns = list(dict.fromkeys(column for row in figures.values() for column in row))
     rows = [[name, *(cell(row[column]) for column in columns)] for name, row in figures.items()]
@@ -100,6 +104,7 @@ def print_table(figures: Figures) -> None:
 
 def main(options: argparse.Namespace, scratch: Path) -> None:
     work, device = WORK[options.work], "cpu" if options.work == "cpu" or options.toy else "cuda"
+    work = replace(work, clients=(1, 8)) if options.toy else work
     figures: Figures = defaultdict(lambda: defaultdict(list))
     if options.work == "cpu":
         model = Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))

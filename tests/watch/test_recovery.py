@@ -45,6 +45,20 @@ def test_a_restart_ends_stopped_and_orphaned_workers_and_the_same_stall_twice_en
     assert len(job.bundles()) == 2 and "may need replacing" in job.report()["next_step"]
 
 
+def test_a_job_that_has_survived_ctrl_c_is_guarded_again(watch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from stallwatch.watchdog import signals\nsignals.SURVIVED_AFTER_S = 0.1"
+    )
+    script = "trap 'touch got' INT; touch set; until [ -e go ]; do sleep 0.02; done; exit 3"
+    job = watch(["sh", "-c", script], env={"PYTHONPATH": str(tmp_path)})
+    job.wait_file("set")
+    job.process.send_signal(signal.SIGINT)
+    job.wait_file("got")
+    job.wait_for(lambda: job.report()["bundle"] is None)
+    job.touch("go")
+    assert (job.wait_exit(), job.report()["verdict"]) == (3, "crashed")
+
+
 def test_a_crash_is_restarted_until_it_works(watch):
     job = watch(["sh", "-c", "test -e tried || { touch tried; exit 3; }"], "--on-stall", "restart")
     assert (job.wait_exit(), len(job.bundles())) == (0, 1)

@@ -14,6 +14,7 @@ from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.roles import engine_of, identify
 from stallwatch.watchdog.tracker import Tracker
+from stallwatch.watchdog.waits import stage_shown_by
 from stallwatch.watchdog.wrapped.scout import Look
 from stallwatch.watchdog.wrapped.staging import Staging
 from stallwatch.watchdog.wrapped.transcript import News, Transcript
@@ -87,6 +88,14 @@ def test_a_recorded_hang_gets_its_cause_and_rank(case, cause, ranks, stage):
     )
     assert (report.verdict, report.findings[0].cause) == ("stalled", cause)
     assert [culprit.rank for culprit in report.culprits] == ranks and stage in (None, report.stage)
+
+
+def test_to_import_a_stages_code_is_not_to_be_in_that_stage():
+    frames = [
+        Frame("<module>", "/torch/distributed/rendezvous.py", 1),
+        Frame("_find_and_load", "importlib._bootstrap", 1),
+    ]
+    assert stage_shown_by(frames) == "import"
 
 
 def test_a_recorded_kill_is_a_crash_though_vllm_exits_with_0(watch, tmp_path):

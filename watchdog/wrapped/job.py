@@ -20,7 +20,7 @@ from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
 from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.options import Patience, WrapOptions
 from stallwatch.watchdog.progress import Member, Progress
-from stallwatch.watchdog.signals import STOPS
+from stallwatch.watchdog.signals import STOPS, SURVIVED_AFTER_S
 from stallwatch.watchdog.status import Notice
 from stallwatch.watchdog.wrapped import preparation
 from stallwatch.watchdog.wrapped.child import CannotRun, Child
@@ -35,7 +35,6 @@ _GRACE_S = 10
 _GRACE_WHEN_STUCK_S = 3
 _DRAIN_WHEN_FORCED_S = 2
 _TIDY_EVERY_S = 30
-_ENDS_OF_A_HANG_UP_S = 60  # for other jobs, SIGHUP is the order to reload
 
 
 class WrappedJob:
@@ -63,8 +62,7 @@ class WrappedJob:
             raise
         self._nccl_logs = NcclLogs(self._folder)
         self._echoes = Errands()
-        self._signals: set[int] = set()
-        self._hung_up_at = -math.inf
+        self._signalled_at: dict[int, float] = {}
         self._tidied_at = 0.0
         self._last_stage: str | None = None
         self._final: Progress | None = None
@@ -100,9 +98,7 @@ class WrappedJob:
         """It doesn't know of us."""
 
     def pass_on(self, signal_number: int) -> None:
-        self._signals.add(signal_number)
-        if signal_number == signal.SIGHUP:
-            self._hung_up_at = time.monotonic()
+        self._signalled_at[signal_number] = math.inf if signal_number == signal.SIGTERM else time.monotonic()
         if self._final and self._is_stopping(self._child.process.returncode):
             self._final = replace(self._final, condition="stopping")  # sent to the group, it reached the job first
         self._child.pass_on(signal_number)
@@ -153,9 +149,9 @@ class WrappedJob:
 
     def _is_stopping(self, exit_code: int | None) -> bool:
         """SIGPIPE only says that its reader has had enough. torchrun takes SIGHUP for a stop, and exits with 1."""
-        was_hung_up = exit_code is not None and time.monotonic() - self._hung_up_at < _ENDS_OF_A_HANG_UP_S
-        ending_signal = -(exit_code or 0)
-        return was_hung_up or not self._signals.isdisjoint(STOPS) or ending_signal in (*self._signals, signal.SIGPIPE)
+        recent = {number for number, at in self._signalled_at.items() if time.monotonic() - at < SURVIVED_AFTER_S}
+        was_hung_up = exit_code is not None and signal.SIGHUP in recent
+        return was_hung_up or not recent.isdisjoint(STOPS) or -(exit_code or 0) in (*recent, signal.SIGPIPE)
 
     def _after_exit(self, code: int, exit_codes: dict[int, int], now: float) -> Progress:
         follower, before = self._follower, self._follower.progress

@@ -6,16 +6,13 @@ import contextlib
 import os
 import re
 import shutil
-import subprocess
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from stallwatch.probes import children, procfs
-from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes import procfs
 from stallwatch.probes.nccl import effective_settings
-from stallwatch.probes.stacks import read_stacks
+from stallwatch.probes.readiness import ptrace_fault
 from stallwatch.watchdog.progress import Member
 
 _RECORDED_COLLECTIVES = "2000"
@@ -63,16 +60,9 @@ def tidy(folder: Path) -> None:
 
 
 def word_on_stacks(environment: Mapping[str, str], is_prepared: bool) -> str | None:
-    """Tries py-spy on a process that is started as the job is. None if it works."""
-    command = [sys.executable, "-c", "print(flush=True); input()"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with children.start(command, env=environment, start_new_session=True, **pipes) as subject:
-        assert subject.stdout is not None
-        subject.stdout.readline()
-        try:
-            read_stacks(subject.pid, _STACK_TRIAL_S)
-        except Unavailable as error:
-            if is_prepared:
-                return f"Stacks will come only from Python's faulthandler, without C frames. {error}"
-            return f"Stacks won't be available. {error} Or leave out --no-prepare."
-    return None
+    """None if py-spy works on a process that is started as the job is."""
+    if not (fault := ptrace_fault(_STACK_TRIAL_S, environment)):
+        return None
+    if is_prepared:
+        return f"Stacks will come only from Python's faulthandler, without C frames. {fault}"
+    return f"Stacks won't be available. {fault} Or leave out --no-prepare."
