@@ -20,6 +20,7 @@ from stallwatch.watchdog import anonymize as anonymizing
 from stallwatch.watchdog.bundle import UnusableBundle, pack_bundle, read_bundle
 from stallwatch.watchdog.conclusion import conclude
 from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.hosts.merging import Unmergeable, merge_bundles
 from stallwatch.watchdog.logs.decoding import UnusableLog
 from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
 from stallwatch.watchdog.redact import redact_for
@@ -49,14 +50,20 @@ def from_logs(names: list[str]) -> Evidence:
 
 
 def from_bundle(names: list[str]) -> Evidence:
-    if len(names) > 1:
-        refuse("Bundles can't be merged. Give one at a time.")
+    bundles = {name: _read_bundle(name) for name in names}
     try:
-        return redact_for(read_bundle(Path(names[0])))
+        return redact_for(merge_bundles(bundles) if len(bundles) > 1 else bundles[names[0]])
+    except Unmergeable as error:
+        refuse(error)
+
+
+def _read_bundle(name: str) -> Evidence:
+    try:
+        return read_bundle(Path(name))
     except UnusableBundle as error:
-        refuse(f"{names[0]} {error}")
+        refuse(f"{name} {error}")
     except OSError as error:
-        refuse(f"Can't read {names[0]} ({error.strerror}). Name a bundle's zip file.")
+        refuse(f"Can't read {name} ({error.strerror}). Name a bundle's zip file.")
 
 
 def from_machine(pid: int | None, duration_s: float) -> Evidence:

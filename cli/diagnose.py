@@ -17,7 +17,7 @@ def diagnose(
         list[str] | None, typer.Option(help="One or more logs, as they are. - reads standard input.", metavar="FILE...")
     ] = None,
     bundle: Annotated[
-        list[str] | None, typer.Option(help="Run today's rules on a saved bundle.", metavar="FILE")
+        list[str] | None, typer.Option(help="A saved bundle, or one from each host of a job.", metavar="FILE...")
     ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Where the bundle goes.", metavar="FILE")

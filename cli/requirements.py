@@ -22,9 +22,10 @@ _ENGINE_MODULES = (
 )
 
 
-def require_engine() -> None:
+def require_engine(with_ray: bool = False) -> None:
     if sys.platform != "linux":
         refuse("`serve` needs Linux. Run it there, or in a Linux container.")
-    if missing := [module for module in _ENGINE_MODULES if find_spec(module) is None]:
-        command = shlex.join([sys.executable, "-m", "pip", "install", "stallwatch[engine]"])
-        refuse(f"`serve` needs the engine extra ({', '.join(missing)} missing). Install it with:\n  {command}")
+    extra, modules = ("ray", (*_ENGINE_MODULES, "ray")) if with_ray else ("engine", _ENGINE_MODULES)
+    if missing := [module for module in modules if find_spec(module) is None]:
+        command = shlex.join([sys.executable, "-m", "pip", "install", f"stallwatch[{extra}]"])
+        refuse(f"`serve` needs the {extra} extra ({', '.join(missing)} missing). Install it with:\n  {command}")

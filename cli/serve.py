@@ -73,6 +73,9 @@ def serve(
         float, _server("How long open requests may go on after SIGTERM.", metavar="SECONDS")
     ] = 3,
     tensor_parallel_size: Annotated[int, _engine("How many ranks.", "--tensor-parallel-size", "-tp")] = 1,
+    distributed_executor_backend: Annotated[
+        str, _engine("mp for processes on this host, or ray for a Ray cluster.", metavar="NAME")
+    ] = "mp",
     device: Annotated[str, _engine("auto, cuda or cpu.")] = "auto",
     dtype: Annotated[str, _engine("auto, bfloat16, float16 (half) or float32 (float).")] = "auto",
     quantization: Annotated[
@@ -121,7 +124,7 @@ def serve(
         given["served_model_names"] = tuple(served_model_name or ())
         config = ServerConfig(**{field.name: given[field.name] for field in fields(ServerConfig)})
         export_api_keys(api_key or ())
-        require_engine()
+        require_engine(with_ray=config.engine.uses_ray)
         if not watch:
             launch.serve_alone(config, host, port)
         raise typer.Exit(launch.serve_watched(config, host, port, watching.watch_options(context)))

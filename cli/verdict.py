@@ -87,6 +87,7 @@ def _sections(report: Report, evidence: Evidence, detail: int) -> dict[str, list
             "Fix": list(map(fix_text, fixes)),
             "Also": [plain(", ".join(f"{each.cause} ({each.confidence})" for each in others))] if others else [],
         }
+    sections["Hosts"] = [plain(difference[:150]) for difference in report.differences[: max(detail, 1)]]
     sections["Next"] = [plain(report.next_step)] if report.next_step else []
     is_well = evidence.source != "watch" and report.verdict in ("ready", "progressing")
     sections["Stacks"] = [

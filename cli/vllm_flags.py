@@ -46,7 +46,6 @@ FOREIGN = (
     Foreign("--uvicorn-log-level --max-log-len", "Only warnings and errors are logged."),
     Foreign("--block-size", "A page holds 16 tokens."),
     Foreign("--swap-space", "A preempted request is recomputed."),
-    Foreign("--distributed-executor-backend", "Ranks are processes on this host."),
     Foreign(
         "--compilation-config -cc -O --max-seq-len-to-capture --max-cudagraph-capture-size",
         "Nothing is compiled by torch, and graph sizes follow --max-num-seqs.",

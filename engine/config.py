@@ -24,6 +24,7 @@ CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "load_format": ("auto", "safetensors", "dummy"),
     "start_method": ("spawn", "fork", "forkserver"),
+    "distributed_executor_backend": ("mp", "ray", "uni", "external_launcher"),
     "generation_config": ("auto", "vllm"),
     "model_impl": ("auto", "vllm", "transformers"),
     "attention_backend": ("auto", "TRITON_ATTN", "TORCH_SDPA"),
@@ -73,6 +74,8 @@ class EngineConfig:
     model_impl: str = "auto"
     attention_backend: str = "auto"
     hf_overrides: dict[str, Any] | None = None
+    distributed_executor_backend: str = "mp"
+    """vLLM's `uni` and `external_launcher` mean `mp` here."""
 
     def __post_init__(self) -> None:
         for name, allowed in CHOICES.items():
@@ -85,6 +88,14 @@ class EngineConfig:
                 _refuse(self, name, "1 or more")
         if not 0 < self.gpu_memory_utilization <= 1:
             _refuse(self, "gpu_memory_utilization", "a share above 0 and up to 1, such as 0.9")
+        if self.uses_ray and self.share_gpus:
+            raise SetupError("Ray gives each rank a GPU of its own. Leave out --share-gpus, or use the mp backend.")
+        if self.uses_ray and self.start_method != "spawn":
+            _refuse(self, "start_method", "spawn, the only way in which ranks start on Ray")
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.distributed_executor_backend == "ray"
 
     @property
     def needs_weights(self) -> bool:

@@ -25,7 +25,8 @@ _INET_DIAG_INFO = 2
 _CLONE_NEWNET = 0x40000000
 _STATES = {1: "established", 2: "connecting", 8: "closed by peer", 10: "listening"}
 _HEADER = struct.Struct("=IHHII")
-_DIAG_MESSAGE = struct.Struct("=BB2x2s2s16s16s12x16xI")  # family, state, both ports, both addresses, inode
+_DIAG_MESSAGE = struct.Struct("=BBBB2s2s16s16s12x16xI")  # family, state, timer, its count, ports, addresses, inode
+_RESEND_TIMER = 1
 _BYTES_RECEIVED_AT = 128
 
 
@@ -37,6 +38,8 @@ class Connection:
     bytes_received: int | None
     local_port: int = 0
     local_host: str = ""
+    resends: int = 0
+    """How often the oldest data that the peer hasn't acknowledged was sent again."""
 
 
 def tcp_sockets(pids: Collection[int]) -> dict[int, list[Connection]]:
@@ -117,7 +120,7 @@ def _dump(link: socket.socket, family: int) -> Iterator[Connection]:
 
 
 def _parse(message: bytes) -> Connection:
-    family, state, local_port, port, *addresses, inode = _DIAG_MESSAGE.unpack_from(message)
+    family, state, timer, count, local_port, port, *addresses, inode = _DIAG_MESSAGE.unpack_from(message)
     local_host, host = (_host(each[:4] if family == socket.AF_INET else each) for each in addresses)
     peer = _address(host, int.from_bytes(port, "big"))
     received, at = None, _DIAG_MESSAGE.size
@@ -126,9 +129,8 @@ def _parse(message: bytes) -> Connection:
         if kind == _INET_DIAG_INFO and length >= 4 + _BYTES_RECEIVED_AT + 8:
             (received,) = struct.unpack_from("=Q", message, at + 4 + _BYTES_RECEIVED_AT)
         at += _aligned(max(length, 4))
-    return Connection(
-        inode, peer, _STATES.get(state, str(state)), received, int.from_bytes(local_port, "big"), local_host
-    )
+    own_port, resends = int.from_bytes(local_port, "big"), count if timer == _RESEND_TIMER else 0
+    return Connection(inode, peer, _STATES.get(state, str(state)), received, own_port, local_host, resends)
 
 
 def _host(packed: bytes) -> str:

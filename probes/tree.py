@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import psutil
 
 from stallwatch.probes import procfs
 from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.ray_jobs import ray_colleagues
 
 _PART_OF_AN_ENGINE = re.compile(r"(VLLM|APHRODITE|sglang)::|.* -m stallwatch\.engine\b")
 _LAUNCHER = re.compile(
@@ -46,11 +48,21 @@ def find_job(pid: int) -> list[Node]:
         processes = [top, *top.children(recursive=True)]
     except (psutil.NoSuchProcess, ValueError):
         raise Unavailable(f"There is no process {pid}") from None
-    found = {process.pid for process in processes} - _own_processes()
+    found = {process.pid for process in processes}
+    found = (found | ray_relatives(found)) - _own_processes()
     meetings = {meeting for each in found if (meeting := _meeting_of(each))}
     if meetings:
         found |= {each for each in procfs.pids() if _meeting_of(each) in meetings} - _own_processes()
     return [describe(each) for each in sorted(found, key=lambda each: (each != top.pid, each))]
+
+
+def ray_relatives(pids: Collection[int]) -> set[int]:
+    """The rest of the Ray jobs that these processes take part in, with its descendants."""
+    found = set(ray_colleagues(pids)) - set(pids)
+    for pid in list(found):
+        with contextlib.suppress(psutil.Error):
+            found.update(child.pid for child in psutil.Process(pid).children(recursive=True))
+    return found - set(pids)
 
 
 def find_inference_jobs() -> list[int]:
@@ -58,15 +70,24 @@ def find_inference_jobs() -> list[int]:
     candidates = {
         pid
         for pid in set(procfs.pids()) - _own_processes()
-        if procfs.status_field(pid, "Uid")[:1] == [str(os.getuid())]
-        and (_LAUNCHER.match(command := procfs.command_of(pid)) or _PART_OF_AN_ENGINE.match(command))
+        if procfs.status_field(pid, "Uid")[:1] == [str(os.getuid())] and _is_of_inference(pid)
     }
     tops = []
-    for pid in sorted(candidates):
+    on_ray: set[int] = set()
+    for pid in sorted(candidates, key=lambda pid: (not _LAUNCHER.match(procfs.command_of(pid)), pid)):
         with contextlib.suppress(psutil.Error):
-            if candidates.isdisjoint(parent.pid for parent in psutil.Process(pid).parents()):
+            process = psutil.Process(pid)
+            if pid not in on_ray and candidates.isdisjoint(parent.pid for parent in process.parents()):
                 tops.append(pid)
-    return tops
+                on_ray |= ray_relatives([process.ppid(), pid, *(each.pid for each in process.children(recursive=True))])
+    return sorted(tops)
+
+
+def _is_of_inference(pid: int) -> bool:
+    command = procfs.command_of(pid)
+    if command.startswith("ray::"):
+        return any(map(_COLLECTIVE_THREAD.match, procfs.thread_names(pid)))
+    return bool(_LAUNCHER.match(command) or _PART_OF_AN_ENGINE.match(command))
 
 
 def _own_processes() -> set[int]:

@@ -66,6 +66,7 @@ def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
 
     rewrite(evidence, note)
     hosts = [evidence.host.name if evidence.host else "", evidence.variable("MASTER_ADDR") or ""]
+    hosts += [name for site in evidence.sites for name in (site.name, site.host.name if site.host else "")]
     hosts += [parse_line(text, "").host or "" for lines in evidence.logs.values() for text in lines]
     hosts += ["".join(groups) for text in texts for groups in _HOST.findall(text)]
     users = ["".join(groups) for text in texts for groups in _USER.findall(text)]

@@ -31,6 +31,16 @@ class StageCount:
 
 
 @dataclass(frozen=True)
+class Outpost:
+    """A host with ranks, and where its agent listens. Ranks are numbered host by host."""
+
+    name: str
+    address: str
+    port: int
+    num_ranks: int
+
+
+@dataclass(frozen=True)
 class Heartbeat:
     """A process's whole state. Only a rise of `work` is progress."""
 
@@ -45,6 +55,8 @@ class Heartbeat:
     has_requests: bool = False
     stopping: bool = False
     failure: Failure | None = None
+    outposts: list[Outpost] = field(default_factory=list)
+    secret: str = field(default="", repr=False)
 
 
 class Channel:
@@ -114,7 +126,14 @@ class Channel:
 
 def parse_heartbeat(message: bytes) -> Heartbeat | None:
     try:
-        raw = _only(json.loads(message), dict)
+        return heartbeat_from(json.loads(message))
+    except (RecursionError, ValueError):
+        return None
+
+
+def heartbeat_from(raw: Any) -> Heartbeat | None:
+    try:
+        _only(raw, dict)
         failure = _only(raw.get("failure"), dict, _NONE)
         return Heartbeat(
             work=_only(raw["work"], int),
@@ -127,6 +146,8 @@ def parse_heartbeat(message: bytes) -> Heartbeat | None:
             has_requests=bool(raw.get("has_requests")),
             stopping=bool(raw.get("stopping")),
             failure=_parse_failure(failure) if failure else None,
+            outposts=[_parse_outpost(each) for each in _only(raw.get("outposts", []), list)],
+            secret=_only(raw.get("secret", ""), str),
         )
     except (LookupError, OverflowError, RecursionError, TypeError, ValueError):
         return None
@@ -135,6 +156,11 @@ def parse_heartbeat(message: bytes) -> Heartbeat | None:
 def _parse_stage(raw: Any) -> StageCount:
     total = None if raw["total"] is None else _finite(raw["total"])
     return StageCount(_only(raw["name"], str)[:40], _finite(raw["done"]), total, _only(raw["unit"], str)[:20])
+
+
+def _parse_outpost(raw: Any) -> Outpost:
+    port, num_ranks = _only(raw["port"], int), _only(raw["num_ranks"], int)
+    return Outpost(_only(raw["name"], str), _only(raw["address"], str), port, num_ranks)
 
 
 def _parse_failure(raw: dict[str, Any]) -> Failure:

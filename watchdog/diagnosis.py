@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from stallwatch.watchdog.causes import CATALOGUE, vocabulary
+from stallwatch.watchdog.causes import CATALOGUE, OF_ONE_HOST, vocabulary
 from stallwatch.watchdog.causes.cause import LOOK_LIVE, Cause, Match, sentence
 from stallwatch.watchdog.causes.processes import failed_processes
-from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.evidence import Evidence, Process, Site
+from stallwatch.watchdog.hosts.differences import differences_in
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.matching import CONFIDENCES, match_cause
 from stallwatch.watchdog.report import Finding, ProcessId, Report, Verdict
@@ -61,14 +62,15 @@ def diagnose(evidence: Evidence) -> Report:
         next_step=_next_step(evidence, best, verdict),
         processes=[ProcessId.of(process.member, host) for process in evidence.processes],
         timeline=evidence.timeline,
+        differences=differences_in(evidence),
     )
 
 
 def _candidates(evidence: Evidence, story: Story) -> tuple[list[_Candidate], list[str]]:
-    found, broken_rules = [], []
+    found, broken_rules, sites = [], [], evidence.by_site()
     for cause in CATALOGUE.values():
         try:
-            if match := match_cause(cause, evidence, story):
+            if match := _on_one_host(cause, sites, story) or match_cause(cause, evidence, story):
                 found.append(_Candidate(cause, match))
         except Exception as error:  # one rule's bug must not cost the whole report
             broken_rules.append(f"{cause.id} ({error!r})")
@@ -80,10 +82,24 @@ def _candidates(evidence: Evidence, story: Story) -> tuple[list[_Candidate], lis
     return sorted(found, key=lambda each: each.order)[:_MAX_FINDINGS], broken_rules
 
 
+def _on_one_host(cause: Cause, sites: list[tuple[Site, Evidence]], story: Story) -> Match | None:
+    if cause.id not in OF_ONE_HOST or cause.inspect is None:
+        return None
+    found = [(site, own, match) for site, own in sites if (match := cause.inspect(own, story)) and not match.entry]
+    if not found:
+        return None
+    site, own, match = min(found, key=lambda each: CONFIDENCES.index(each[2].confidence))
+    facts = [f"On {site.name}: {fact}" for fact in (*match.evidence, *cause.circumstances(own))]
+    stands_out = len(found) < len(sites) and match.confidence != "possible"
+    return replace(match, evidence=facts, culprits=match.culprits or (own.workers if stands_out else []))
+
+
 def _verdict_of_job(evidence: Evidence, best: _Candidate | None) -> Verdict:
     by_condition: dict[str, Verdict] = {"dead": "crashed", "stopped": "stalled", "ready": "ready", "unseen": "unknown"}
     if evidence.condition != "silent":
         return by_condition.get(evidence.condition, "progressing")
+    if any(site.silent_s is not None for site in evidence.sites):
+        return "stalled"
     suspects = unexplained(evidence)
     if any(is_busy(process) or process.state is None for process in suspects):
         return "unknown"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from stallwatch.probes.cgroup import Cgroup
@@ -14,7 +14,7 @@ from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.probes.storage import FileSystem, Storage
-from stallwatch.watchdog.progress import Condition, Failure, Member, Span
+from stallwatch.watchdog.progress import Condition, Failure, Member, Span, name_of
 from stallwatch.watchdog.report import Attempt, Check, Finding, ProcessId
 
 FORMAT = 1
@@ -35,7 +35,7 @@ class Process:
 
     @property
     def name(self) -> str:
-        return self.member.label + (f" (pid {self.member.pid})" if self.member.pid else "")
+        return name_of(self.member.label, self.member.pid, self.member.host)
 
     @property
     def main_frames(self) -> list[Frame]:
@@ -54,6 +54,24 @@ class Movement:
     kind: Literal["download", "reads", "writes", "memory", "compile", "peers", "stacks", "gpu"]
     pid: int | None = None
     bytes_per_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Site:
+    """One host of a job that may span several."""
+
+    name: str
+    address: str | None = None
+    """Where the watchdog reaches it."""
+    host: Host | None = None
+    cgroup: Cgroup | None = None
+    storage: Storage | None = None
+    hub_cache: HubCache | None = None
+    gpus: list[Gpu] = field(default_factory=list)
+    silent_s: float | None = None
+    """For how long it hasn't answered, if it doesn't."""
+    lost_a_peer: bool = False
+    """Its processes failed only because another host's had."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +103,26 @@ class Evidence:
     """What checks and trials have shown. No rule could work that out again."""
     culprits: list[ProcessId] | None = None
     """Where a check across hosts knows better than this host's evidence."""
+    sites: list[Site] = field(default_factory=list)
+    """If there are any, they hold the facts of the machines, from `host` to `gpus`."""
+
+    def with_facts_of(self, site: Site) -> Evidence:
+        return replace(
+            self, host=site.host, cgroup=site.cgroup, storage=site.storage, hub_cache=site.hub_cache, gpus=site.gpus
+        )
+
+    def by_site(self) -> list[tuple[Site, Evidence]]:
+        """Each host as if the job ran there alone."""
+        processes: dict[str | None, list[Process]] = {}
+        for process in self.processes if self.sites else []:
+            processes.setdefault(process.member.host, []).append(process)
+        return [
+            (site, replace(self.with_facts_of(site), processes=processes.get(site.name, []), sites=[]))
+            for site in self.sites
+        ]
+
+    def gpus_beside(self, process: Process) -> list[Gpu]:
+        return next((site.gpus for site in self.sites if site.name == process.member.host), self.gpus)
 
     @property
     def workers(self) -> list[Process]:

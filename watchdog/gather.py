@@ -30,7 +30,7 @@ from stallwatch.watchdog.waits import Wait, uses_nccl, wait_of
 
 Result = TypeVar("Result")
 # With the 2 s that prove a stop, a verdict is out within 5 s; and within 3 s of a SIGTERM.
-_WATCH_DEADLINE_S = 2.0
+WATCH_DEADLINE_S = 2.0
 _MAX_NATIVE_DUMPS = 2
 _MAX_SOCKETS = 50
 
@@ -45,7 +45,7 @@ def gather_watched(progress: Progress, output_tail: list[str]) -> Evidence:
     return redact_for(replace(gather_progress(progress), engine="stallwatch", logs=logs))
 
 
-def gather_progress(progress: Progress, timeout_s: float = _WATCH_DEADLINE_S) -> Evidence:
+def gather_progress(progress: Progress, timeout_s: float = WATCH_DEADLINE_S) -> Evidence:
     """Not yet redacted. Once the job is gone, its host and cgroup are seen as we see them."""
     is_gone = not any(each.role != "helper" and procfs.command_of(each.pid or 0) for each in progress.members)
     return replace(
@@ -82,7 +82,7 @@ def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = No
     evidence = Evidence(
         condition="unseen",
         stage=None,
-        processes=[replace(each, sockets=_own(by_pid.get(each.member.pid or 0))) for each in (c() for c in collectors)],
+        processes=[_with_sockets(each, by_pid.get(each.member.pid or 0)) for each in (c() for c in collectors)],
         host=host(),
         cgroup=cgroup(),
         storage=storage(),
@@ -163,10 +163,18 @@ def _ask_ras(users: list[Process], timeout_s: float) -> str:
     return nccl.ask_ras(users[0].member.pid or 0, users[0].variable("NCCL_RAS_ADDR"), ports, timeout_s)
 
 
-def _own(sockets: list[Connection] | None) -> list[Connection] | None:
-    listening = {each.local_port for each in sockets or [] if each.state == "listening"}
-    kept = [each for each in sockets or [] if each.state == "listening" or each.local_port not in listening]
-    return None if sockets is None else sorted(kept, key=lambda each: each.state == "established")[:_MAX_SOCKETS]
+def _with_sockets(process: Process, sockets: list[Connection] | None) -> Process:
+    """Those who connect to a rank are its peers. They are kept if they have stopped answering."""
+    if sockets is None:
+        return process
+    listening = {each.local_port for each in sockets if each.state == "listening"}
+    kept = [
+        each
+        for each in sockets
+        if each.state == "listening" or each.local_port not in listening or (each.resends and process.member.is_worker)
+    ]
+    kept.sort(key=lambda each: each.state == "established" and not each.resends)
+    return replace(process, sockets=kept[:_MAX_SOCKETS])
 
 
 def _start_on(member: Member, probing: Probing, timeout_s: float) -> Callable[[], Process]:

@@ -19,13 +19,17 @@ import socket
 import struct
 import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
 
 __all__ = ["stage"]
 
 ADDRESS_VARIABLE = "STALLWATCH_HEARTBEAT"
 MAX_MESSAGE_BYTES = 64 * 1024
 _MIN_INTERVAL_S = 0.1
+_HANDSHAKE_S = 10
 
 
 class Stage:
@@ -96,6 +100,28 @@ def watchdog_pid() -> int | None:
 def peer_pid(connection: socket.socket) -> int:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
     return int(struct.unpack("3i", credentials)[0])
+
+
+def authenticated(link: socket.socket, secret: str, is_caller: bool) -> Connection:
+    """Takes over a socket between hosts, once each end has proved that it has the job's secret. Else: OSError.
+
+    Use only `send_bytes` and `recv_bytes` on the result. Its other methods would pickle.
+    """
+    from multiprocessing import AuthenticationError, connection
+
+    steps = [connection.answer_challenge, connection.deliver_challenge]
+    with link:
+        link.setblocking(True)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _HANDSHAKE_S, 0))
+        proven = connection.Connection(os.dup(link.fileno()))
+        try:
+            for step in steps if is_caller else reversed(steps):
+                step(proven, secret.encode())
+        except (AssertionError, AuthenticationError, EOFError, OSError, ValueError) as error:
+            proven.close()
+            raise ConnectionError("the other end did not prove that it has the job's secret") from error
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))
+    return proven
 
 
 def latest_notice() -> dict[str, Any] | None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 
-from stallwatch.watchdog.channel import Channel
+from stallwatch.watchdog.channel import Channel, Heartbeat
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.tracker import Tracker
@@ -12,6 +13,7 @@ from stallwatch.watchdog.tracker import Tracker
 LOOK_EVERY_S = 0.5
 _TURN_S = 0.1
 _TURN_WHEN_READY_S = 0.25
+_TURN_S_A_PROCESS = 0.001  # each turn sums up every process, so a large job gets fewer
 _MAX_GAP_S = 1.0
 
 
@@ -39,13 +41,18 @@ class Monitor:
     def listen(self) -> float:
         """For a fraction of a second. Returns the time."""
         now = self.clock.now()
-        until = now + (_TURN_WHEN_READY_S if self.progress.condition == "ready" else _TURN_S)
+        shortest_s = _TURN_WHEN_READY_S if self.progress.condition == "ready" else _TURN_S
+        until = now + max(shortest_s, _TURN_S_A_PROCESS * len(self.progress.members))
         while now < until:
-            heard = self.channel.receive(until - now)
+            heard = self.channel.receive(min(until - now, _TURN_WHEN_READY_S))
             now = self.clock.now()
             for pid, beat in heard:
-                self.tracker.hear(pid, beat, now)
+                self.hear(pid, beat, now)
         return now
+
+    def hear(self, pid: int, beat: Heartbeat, now: float) -> None:
+        """Ranks behind an agent are heard only by those who call it, and their pids mean nothing here."""
+        self.tracker.hear(pid, replace(beat, rank_pids=[]) if beat.outposts else beat, now)
 
     def is_time_to_look(self, now: float) -> bool:
         if is_time := now - self._looked_at >= LOOK_EVERY_S:

@@ -57,6 +57,8 @@ class Member:
     is_dead: bool = False
     exit_code: int | None = None
     facts: dict[str, str] = field(default_factory=dict)
+    host: str | None = None
+    """Given where the job may span hosts. The pid is then that host's."""
 
     @property
     def label(self) -> str:
@@ -97,6 +99,8 @@ class Progress:
     failure: Failure | None = None
     has_served: bool = False
     """It has had a request."""
+    silent_hosts: dict[str, float] = field(default_factory=dict)
+    """Those that have stopped answering, and for how many seconds."""
 
     @property
     def front(self) -> Member | None:
@@ -118,3 +122,8 @@ def seconds_by_stage(timeline: list[Span], now_s: float | None = None) -> dict[s
 
 def label_of(role: str, rank: int | None) -> str:
     return role if rank is None else f"rank {rank}"
+
+
+def name_of(label: str, pid: int | None, host: str | None) -> str:
+    where = " on ".join(filter(None, [f"pid {pid}" if pid else None, host]))
+    return f"{label} ({where})" if where else label

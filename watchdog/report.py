@@ -80,7 +80,7 @@ class ProcessId:
 
     @classmethod
     def of(cls, member: Member, host: str | None) -> ProcessId:
-        return cls(member.rank, member.pid, host, member.role, member.stage)
+        return cls(member.rank, member.pid, member.host or host, member.role, member.stage)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +100,8 @@ class Report:
     checks: list[Check] = field(default_factory=list)
     """Only `check` has these."""
     attempts: list[Attempt] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    """Between the job's hosts."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"

@@ -23,7 +23,8 @@ _ROLES = {
     "worker": r"Worker|sglang::scheduler|stallwatch-r\d",
     "engine core": r"EngineCore|EngineCor$",
     "api server": r"(?i:APIServer)",
-    "helper": r"multiprocessing\.resource_tracker|compile_worker|stallwatch\.probes|stallwatch(\.cli)? serve .*--watch",
+    "helper": r"multiprocessing\.resource_tracker|compile_worker|stallwatch\.probes|stallwatch(\.cli)? serve .*--watch"
+    r"|stallwatch\.watchdog\.hosts|^ray::(Berth|DashboardAgent|RuntimeEnvAgent|IDLE)|/ray/(_private|autoscaler|dashboard)/",
 }
 _BEFORE_THE_PROGRAM = re.compile(r"env|uv|run|python[\d.]*|-[A-Za-z]|\w+=.*")
 _MAX_WORLD_SIZE = 64  # beyond this, absent ranks are on other hosts
@@ -56,8 +57,9 @@ def identify(nodes: list[Node], logged_ranks: Mapping[int, int] | None = None) -
     nameless = [member for member in members if member.role == "worker"]
     world_size = local_world_size(nodes) or len(taken - {None}) + len(nameless)
     vacant = [rank for rank in range(world_size) if rank not in taken]
-    # A lone child of multiprocessing may as well be an engine core that has no title yet.
-    if len(nameless) == len(vacant) == 1 and (world_size > 1 or "::" in by_pid[nameless[0].pid or 0].command):
+    title = by_pid[nameless[0].pid or 0].command if len(nameless) == len(vacant) == 1 else None
+    # A lone child of multiprocessing may as well be an engine core that has no title yet. Ray's may be any rank.
+    if title is not None and (world_size > 1 or "::" in title) and not title.startswith("ray::"):
         members[members.index(nameless[0])] = replace(nameless[0], role="rank", rank=vacant[0])
     return members
 

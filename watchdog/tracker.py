@@ -13,6 +13,7 @@ from stallwatch.watchdog.progress import STAGES, Condition, Failure, Member, Pro
 STOP_PROOF_S = 2.0  # a shorter stop may be a profiler taking a sample
 DEATH_GRACE_S = 1.0  # for the front to say how a rank ended, or that it was meant to
 UNRESPONSIVE_S = 5.0
+HOST_SILENCE_S = 5.0
 _READ_STEP_BYTES = 64 * 1024  # more than polling a store or reading a log line amounts to
 _MEMORY_STEP_BYTES = 4 << 20
 _RATE_SAMPLES = 50
@@ -37,6 +38,7 @@ class _Process:
     pid: int
     beat: Heartbeat
     heard_at: float
+    host: str | None = None
     open_spans: dict[str, int] = field(default_factory=dict)  # stage to its place in the timeline
     counts: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_RATE_SAMPLES))
     counters: Counters | None = None
@@ -54,22 +56,25 @@ class _Process:
 
 
 class Tracker:
+    """`host` is None for a process that the watchdog sees for itself. `now` is always the watchdog's own time."""
+
     def __init__(self, patience: Patience) -> None:
         self._patience = patience
-        self._processes: dict[int, _Process] = {}
+        self._processes: dict[tuple[str | None, int], _Process] = {}
+        self._answered_at: dict[str, float] = {}
         self._timeline: list[Span] = []
         self._moved_at = 0.0
         self._failure: Failure | None = None
         self._service: Service | None = None
         self._has_served = False
 
-    def expect(self, pid: int, role: str, rank: int | None, now: float) -> None:
+    def expect(self, pid: int, role: str, rank: int | None, now: float, host: str | None = None) -> None:
         """A process was started. It is in `spawn` until it speaks."""
-        if pid not in self._processes:
-            self.hear(pid, Heartbeat(stages=[StageCount("spawn")], role=role, rank=rank), now)
+        if (host, pid) not in self._processes:
+            self.hear(pid, Heartbeat(stages=[StageCount("spawn")], role=role, rank=rank), now, host)
 
-    def hear(self, pid: int, beat: Heartbeat, now: float) -> None:
-        process = self._processes.setdefault(pid, _Process(pid, Heartbeat(work=-1), now))
+    def hear(self, pid: int, beat: Heartbeat, now: float, host: str | None = None) -> None:
+        process = self._process(pid, host, now)
         before, process.heard_at, process.speaks = process.beat, now, True
         self._has_served |= beat.has_requests
         if process.seen_as and beat.role == "process":
@@ -83,13 +88,15 @@ class Tracker:
             self._moved_at = now  # the wait for tokens begins with the first request
         process.beat = beat
         self._record_stages(process, before, now)
-        for rank, rank_pid in enumerate(beat.rank_pids):
-            self.expect(rank_pid, "rank", rank, now)
+        if beat.rank_pids != before.rank_pids:
+            hosts = (each.name for each in beat.outposts for _ in range(each.num_ranks))
+            for rank, rank_pid in enumerate(beat.rank_pids):
+                self.expect(rank_pid, "rank", rank, now, next(hosts, None))
 
     def infer(self, member: Member, now: float) -> None:
         """What can be told of a process from outside. Its own heartbeats are exact, and win. This is no progress."""
         assert member.pid is not None
-        process = self._processes.setdefault(member.pid, _Process(member.pid, Heartbeat(work=-1), now))
+        process = self._process(member.pid, None, now)
         before, process.seen_as = process.beat, (member.role, member.rank)
         stages = [StageCount(member.stage, member.done, member.total, member.unit)] if member.stage else []
         rank = before.rank if member.rank is None and process.speaks else member.rank
@@ -99,7 +106,7 @@ class Tracker:
 
     def forget(self, pid: int, now: float) -> None:
         """Its end is no crash, or is for the caller to judge."""
-        if process := self._processes.pop(pid, None):
+        if process := self._processes.pop((None, pid), None):
             before, process.beat = process.beat, replace(process.beat, stages=[])
             self._record_stages(process, before, now)
 
@@ -114,13 +121,14 @@ class Tracker:
         serving = all(process.current and process.current.name == "serving" for process in speakers)
         return speakers[0].pid if speakers and serving else None
 
-    def observe(self, pid: int, counters: Counters | None, now: float) -> None:
-        process = self._processes[pid]
+    def observe(self, pid: int, counters: Counters | None, now: float, host: str | None = None) -> None:
+        if not (process := self._processes.get((host, pid))):
+            return
         before, process.counters = process.counters, counters
         if counters is None or counters.state == "Z":
-            self.note_exit(pid, counters.exit_code if counters else None, now)
+            self.note_exit(pid, counters.exit_code if counters else None, now, host)
         elif before and counters.started_at_tick != before.started_at_tick:  # the pid is another's now
-            self.note_exit(pid, None, now)
+            self.note_exit(pid, None, now, host)
         elif before:
             if not counters.is_stopped or counters.cpu_s != before.cpu_s:
                 if process.stopped_at is not None and now - process.stopped_at >= STOP_PROOF_S:
@@ -131,8 +139,8 @@ class Tracker:
             if self._did_io(process, before, counters) and not self._is_up():
                 self._moved_at = now
 
-    def note_exit(self, pid: int, exit_code: int | None, now: float) -> None:
-        if process := self._processes.get(pid):
+    def note_exit(self, pid: int, exit_code: int | None, now: float, host: str | None = None) -> None:
+        if process := self._processes.get((host, pid)):
             process.died_at = now if process.died_at is None else process.died_at
             process.exit_code = process.exit_code if exit_code is None else exit_code
 
@@ -140,17 +148,23 @@ class Tracker:
         """Progress that no heartbeat shows: bytes from the hub, or a compiler at work."""
         self._moved_at = now
 
+    def note_answer(self, host: str, now: float) -> None:
+        if now - self._answered_at.get(host, now) >= HOST_SILENCE_S:
+            self._moved_at = now  # it gets its full time to catch up
+        self._answered_at[host] = now
+
     def pids(self) -> list[int]:
-        return list(self._processes)
+        return [pid for host, pid in self._processes if host is None]
 
     def live_pids(self) -> list[int]:
-        return [pid for pid, process in self._processes.items() if process.died_at is None]
+        return [pid for (host, pid), process in self._processes.items() if host is None and process.died_at is None]
 
     def progress(self, now: float) -> Progress:
         processes = sorted(self._processes.values(), key=lambda each: -1 if each.beat.rank is None else each.beat.rank)
         members = [self._member(process, now) for process in processes]
         stage = self._job_stage(members)
-        quiet_s = max([self._silence_s(now), *(member.stopped_s or 0 for member in members)])
+        silent_hosts = {host: now - at for host, at in self._answered_at.items() if now - at >= HOST_SILENCE_S}
+        quiet_s = max([self._silence_s(now), *silent_hosts.values(), *(member.stopped_s or 0 for member in members)])
         condition: Condition
         if self._failure:
             condition = "dead"
@@ -160,11 +174,19 @@ class Tracker:
             condition = "dead"
         elif any(member.stopped_s for member in members):
             condition = "stopped"
-        elif quiet_s >= self._patience.for_stage(stage):
+        elif silent_hosts or quiet_s >= self._patience.for_stage(stage):
             condition = "silent"
         else:
             condition = "ready" if self._is_up() else "starting"
-        return Progress(condition, stage, now, quiet_s, members, list(self._timeline), self._failure, self._has_served)
+        timeline = list(self._timeline)
+        return Progress(
+            condition, stage, now, quiet_s, members, timeline, self._failure, self._has_served, silent_hosts
+        )
+
+    def _process(self, pid: int, host: str | None, now: float) -> _Process:
+        if (host, pid) not in self._processes:
+            self._processes[host, pid] = _Process(pid, Heartbeat(work=-1), now, host)
+        return self._processes[host, pid]
 
     def _front(self) -> _Process | None:
         return next((process for process in self._processes.values() if process.beat.role == "front"), None)
@@ -218,6 +240,7 @@ class Tracker:
             is_dead=told_code is not None or (process.died_at is not None and now - process.died_at >= DEATH_GRACE_S),
             exit_code=process.exit_code if told_code is None else told_code,
             facts=beat.facts,
+            host=process.host,
         )
 
     def _record_stages(self, process: _Process, before: Heartbeat, now: float) -> None:

@@ -6,6 +6,7 @@ shows a wait that we know, or code that may be computing.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from dataclasses import dataclass
@@ -79,6 +80,7 @@ _WAITS = (
     (Wait.COLLECTIVE, _Sign("pynccl")),
     (Wait.COLLECTIVE, _Sign("/custom_all_reduce.py")),
     (Wait.COLLECTIVE, _Sign("/engine/ranks/group.py", ("connect",))),
+    (Wait.RENDEZVOUS, _Sign("/engine/ranks/group.py", ("join",))),
     (Wait.DEVICE, _Sign("/torch/cuda/", ("synchronize", "replay"))),
     (Wait.MESSAGE, _Sign("/multiprocessing/connection.py")),
     (Wait.MESSAGE, _Sign("/shm_broadcast.py")),
@@ -93,6 +95,9 @@ _WAITS = (
     (Wait.REQUESTS, _Sign("/socketserver.py", ("serve_forever",))),
     (Wait.REQUESTS, _Sign("/socket.py", ("accept",))),
     (Wait.PARKED, _Sign("/concurrent/futures/", ("_worker",))),
+    (Wait.MESSAGE, _anywhere("/engine/front/ray_cluster.py", "reserved")),
+    (Wait.MESSAGE, _Sign("/ray/_private/worker.py", ("get_objects", "wait"))),
+    (Wait.PARKED, _Sign("/ray/_private/worker.py", ("main_loop", "listen_error_messages", "print_logs"))),
     (Wait.PARKED, _Sign("/multiprocessing/forkserver.py", ("main",))),
     (Wait.PARKED, _Sign("/engine/front/engine.py", ("_send_outbox",))),
 )
@@ -134,6 +139,11 @@ def short_name(frame: Frame) -> str:
 
 
 def wait_shown_by(frames: list[Frame]) -> Wait | None:
+    return _wait_shown_by(tuple(frames))
+
+
+@functools.lru_cache(256)  # every rule asks about every rank, and most ranks have the same stack
+def _wait_shown_by(frames: tuple[Frame, ...]) -> Wait | None:
     native = [frame for frame in frames if _NATIVE_FILE.search(frame.file)]
     python = [frame for frame in frames if not (_NATIVE_FILE.search(frame.file) or frame.file.endswith(_PLUMBING))]
     by_python = (wait for wait, sign in _WAITS if sign.shown_by(python))
@@ -240,7 +250,7 @@ def gpus_of(process: Process, evidence: Evidence) -> list[Gpu]:
     uuid, pid = process.member.facts.get("gpu_uuid"), process.member.pid
     return [
         gpu
-        for gpu in evidence.gpus
+        for gpu in evidence.gpus_beside(process)
         if (uuid and gpu.uuid == uuid) or any(holder.pid == pid for holder in gpu.holders or [])
     ]
 

@@ -7,11 +7,12 @@ import signal
 from collections.abc import Sequence
 from concurrent.futures import Future
 from multiprocessing.connection import wait
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
+from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import EngineCrashed, EngineError, SetupError
-from stallwatch.engine.ranks.launch import RankProcess, launch_ranks
-from stallwatch.engine.ranks.messages import Failed, Message
+from stallwatch.engine.ranks.launch import launch_ranks
+from stallwatch.engine.ranks.messages import Failed, Link, Message, Seat
 from stallwatch.watchdog import heartbeat
 
 Expected = TypeVar("Expected")
@@ -20,12 +21,27 @@ _FIRST_CAUSE_WAIT_S = 0.3
 _EXIT_WAIT_S = 5.0
 
 
+class Rank(Protocol):
+    rank: int
+    name: str
+    link: Link
+    seat: Seat
+
+    def exit_code(self, timeout_s: float) -> int | None: ...
+
+    def kill(self) -> None: ...
+
+
 class Crew:
-    def __init__(self, num_ranks: int, start_method: str) -> None:
-        self._ranks = launch_ranks(num_ranks, start_method)
+    def __init__(self, config: EngineConfig) -> None:
+        with contextlib.ExitStack() as cleanup:
+            self._ranks = _launch(config, cleanup)
+            self._cleanup = cleanup.pop_all()
         self.leader = self._ranks[0].link
-        heartbeat.describe(rank_pids=[rank.pid for rank in self._ranks])
-        heartbeat.add_facts(start_method=start_method)
+        heartbeat.add_facts(start_method=config.start_method)
+        for rank in self._ranks:
+            with contextlib.suppress(OSError):
+                rank.link.send(rank.seat)
 
     def tell_all(self, message: Message) -> None:
         for rank in self._ranks:
@@ -63,8 +79,9 @@ class Crew:
             rank.kill()
         for rank in self._ranks:
             rank.exit_code(_EXIT_WAIT_S)
+        self._cleanup.close()
 
-    def _first_cause(self, complainer: RankProcess, failure: Failed) -> EngineError:
+    def _first_cause(self, complainer: Rank, failure: Failed) -> EngineError:
         """A rank that complains may only have lost a peer. If one has died, that is raised instead."""
         if failure.traceback is None:
             return SetupError(failure.message)
@@ -74,18 +91,28 @@ class Crew:
                 if isinstance(_receive(rank), Failed):
                     others.remove(rank)
         return EngineCrashed(
-            f"Rank {complainer.rank} (pid {complainer.pid}) raised {failure.message}",
+            f"{complainer.name} raised {failure.message}",
             rank=complainer.rank,
             traceback=failure.traceback,
         )
 
     @staticmethod
-    def _readable(ranks: list[RankProcess], timeout_s: float | None) -> list[RankProcess]:
+    def _readable(ranks: list[Rank], timeout_s: float | None) -> list[Rank]:
         ready = wait([rank.link.connection for rank in ranks], timeout_s)
         return [rank for rank in ranks if rank.link.connection in ready]
 
 
-def _receive(rank: RankProcess) -> Message:
+def _launch(config: EngineConfig, cleanup: contextlib.ExitStack) -> list[Rank]:
+    if config.uses_ray:
+        from stallwatch.engine.front.ray_ranks import launch_on_ray
+
+        return [*launch_on_ray(config, cleanup)]
+    ranks = launch_ranks(config.tensor_parallel_size, config.start_method)
+    heartbeat.describe(rank_pids=[rank.pid for rank in ranks])
+    return [*ranks]
+
+
+def _receive(rank: Rank) -> Message:
     try:
         return rank.link.receive()
     except (EOFError, OSError):
@@ -96,4 +123,4 @@ def _receive(rank: RankProcess) -> Message:
         ending = f"was killed by signal {-code} ({signal.strsignal(-code)})"
     else:
         ending = f"exited with status {code}"
-    raise EngineCrashed(f"Rank {rank.rank} (pid {rank.pid}) {ending}.", rank=rank.rank, exit_code=code)
+    raise EngineCrashed(f"{rank.name} {ending}.", rank=rank.rank, exit_code=code)

@@ -55,7 +55,7 @@ class Engine:
         self._spec = choose_spec(read_json(folder / CONFIG_FILE), folder, self.config)
         if isinstance(self._spec, ModelSpec):  # the ranks would refuse too, but only after importing torch
             choose_max_len(self.config.max_model_len, self._spec.max_len)
-        self._crew = crew = Crew(self.config.tensor_parallel_size, self.config.start_method)
+        self._crew = crew = Crew(self.config)
 
         # The ranks import torch and find each other while the files arrive.
         files = in_background(lambda: self._fetch(source, folder))
@@ -105,6 +105,8 @@ class Engine:
             if isinstance(message, messages.Outputs):
                 items += message.items
                 self.occupancy = message.occupancy
+        if items and self.config.uses_ray:  # a host's agent may be lost, and its ranks' heartbeats with it
+            heartbeat.stage("serving").advance(0)
         return items
 
     def apply(self, outputs: list[Output]) -> list[Generation]:

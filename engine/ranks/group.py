@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import secrets
 import socket
 from pathlib import Path
 
@@ -11,9 +12,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
 from stallwatch.engine.errors import EngineError
 from stallwatch.engine.models.sharding import even_part
+from stallwatch.engine.ranks.messages import Hello, listen_on
 from stallwatch.watchdog import heartbeat
 
 _LOOPBACK = "127.0.0.1"
@@ -40,20 +43,40 @@ class Group:
         return torch.cat([part[:, :width] for part, width in zip(gathered, widths, strict=True)], dim=1)
 
 
-def open_meeting_point() -> tuple[str, int]:
-    """Rank 0's part of the rendezvous: the path of a store, and a free port for NCCL's RAS service.
+class Meeting:
+    """The store at which the ranks find each other. `address` is rank 0's, if they span hosts.
 
-    The store is a file in memory, which leaves nothing behind. torch's TCPStore would ask DNS for the
-    name of even a loopback address, and wait for a resolver that is down.
+    On one host it is a file in memory, which leaves nothing behind. torch's TCPStore asks DNS for the
+    name of even a loopback address, and waits for a resolver that is down.
     """
-    with socket.create_server((_LOOPBACK, 0)) as probe:
-        return f"/proc/{os.getpid()}/fd/{os.memfd_create('stallwatch-store')}", probe.getsockname()[1]
+
+    def __init__(self, address: str | None) -> None:
+        self._address = address
+        self._listener: socket.socket | None = None
+
+    def open(self) -> Hello:
+        """Rank 0's part. It also finds a free port for NCCL's RAS service."""
+        with listen_on(_LOOPBACK) as probe:
+            ras_port = probe.getsockname()[1]
+        if self._address is None:
+            return Hello(f"/proc/{os.getpid()}/fd/{os.memfd_create('stallwatch-store')}", ras_port)
+        self._listener = listen_on(self._address)
+        return Hello(secrets.token_hex(16), ras_port, self._listener.getsockname()[1])
+
+    def join(self, host: Hello, size: int) -> Store:
+        if self._address is None:
+            return FileStore(host.store_path, size)
+        os.environ.setdefault("RES_OPTIONS", "timeout:1 attempts:1")
+        fd = self._listener.detach() if self._listener else None
+        store = TCPStore(
+            self._address, host.store_port, size, is_master=fd is not None, wait_for_workers=False, master_listen_fd=fd
+        )
+        return PrefixStore(host.store_path, store)
 
 
-def connect(store_path: str, rank: int, size: int, device: torch.device) -> Group:
+def connect(store: Store, rank: int, size: int, device: torch.device) -> Group:
     """Connections are made lazily and drivers drop writes, so only a checked result proves the group."""
     on_gpu = device.type == "cuda"
-    store = dist.FileStore(store_path, size)  # type: ignore[attr-defined]
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
         store=store,
@@ -84,13 +107,10 @@ def _keep_gloo_from_preempting() -> None:
                 os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
-def apply_default_settings(rank: int, ras_port: int, shares_gpu: bool) -> None:
-    """Keep the ranks' traffic on loopback, wherever the user hasn't chosen otherwise."""
-    defaults = {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_RAS_ADDR": f"{_LOOPBACK}:{ras_port}",  # the fixed default port would mix up two servers
-    }
+def apply_default_settings(rank: int, ras_port: int, shares_gpu: bool, spans_hosts: bool = False) -> None:
+    """Keep one host's traffic on loopback, wherever the user hasn't chosen otherwise."""
+    defaults = {} if spans_hosts else {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    defaults["NCCL_RAS_ADDR"] = f"{_LOOPBACK}:{ras_port}"  # the fixed default port would mix up two servers
     if shares_gpu:  # NCCL refuses two ranks on one GPU unless they seem to be on different hosts
         defaults["NCCL_HOSTID"] = f"stallwatch-rank-{rank}"
     chosen = os.environ.keys() | _names_in_nccl_conf_files()

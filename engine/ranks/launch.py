@@ -15,20 +15,19 @@ from multiprocessing.connection import Connection, Pipe
 from multiprocessing.process import BaseProcess
 
 from stallwatch.engine.ranks import main
-from stallwatch.engine.ranks.messages import Link
+from stallwatch.engine.ranks.messages import Link, Seat
 
 _front_ends: weakref.WeakSet[Connection] = weakref.WeakSet()
 
 
 class RankProcess:
-    def __init__(self, rank: int, start_method: str, peers: list[Connection], not_its_own: list[Connection]) -> None:
+    def __init__(self, rank: int, start_method: str, links: list[Connection], not_its_own: list[Connection]) -> None:
+        """`links`: to the front, then to its peers."""
         self.rank = rank
-        front_end, rank_end = Pipe()
         lifeline, self._lifeline = Pipe(duplex=False)
-        _front_ends.update((front_end, self._lifeline))
-        self.link = Link(front_end)
-        with rank_end, lifeline, _sigint_blocked():
-            self._process = _start(rank, start_method, [lifeline, rank_end, *peers], not_its_own)
+        _front_ends.add(self._lifeline)
+        with lifeline, _sigint_blocked():
+            self._process = _start(rank, start_method, [lifeline, *links], not_its_own)
             assert self._process.pid is not None
             self.pid = self._process.pid
             _kill_on_hangup(lifeline, self.pid)
@@ -48,14 +47,30 @@ class RankProcess:
         self._process.kill()
 
 
-def launch_ranks(num_ranks: int, start_method: str) -> list[RankProcess]:
+class LocalRank(RankProcess):
+    """A child of the front. See `Rank`."""
+
+    def __init__(self, seat: Seat, start_method: str, peers: list[Connection], not_its_own: list[Connection]) -> None:
+        front_end, rank_end = Pipe()
+        _front_ends.add(front_end)
+        with rank_end:
+            super().__init__(seat.local_rank, start_method, [rank_end, *peers], not_its_own)
+        self.link, self.seat, self.name = Link(front_end), seat, f"Rank {self.rank} (pid {self.pid})"
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    ignore_cwd = ["-P"] if sys.version_info >= (3, 11) else []
+    return [sys.executable, *ignore_cwd, "-m", module, *arguments]
+
+
+def launch_ranks(num_ranks: int, start_method: str) -> list[LocalRank]:
     """Rank 0 gets a connection to each other rank, for its step plans."""
     pairs = [Pipe() for _ in range(1, num_ranks)]
     peers_by_rank = [[leader_end for leader_end, _ in pairs], *([own_end] for _, own_end in pairs)]
     all_ends = [end for pair in pairs for end in pair]
     try:
         return [
-            RankProcess(rank, start_method, peers, [end for end in all_ends if end not in peers])
+            LocalRank(Seat(rank, num_ranks), start_method, peers, [end for end in all_ends if end not in peers])
             for rank, peers in enumerate(peers_by_rank)
         ]
     finally:
@@ -69,17 +84,7 @@ def _start(
     if method == "spawn":
         # Unlike multiprocessing's spawn, this doesn't run the user's script again: no main guard is needed.
         fds = [connection.fileno() for connection in connections]
-        ignore_cwd = ["-P"] if sys.version_info >= (3, 11) else []
-        command = [
-            sys.executable,
-            *ignore_cwd,
-            "-m",
-            main.__name__,
-            "--rank",
-            str(rank),
-            "--fds",
-            *map(str, fds),
-        ]
+        command = module_command(main.__name__, "--rank", str(rank), "--fds", *map(str, fds))
         return subprocess.Popen(command, pass_fds=fds, stdin=subprocess.DEVNULL)
     inherited = not_its_own if method == "fork" else []
     process: BaseProcess = multiprocessing.get_context(method).Process(  # type: ignore[attr-defined]

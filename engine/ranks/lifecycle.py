@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import torch
 
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
+from stallwatch.engine.loading.guest import files_on_this_host
 from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.models.anatomy import ForeignSpec, ModelSpec
 from stallwatch.engine.models.decoder import Decoder
@@ -23,7 +24,7 @@ from stallwatch.engine.ranks.foreign_runner import ForeignRunner
 from stallwatch.engine.ranks.graphs import CudaCapture, graph_sizes
 from stallwatch.engine.ranks.loop import AnyRunner, follow, lead
 from stallwatch.engine.ranks.memory import MemoryPlan, plan_memory, weight_bytes_of
-from stallwatch.engine.ranks.messages import Allocate, Fits, Hello, Join, Link, Load, Loaded, Proceed, Ready
+from stallwatch.engine.ranks.messages import Allocate, Fits, Hello, Join, Link, Load, Loaded, Proceed, Ready, Seat
 from stallwatch.engine.ranks.placement import Placement, place
 from stallwatch.engine.ranks.runner import Runner
 from stallwatch.engine.scheduler.plan import PAGE_SIZE, StepPlan
@@ -65,19 +66,23 @@ def start_and_serve(rank: int, front: Link, peers: list[Link]) -> NoReturn:
 
 def _join(rank: int, front: Link) -> tuple[Join, Placement, collectives.Group]:
     with stage("rendezvous"):
-        front.send(Hello(*collectives.open_meeting_point()) if rank == 0 else Hello())
+        seat = front.expect(Seat)
+        meeting = collectives.Meeting(seat.store_address)
+        front.send(meeting.open() if rank == 0 else Hello())
         job = front.expect(Join)
         size = job.config.tensor_parallel_size
-        placement = place(job.config, job.spec, rank)
+        placement = place(replace(job.config, tensor_parallel_size=seat.num_local), job.spec, seat.local_rank)
         add_facts(device=str(placement.device), torch=str(torch.__version__))
         if placement.on_gpu:  # NVML's indices needn't be CUDA's
             add_facts(gpu_uuid=f"GPU-{torch.cuda.get_device_properties(placement.device).uuid}")
         if size == 1:
             return job, placement, collectives.Group()
-        collectives.apply_default_settings(rank, job.host.ras_port, placement.on_gpu and job.config.share_gpus)
+        shares_gpu = placement.on_gpu and job.config.share_gpus
+        collectives.apply_default_settings(rank, job.host.ras_port, shares_gpu, spans_hosts=seat.num_local < size)
+        store = meeting.join(job.host, size)
     with stage("comm_init"):
         add_facts(backend="nccl" if placement.on_gpu else "gloo")
-        return job, placement, collectives.connect(job.host.store_path, rank, size, placement.device)
+        return job, placement, collectives.connect(store, rank, size, placement.device)
 
 
 def _load(config: EngineConfig, spec: ModelSpec, placement: Placement, group: collectives.Group, front: Link) -> _Model:
@@ -85,8 +90,10 @@ def _load(config: EngineConfig, spec: ModelSpec, placement: Placement, group: co
     shard = shard_for(spec, group.rank, group.size)
     table = weight_table(spec, shard)
     memory = plan_memory(config, placement, weight_bytes_of(table, placement))
-    with stage("download"):  # the front downloads, once for all ranks
+    with stage("download"):  # the front downloads, once for all ranks that share its files
         files = front.expect(Load).files
+        if files and config.uses_ray:
+            files = files_on_this_host(files, config, spec)
     with stage("weight_load", total=sum(map(len, table.values())), unit="tensors") as loading:
         rounds_to_fp8 = bool(config.quantization and not spec.fp8) or (bool(spec.fp8) and files is None)
         reader = WeightReader(table, files, placement.dtype, placement.device, loading.advance, rounds_to_fp8)

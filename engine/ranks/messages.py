@@ -1,7 +1,7 @@
 """What the front and the ranks say to each other, and the socket that carries it.
 
-    rank:   Hello                Loaded           Fits            Ready    Outputs ...
-    front:         Join    Load          Proceed        Allocate           Submit, Allow, Abort ...
+    rank:         Hello                Loaded           Fits            Ready    Outputs ...
+    front:  Seat         Join    Load          Proceed        Allocate           Submit, Allow, Abort ...
 
 The front answers once every rank has spoken. So a slow rank keeps the others waiting here, asleep and
 without a time limit, and never inside a collective, which would spin and then time out.
@@ -9,6 +9,7 @@ without a time limit, and never inside a collective, which would spin and then t
 
 from __future__ import annotations
 
+import socket
 from multiprocessing.connection import Connection
 from typing import TypeVar
 
@@ -21,11 +22,22 @@ from stallwatch.engine.models.anatomy import ForeignSpec, ModelSpec
 from stallwatch.engine.scheduler.plan import Occupancy, Output, StepPlan, Submit
 
 
+class Seat(Struct, tag=True):
+    """A rank's place among those on its host."""
+
+    local_rank: int
+    num_local: int
+    store_address: str | None = None
+    """Rank 0's address, if the ranks span hosts."""
+
+
 class Hello(Struct, tag=True):
     """Rank 0's says where the ranks meet."""
 
     store_path: str = ""
+    """A file's, or else the prefix of the keys at `store_port`."""
     ras_port: int = 0
+    store_port: int = 0
 
 
 class Join(Struct, tag=True):
@@ -81,10 +93,14 @@ class Failed(Struct, tag=True):
     """None for a `SetupError`, whose message says it all."""
 
 
-_StartUp = Hello | Join | Load | Loaded | Proceed | Fits | Allocate | Ready
+_StartUp = Seat | Hello | Join | Load | Loaded | Proceed | Fits | Allocate | Ready
 Message = _StartUp | Submit | Allow | Abort | StepPlan | Outputs | Failed
 Expected = TypeVar("Expected")
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def listen_on(address: str) -> socket.socket:
+    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
 
 
 class Link:

@@ -20,11 +20,10 @@ class Hosts(contextlib.ExitStack):
     def __init__(self, folder, resolves_to=None):
         super().__init__()
         self.pids = []
+        self.folder = folder
         for node in (0, 1):
             hosts = folder / f"hosts-{node}"
-            hosts.write_text(
-                f"127.0.0.1 localhost\n{(resolves_to or {}).get(node, f'10.1.0.{node + 1}')} node-{node}\n"
-            )
+            self.resolve(node, (resolves_to or {}).get(node, f"10.1.0.{node + 1}"))
             script = f'hostname node-{node} && mount --bind "$0" /etc/hosts && ip link set lo up && echo && read _'
             holder = subprocess.Popen([*NEW_HOST, "sh", "-c", script, hosts], stdin=-1, stdout=-1)
             self.pids.append(self.enter_context(holder).pid)
@@ -40,6 +39,10 @@ class Hosts(contextlib.ExitStack):
 
     def run(self, node, script):
         subprocess.run([*self.on(node), "sh", "-c", script], check=True)
+
+    def resolve(self, node, address):
+        """What the node's own name resolves to from now on."""
+        (self.folder / f"hosts-{node}").write_text(f"127.0.0.1 localhost\n{address} node-{node}\n")
 
     def add_dead_end(self, node, name, address):
         """An interface that is up and leads nowhere."""

@@ -39,13 +39,15 @@ def free_port():
 
 
 class Server:
-    def __init__(self, folder, model, *arguments, watch=True, env=None, device="cpu", port=None, stderr=None):
+    def __init__(
+        self, folder, model, *arguments, watch=True, env=None, device="cpu", port=None, stderr=None, prefix=()
+    ):
         folder.mkdir()
         self.port = port or free_port()
         self.report_dir = folder / "reports"
         self._log = folder / "output"
         self._seen = set()
-        command = [STALLWATCH, "serve", model, "--port", self.port, "--device", device, *arguments]
+        command = [*prefix, STALLWATCH, "serve", model, "--port", self.port, "--device", device, *arguments]
         command += ["--watch", "--report-dir", self.report_dir] if watch else []
         environment = {**os.environ, "TMPDIR": str(folder), **(env or {})}
         with self._log.open("wb") as log:
@@ -60,9 +62,12 @@ class Server:
     def output(self):
         return self._log.read_text()
 
+    def connect(self):
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)
+
     def request(self, path, body=None):
         """The status code and the parsed body."""
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE_S)) as connection:
+        with contextlib.closing(self.connect()) as connection:
             if body is None:
                 connection.request("GET", path)
             else:

@@ -12,7 +12,7 @@ from stallwatch.probes.sockets import Connection
 from stallwatch.probes.storage import FileSystem, Storage
 from stallwatch.watchdog.causes import CATALOGUE
 from stallwatch.watchdog.diagnosis import diagnose
-from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.evidence import Evidence, Site
 from stallwatch.watchdog.progress import Failure
 from stallwatch.watchdog.render.catalogue import catalogue_page
 from support.evidence import (
@@ -97,6 +97,10 @@ FIRING_AND_NEAR_MISS = {
     "host-oom-kill": tuple(
         Evidence("dead", None, [process(1, is_dead=True, exit_code=-9)], cgroup=Cgroup(1 << 30, oom_kills=count))
         for count in (1, 0)
+    ),
+    "host-unreachable": tuple(
+        silent("serving", process(1, host="b"), sites=[Site("b", "10.0.0.2", silent_s=seconds)])
+        for seconds in (6, None)
     ),
     "shm-too-small": (with_disk("shared memory", 1e6), with_disk("shared memory", 6e7)),
     "disk-full": (with_disk("hub cache", 0), with_disk("hub cache", 1e9)),

@@ -9,6 +9,7 @@ from stallwatch.watchdog.causes import (
     compilation,
     downloads,
     hardware,
+    hosts,
     interconnect,
     limits,
     network,
@@ -23,6 +24,7 @@ from stallwatch.watchdog.logs.phrases import Vocabulary
 
 # Among findings that are otherwise equal, the earlier one here comes first.
 _MODULES = (
+    hosts,
     processes,
     interconnect,
     network,
@@ -38,6 +40,14 @@ _MODULES = (
 CATALOGUE: dict[str, Cause] = {
     cause.id: cause for module in _MODULES for cause in vars(module).values() if isinstance(cause, Cause)
 }
+
+# One host's facts decide these, whatever goes on at the others.
+OF_ONE_HOST = frozenset(
+    cause.id
+    for module in (hardware, downloads, weights, limits, compilation, surroundings)
+    for cause in vars(module).values()
+    if isinstance(cause, Cause)
+) | {network.ifname_invalid.id}
 
 
 @functools.cache

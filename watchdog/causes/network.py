@@ -15,6 +15,7 @@ from stallwatch.watchdog.causes.cause import (
     possible,
     sentence,
 )
+from stallwatch.watchdog.causes.hosts import advertises_loopback, broken_path
 from stallwatch.watchdog.causes.remedy import NO_RDMA, Remedy
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.story import Story
@@ -42,7 +43,9 @@ def spans_hosts(evidence: Evidence) -> bool:
 
 
 def _gloo_on_loopback(evidence: Evidence, story: Story) -> Match | None:
-    """A job on several hosts hangs in gloo's set-up, and this host's name resolves to loopback."""
+    """A job on several hosts hangs in gloo's set-up, and a host's name resolves to loopback."""
+    if evidence.sites:
+        return advertises_loopback(evidence)
     resolved = evidence.host and evidence.host.name_resolves_to
     if (
         evidence.condition == "silent"
@@ -138,7 +141,9 @@ def _unanswered(evidence: Evidence, wait: Wait) -> Match | None:
 
 
 def _peer_unreachable(evidence: Evidence, story: Story) -> Match | None:
-    """A rank in a collective has a connection that stays in SYN_SENT."""
+    """A rank in a collective has a connection that stays in SYN_SENT, or its data for another host is never taken."""
+    if evidence.sites and evidence.stage != "rendezvous":
+        return broken_path(evidence) or _unanswered(evidence, Wait.COLLECTIVE)
     return _unanswered(evidence, Wait.COLLECTIVE)
 
 
@@ -159,6 +164,7 @@ firewall_or_route = Cause(
             "socketStartConnect ... Connect",
             "connect to ... exceeded error retry count",
             "NCCL WARN ... No route to host",
+            "could not connect to rank ... Open all TCP ports",
             unless=["Connection refused"],
         ),
         possible(
@@ -327,7 +333,11 @@ def _enough_gpus(evidence: Evidence, story: Story) -> Match | None:
 
 
 def _too_few_gpus(evidence: Evidence, story: Story) -> Match | None:
-    """`ray status` shows fewer free GPUs than the placement group asks for."""
+    """`ray status`, or our engine's own count, shows fewer free GPUs or CPUs than the placement group asks for."""
+    if evidence.condition in ("silent", "stopping") and (shortage := evidence.fact("ray_shortage")):
+        return Match(
+            "confirmed", ["The engine is waiting for its placement group."], f"Ray has too little room. {shortage}"
+        )
     usage = _ray_usage(story)
     return (
         Match("likely", [f"Ray has {usage[0]:g} free GPUs, and {usage[1]} are asked for."])

@@ -38,7 +38,8 @@ def _stopped_by(process: Process) -> tuple[str, str]:
         return "the cgroup freezer", "Thaw its cgroup, for example with `docker unpause`. Nothing is lost."
     if process.state and (tracer := process.state.tracer_pid):
         return f"a debugger (pid {tracer})", f"Detach the debugger, pid {tracer}. Nothing is lost."
-    return "a signal", f"Resume it with `kill -CONT {process.member.pid}`. Nothing is lost."
+    where = f" on {process.member.host}" if process.member.host else ""
+    return "a signal", f"Resume it with `kill -CONT {process.member.pid}`{where}. Nothing is lost."
 
 
 process_stopped = Cause(
@@ -95,6 +96,8 @@ def failed_processes(evidence: Evidence) -> list[Process]:
     if evidence.failure:
         return [process for process in evidence.processes if process.member.rank == evidence.failure.rank]
     dead = [each for each in evidence.processes if each.member.is_dead or each.member.exit_code is not None]
+    victims = {site.name for site in evidence.sites if site.lost_a_peer}
+    dead = [each for each in dead if each.member.host not in victims] or dead
     return [process for process in dead if process.member.role == "front"] or dead  # ranks end with their front
 
 

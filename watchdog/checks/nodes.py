@@ -13,12 +13,12 @@ from stallwatch.probes.host import Host
 from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES, unfit_interface_settings
 from stallwatch.watchdog.checks.cluster import Cluster
 from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.hosts.differences import differences, makeup_of
 from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Check, Fix
 from stallwatch.watchdog.trials.candidates import interface_fix, is_plain_name
 
 _LOOK_UP_S = 3
-_OF_EACH_HOST = (*INTERFACE_VARIABLES, "NCCL_HOSTID", "NCCL_IB_HCA", "NCCL_DEBUG_FILE")
 _BY_NODE = "/"  # joins the hosts' own names for an interface, and can't be part of one
 
 
@@ -57,15 +57,12 @@ def describe_this_node(node: Node, cluster: Cluster, evidence: Evidence) -> Node
     gloo, nccl = map(evidence.variable, INTERFACE_VARIABLES)
     advertised = {"gloo": plain.get(gloo.partition(",")[0]) if gloo else by_name() or "127.0.0.1"}
     advertised["NCCL"] = plain.get(_nccl_choice(list(plain), nccl)) if node.num_gpus else None
-    settings = {name: each.value for own in evidence.processes for name, each in own.nccl_settings.items()}
-    makeup = {name: version for name, version in host.versions.items() if name.startswith(("torch", "nvidia_nccl"))}
-    makeup |= {"driver": driver} if evidence.gpus and (driver := evidence.gpus[0].driver) else {}
     node = replace(
         node,
         addresses=addresses,
         advertised={library: address for library, address in advertised.items() if address},
         unfit_settings=unfit_interface_settings(evidence),
-        makeup=makeup | {name: value for name, value in settings.items() if name not in _OF_EACH_HOST},
+        makeup=makeup_of(evidence),
     )
     return redact_for(replace(node, toward_master=node.interface_of(source())))
 
@@ -86,14 +83,8 @@ def _nccl_choice(names: Sequence[str], setting: str | None) -> str:
 
 
 def compare(nodes: Sequence[Node]) -> Check:
-    differences = []
-    for name in sorted({name for node in nodes for name in node.makeup}):
-        first_with = {node.makeup.get(name, "unset"): node.number for node in reversed(nodes)}
-        if len(first_with) > 1:
-            values = sorted(first_with, key=lambda value: first_with[value])
-            differences.append(f"{name} is {', '.join(f'{each} on node {first_with[each]}' for each in values)}.")
-    if differences:
-        return Check("hosts-alike", "warn", " ".join(differences))
+    if found := differences({f"node {node.number}": node.makeup for node in nodes}):
+        return Check("hosts-alike", "warn", " ".join(found))
     return Check("hosts-alike", "pass", "Versions and NCCL's settings are the same.")
 
 

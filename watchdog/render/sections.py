@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stallwatch.probes.cgroup import Cgroup
 from stallwatch.probes.host import Host
 from stallwatch.probes.stacks import Frame
-from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.progress import label_of
+from stallwatch.watchdog.evidence import Evidence, Process, Site
+from stallwatch.watchdog.hosts.differences import differences_in
+from stallwatch.watchdog.progress import label_of, name_of
 from stallwatch.watchdog.report import Attempt, Fix, Report
 from stallwatch.watchdog.waits import IDLE, describe_frame, telling_frames, wait_of
 
@@ -31,7 +32,8 @@ class Table:
 
 def headline(report: Report) -> str:
     where = f" in {report.stage}" if report.stage else ""
-    named = [label_of(each.role, each.rank) + (f" (pid {each.pid})" if each.pid else "") for each in report.culprits]
+    spans_hosts = len({each.host for each in report.processes}) > 1
+    named = [name_of(label_of(c.role, c.rank), c.pid, c.host if spans_hosts else None) for c in report.culprits]
     culprits = ", ".join(named[:3]) + (f" and {len(named) - 3} more" if len(named) > 3 else "")
     if report.checks:
         return "CHECK PASSED" if report.verdict == "ready" else f"CHECK FAILED{where}"
@@ -78,11 +80,12 @@ def trial_tables(report: Report) -> list[Table]:
 
 def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:
     """Processes with the same stack share a group. Culprits stand alone and first, then the smallest groups."""
-    culprits = {(culprit.pid, culprit.rank) for culprit in report.culprits}
+    culprits = {(each.pid, each.rank, each.host if evidence.sites else None) for each in report.culprits}
+    has_workers = bool(evidence.workers)
     groups: dict[tuple[bool, tuple[Frame, ...]], list[Process]] = {}
     for process in evidence.processes:
-        is_culprit = (process.member.pid, process.member.rank) in culprits
-        is_bystander = evidence.workers and not process.member.is_worker and not is_culprit
+        is_culprit = (process.member.pid, process.member.rank, process.member.host) in culprits
+        is_bystander = has_workers and not process.member.is_worker and not is_culprit
         only_waits = (is_bystander and wait_of(process, evidence) in IDLE) or (
             process.member.role == "front" and evidence.failure
         )
@@ -147,9 +150,20 @@ def tables(evidence: Evidence) -> list[Table]:
         _gpu_table(evidence),
         _settings_table(evidence),
         Table("Host", ["Item", "Value"], [list(item) for item in host_facts(evidence).items()]),
+        Table("Differences between hosts", ["Difference"], [[each] for each in differences_in(evidence)]),
+        *(table for site, own in evidence.by_site() for table in _site_tables(site, own)),
         Table("Could not be had", ["Fact", "Reason"], [list(item) for item in evidence.gaps.items()]),
     ]
     return [table for table in found if table.rows]
+
+
+def _site_tables(site: Site, own: Evidence) -> list[Table]:
+    silence = None if site.silent_s is None else f"{site.silent_s:.0f} s"
+    facts = {"address": site.address, "silent for": silence, **host_facts(own)}
+    return [
+        Table(f"Host {site.name}", ["Item", "Value"], [[name, value] for name, value in facts.items() if value]),
+        replace(_gpu_table(own), title=f"GPUs of {site.name}"),
+    ]
 
 
 def _process_row(process: Process) -> list[str]:

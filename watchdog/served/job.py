@@ -15,11 +15,11 @@ from typing import IO
 from stallwatch.probes import children
 from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.gather import gather_watched
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.port import url_of
 from stallwatch.watchdog.progress import Progress
+from stallwatch.watchdog.served.examination import examine_served
 from stallwatch.watchdog.served.lookout import Lookout
 from stallwatch.watchdog.status import Notice
 
@@ -70,7 +70,7 @@ class ServedJob:
         return self._lookout.turn()
 
     def examine(self, progress: Progress) -> Callable[[], Evidence]:
-        return partial(gather_watched, progress, list(self._tail.copy()))
+        return partial(examine_served, progress, list(self._tail.copy()), self._lookout.fleet)
 
     def tell(self, notice: Notice) -> None:
         self._lookout.tell(notice)
@@ -93,7 +93,7 @@ class ServedJob:
             self._process.wait(_DRAIN_GRACE_S if self._lookout.progress.condition == "ready" else _SHORT_GRACE_S)
         survivors = children.kill_all(partial(children.processes_of, self._process))
         wait(self._relays, timeout=1)
-        self._lookout.channel.close()
+        self._lookout.close()
         return survivors
 
     def _relay(self, stream: IO[bytes], fd: int, on_output: Callable[[int, bytes], None]) -> None:

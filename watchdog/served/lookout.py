@@ -7,16 +7,21 @@ from concurrent.futures import Future
 
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import abandonable
+from stallwatch.watchdog.channel import Heartbeat
+from stallwatch.watchdog.hosts.fleet import Fleet
 from stallwatch.watchdog.monitor import LOOK_EVERY_S, Monitor
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import Member, Progress
 from stallwatch.watchdog.readings import Reader, Reading, compiled, downloaded_bytes
 from stallwatch.watchdog.status import Notice
 
+_MAX_LISTED = 128  # a notice has to fit in one message
+
 
 class Lookout(Monitor):
     def __init__(self, patience: Patience) -> None:
         super().__init__(patience)
+        self.fleet = Fleet(self.tracker)
         self._reader = Reader()
         self._reading: Reading | None = None
         self._look: Future[bool] | None = None
@@ -24,8 +29,17 @@ class Lookout(Monitor):
     def expect_front(self, pid: int) -> None:
         self.tracker.expect(pid, "front", None, self.clock.now())
 
+    def hear(self, pid: int, beat: Heartbeat, now: float) -> None:
+        self.tracker.hear(pid, beat, now)
+        self.fleet.call(beat)
+
+    def close(self) -> None:
+        self.fleet.close()
+        self.channel.close()
+
     def turn(self) -> Progress:
         now = self.listen()
+        self.fleet.feed(now)
         if self.is_time_to_look(now):
             for pid in self.tracker.live_pids():
                 self.tracker.observe(pid, read_counters(pid), now)
@@ -43,7 +57,8 @@ class Lookout(Monitor):
         front = self.progress.front
         # A front that is starting or frozen reads nothing, and would later find a queue of stale notices.
         if front and front.pid and (notice.front_answers or notice.ending):
-            self.channel.tell(front.pid, json.dumps(vars(notice)).encode())
+            lists = {name: notice.status[name][:_MAX_LISTED] for name in ("processes", "culprits")}
+            self.channel.tell(front.pid, json.dumps(vars(notice) | {"status": notice.status | lists}).encode())
 
     def _has_moved(self, front: Member) -> bool:
         downloads = front.stage == "download" and "hub_repo_folder" in front.facts

@@ -32,7 +32,7 @@ def narrated(listener: socket.socket, observer: Observer) -> Iterator[None]:
         over.set()
         thread.join()
         stand_in.close()
-        lookout.channel.close()
+        lookout.close()
 
 
 def _narrate(lookout: Lookout, stand_in: StandIn, url: str, observer: Observer, over: threading.Event) -> None:

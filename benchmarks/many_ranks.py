@@ -1,0 +1,102 @@
+"""What it costs the watchdog to track 1,024 ranks on 128 hosts, and its report when one of them hangs.
+
+The watchdog's side is real, from its sockets to the screen. The agents are simulated, in another process: each
+sends what a real one would, for ranks that all advance. Usage: many_ranks.py [SECONDS]
+"""
+
+import dataclasses
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from rich.console import Console
+
+from stallwatch.cli.verdict import print_unpadded, verdict_screen
+from stallwatch.probes.counters import Counters
+from stallwatch.probes.host import Host
+from stallwatch.watchdog.channel import Heartbeat, Outpost, StageCount
+from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.watchdog.heartbeat import authenticated
+from stallwatch.watchdog.hosts.pulse import PULSE_S, encode_pulse
+from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.progress import STAGES
+from stallwatch.watchdog.report import report_at_a_glance
+from stallwatch.watchdog.served.examination import examine_served
+from stallwatch.watchdog.served.lookout import Lookout
+from stallwatch.watchdog.status import notice_for
+from support.evidence import IN_ALL_REDUCE, process, silent
+
+NUM_HOSTS, RANKS_A_HOST, ODD_RANK, SECRET = 128, 8, 617, "benchmark"
+FACTS = {"device": "cuda:0", "torch": "2.13.0", "backend": "nccl", "gpu_uuid": "GPU-" + "0" * 36}
+
+
+def agent(listener, host, hangs):
+    connection = authenticated(listener.accept()[0], SECRET, is_caller=False)
+    ranks, work = range(host * RANKS_A_HOST, (host + 1) * RANKS_A_HOST), 0
+    processes = [process(rank) if rank == ODD_RANK else process(rank, IN_ALL_REDUCE, cpu=100) for rank in ranks]
+    evidence = dataclasses.asdict(silent(None, *processes, host=Host(f"host-{host}")))
+    while True:
+        stages = STAGES if work == 0 else ["serving"]
+        work += not hangs.is_set()
+        beats = [
+            (100 + rank, Heartbeat(work, [StageCount(stage, work, None, "steps")], "rank", rank, FACTS))
+            for stage in stages
+            for rank in ranks
+        ]
+        counters = {100 + rank: Counters("R", 1, time.monotonic(), 0, 1 << 30, 0, None, 0) for rank in ranks}
+        connection.send_bytes(encode_pulse(beats, counters, False))
+        if connection.poll(PULSE_S):
+            connection.send_bytes(json.dumps({"look": int(connection.recv_bytes()), "evidence": evidence}).encode())
+
+
+def agents(listeners, hangs):
+    for host, listener in enumerate(listeners):
+        threading.Thread(target=agent, args=(listener, host, hangs)).start()
+
+
+def main(seconds):
+    listeners, hangs = [socket.create_server(("127.0.0.1", 0)) for _ in range(NUM_HOSTS)], multiprocessing.Event()
+    simulation = multiprocessing.get_context("fork").Process(target=agents, args=(listeners, hangs), daemon=True)
+    simulation.start()
+    outposts = [Outpost(f"host-{n}", *each.getsockname(), RANKS_A_HOST) for n, each in enumerate(listeners)]
+    front = Heartbeat(role="front", answers_http=True, has_requests=True, outposts=outposts, secret=SECRET)
+    lookout = Lookout(Patience(5))
+
+    def turn():
+        lookout.hear(os.getpid(), front, lookout.clock.now())
+        progress = lookout.turn()
+        lookout.tell(notice_for(progress, report_at_a_glance(progress)))
+        return progress
+
+    while len(turn().members) <= NUM_HOSTS * RANKS_A_HOST:
+        pass
+    began, cpu_s = time.monotonic(), time.process_time()
+    while time.monotonic() - began < seconds:
+        assert turn().condition == "ready"
+    share = (time.process_time() - cpu_s) / (time.monotonic() - began)
+    print(f"Tracking took {share:.1%} of a core over {seconds:g} s, at a load of {os.getloadavg()[0]:.1f}.")
+
+    hangs.set()
+    while (progress := turn()).condition != "silent":
+        pass
+    began = time.monotonic()
+    evidence = examine_served(progress, [], lookout.fleet)
+    evidence = dataclasses.replace(evidence, processes=evidence.workers)  # this script is no real front
+    report, console = diagnose(evidence), Console(width=80)
+    screen = verdict_screen(report, evidence)
+    print(f"The verdict took {time.monotonic() - began:.1f} s, and has {len(console.render_lines(screen))} lines:")
+    print_unpadded(console, screen)
+    simulation.kill()
+    lookout.close()
+    assert [culprit.rank for culprit in report.culprits] == [ODD_RANK]
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]) if sys.argv[1:] else 30)

@@ -1,0 +1,60 @@
+"""A real agent, and the watchdog's line to it, over loopback."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from stallwatch.probes.deadline import Unavailable, python_module
+from stallwatch.watchdog.channel import Heartbeat, Outpost, StageCount
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE, authenticated
+from stallwatch.watchdog.hosts.line import Line
+from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.tracker import HOST_SILENCE_S, Tracker
+from support.server import wait_for
+
+RANK = "import sys\nfrom stallwatch.watchdog.heartbeat import stage\nwith stage('warmup'): sys.stdin.read()"
+
+
+def test_an_agent_tells_only_those_with_the_secret_and_its_end_is_not_its_hosts():
+    with contextlib.ExitStack() as stack:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            address, fd = listener.getsockname(), listener.fileno()
+            command = python_module("stallwatch.watchdog.hosts.agent", str(fd))
+            agent = stack.enter_context(subprocess.Popen(command, pass_fds=[fd], stdin=-1, stdout=-1, text=True))
+        print("the secret", file=agent.stdin, flush=True)
+        environment = os.environ | {ADDRESS_VARIABLE: agent.stdout.readline().strip(), "HF_TOKEN": "not for others"}
+        rank = stack.enter_context(subprocess.Popen([sys.executable, "-c", RANK], env=environment, stdin=-1))
+        stack.enter_context(socket.create_connection(address))  # a caller that says nothing holds nobody up
+        with pytest.raises(ConnectionError, match="secret"):
+            authenticated(socket.create_connection(address), "another job's", is_caller=True)
+        stack.callback((line := Line(Outpost("ash", *address, 1), "the secret")).close)
+
+        wait_for(lambda: any(beat.stages == [StageCount("warmup")] for p in line.pulses.copy() for _, beat in p.beats))
+        (seen,) = wait_for(lambda: [each for each in line.look().processes if each.state])
+        assert (seen.member.pid, seen.state.environment["HF_TOKEN"]) == (rank.pid, "[redacted]")
+
+        agent.stdin.close()
+        assert agent.wait() == 0
+        wait_for(lambda: not line.is_open and line.host_answers())
+        with pytest.raises(Unavailable, match="is lost"):
+            line.look()
+
+
+def test_hosts_share_pids_and_one_that_falls_silent_is_trouble_even_when_idle():
+    tracker, outposts = Tracker(Patience()), [Outpost(name, "", 1, 1) for name in ("ash", "elm")]
+    front = Heartbeat(role="front", rank_pids=[7, 7], outposts=outposts, answers_http=True)
+
+    def at(now, *hosts):
+        tracker.hear(7, front, now)
+        for host in hosts:
+            tracker.note_answer(host, now)
+        return tracker.progress(now)
+
+    assert [(each.rank, each.host) for each in at(0, "ash", "elm").members] == [(None, None), (0, "ash"), (1, "elm")]
+    assert tracker.pids() == [7] and at(HOST_SILENCE_S - 1, "ash").condition == "ready"
+    assert (at(8, "ash").condition, at(8, "ash").silent_hosts) == ("silent", {"elm": 8})
+    assert at(9, "ash", "elm").condition == "ready"
