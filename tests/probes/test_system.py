@@ -123,7 +123,7 @@ def test_without_sock_diag_sockets_are_listed_with_unknown_counts():
 
 
 def node(pid, parent, command, **environment):
-    return Node(pid, parent, command[:15], command, environment, is_python=True, has_collective_threads=False)
+    return Node(pid, parent, command[:15], command, environment, is_python=True, thread_names=[])
 
 
 def test_ranks_are_known_by_title_by_elimination_and_by_a_rank_that_is_not_inherited():
