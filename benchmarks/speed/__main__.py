@@ -74,7 +74,6 @@ def drive(url: str, fields: dict, work: Work, prompts: Prompts, row: dict[str, l
 
 
 def measure_server(recipe, model: Path, work: Work, prompts: Prompts, scratch: Path, figures: Figures) -> None:
-    print(f"Measuring {recipe.name}.", file=sys.stderr)
     env = {"XDG_STATE_HOME": str(scratch), "XDG_CACHE_HOME": str(scratch), "TRITON_CACHE_DIR": str(scratch / "triton")}
     with servers.running(recipe, model, prompts.take(1)[0], env) as server:
         row, cpu_before, began = figures[recipe.name], server.own_cpu_s(), time.perf_counter()
@@ -86,6 +85,7 @@ def measure_server(recipe, model: Path, work: Work, prompts: Prompts, scratch: P
             spans = [each for each in server.timeline(scratch) if (each["stage"], each["rank"]) == ("weight_load", 0)]
             size = sum(file.stat().st_size for file in model.glob("*.safetensors"))
             row["weights, GB/s"].append(size / 1e9 / sum(each["end_s"] - each["start_s"] for each in spans))
+    print(f"{recipe.name}: {'; '.join(f'{name} {values[-1]:.3g}' for name, values in row.items())}", file=sys.stderr)
 
 
 def print_table(figures: Figures) -> None:
