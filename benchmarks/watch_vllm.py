@@ -89,7 +89,7 @@ class Drill(contextlib.ExitStack):
         """Ready, a long answer, and then idle for twice the patience."""
         self.job.wait_ready()
         ready_s = self.job.status()["elapsed_s"]
-        self.ask(400)
+        self.ask(200)
         self.job.outlast(40)
         stages = dict.fromkeys(span["stage"] for span in self.job.report()["timeline"])
         return ("alarms", len(self.job.bundles())), f"ready in {ready_s:.0f} s, through {', '.join(stages)}"
