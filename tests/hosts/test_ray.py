@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from stallwatch.engine.config import EngineConfig
@@ -14,7 +16,8 @@ from stallwatch.probes.tree import find_job
 from stallwatch.watchdog.roles import identify
 from support.cluster import Cluster, blamed, needs_namespaces
 from support.hub import COMMIT, REPO, WEIGHTS, Hub
-from support.server import PATIENCE_S, wait_for
+from support.server import PATIENCE_S, causes, wait_for
+from support.watched import python
 
 REQUEST = {"prompt": "Two hosts, one answer", "max_tokens": 24, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 
@@ -25,13 +28,37 @@ def tokens_from(server):
     return answer["choices"][0]["logprobs"]["tokens"]
 
 
+def anothers_frozen_worker_is_named_and_left_alone(cluster, watch):
+    driver = """
+        import ray
+        class Worker:
+            def pid(self): return os.getpid()
+        worker = ray.remote(num_cpus=0)(Worker).options(name="kept", lifetime="detached").remote()
+        print("worker", ray.get(worker.pid.remote()), "is up", flush=True)
+        time.sleep(999)
+    """
+    options = ("--on-stall", "exit", "--stall-after", 80, "--act-after", 1)
+    job = watch(python(driver), *options, prefix=cluster.on(0), env=cluster.environment)
+    worker = psutil.Process(int(job.wait_for(lambda: re.search(r"worker (\d+) is up", job.output))[1]))
+    assert worker not in job.descendants() and worker.pid in [node.pid for node in find_job(job.process.pid)]
+    worker.suspend()
+    assert job.wait_exit() == 124
+    assert (causes(job.report())[0], job.report()["culprits"][0]["pid"]) == ("process-stopped", worker.pid)
+    assert worker.status() == psutil.STATUS_STOPPED
+    worker.kill()
+
+
 @needs_namespaces
-def test_a_server_waits_for_a_host_then_answers_as_one_rank_does_and_its_faults_are_placed(tmp_path, tiny_model, serve):
+def test_a_server_waits_for_a_host_then_answers_as_one_rank_does_and_its_faults_are_placed(
+    tmp_path, tiny_model, serve, watch
+):
     with Cluster(tmp_path) as cluster:
         alone = serve(tiny_model, watch=False)
         cluster.start_ray(0)
         expected = tokens_from(alone.wait_ready())
         alone.kill()
+        anothers_frozen_worker_is_named_and_left_alone(cluster, watch)
+
         patience = ("--stall-after", 80, "--stall-after", "spawn=3")
         server = cluster.serve("server", tiny_model, "-tp", 2, *patience, env={"NCCL_DEBUG": "WARN"})
         report = server.wait_for(lambda: "too little room" in (report := server.report()).get("summary", "") and report)

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from stallwatch.probes import children
+from stallwatch.probes.tree import ray_relatives
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
@@ -131,8 +132,9 @@ class WrappedJob:
         return survivors
 
     def _pids(self) -> list[int]:
-        top = self._child.process.pid
-        return sorted((each.pid for each in self._child.processes()), key=lambda pid: pid != top)
+        """Those to look at. Its Ray workers are among them, but not among those that we may end."""
+        top, own = self._child.process.pid, [each.pid for each in self._child.processes()]
+        return sorted([*own, *sorted(ray_relatives(own))], key=lambda pid: pid != top)
 
     def _read(self, chunks: list[bytes]) -> News:
         news, transcript, from_nccl = News(), self._follower.transcript, self._nccl_logs.read()
