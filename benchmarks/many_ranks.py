@@ -24,7 +24,7 @@ from stallwatch.probes.host import Host
 from stallwatch.watchdog.channel import Heartbeat, Outpost, StageCount
 from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.heartbeat import authenticated
-from stallwatch.watchdog.hosts.pulse import PULSE_S, encode_pulse
+from stallwatch.watchdog.hosts.pulse import PULSE_S, PulseWriter
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import STAGES
 from stallwatch.watchdog.report import report_at_a_glance
@@ -42,6 +42,7 @@ def agent(listener, host, hangs):
     ranks, work = range(host * RANKS_A_HOST, (host + 1) * RANKS_A_HOST), 0
     processes = [process(rank) if rank == ODD_RANK else process(rank, IN_ALL_REDUCE, cpu=100) for rank in ranks]
     evidence = dataclasses.asdict(silent(None, *processes, host=Host(f"host-{host}")))
+    writer = PulseWriter()
     while True:
         stages = STAGES if work == 0 else ["serving"]
         work += not hangs.is_set()
@@ -51,7 +52,7 @@ def agent(listener, host, hangs):
             for rank in ranks
         ]
         counters = {100 + rank: Counters("R", 1, time.monotonic(), 0, 1 << 30, 0, None, 0) for rank in ranks}
-        connection.send_bytes(encode_pulse(beats, counters, False))
+        connection.send_bytes(writer.write(beats, counters, False))
         if connection.poll(PULSE_S):
             connection.send_bytes(json.dumps({"look": int(connection.recv_bytes()), "evidence": evidence}).encode())
 

@@ -1,6 +1,7 @@
 """A real agent, and the watchdog's line to it, over loopback."""
 
 import contextlib
+import json
 import os
 import socket
 import subprocess
@@ -8,10 +9,12 @@ import sys
 
 import pytest
 
+from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import Unavailable, python_module
 from stallwatch.watchdog.channel import Heartbeat, Outpost, StageCount
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE, authenticated
 from stallwatch.watchdog.hosts.line import Line
+from stallwatch.watchdog.hosts.pulse import Pulse, PulseReader, PulseWriter
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.tracker import HOST_SILENCE_S, Tracker
 from support.server import wait_for
@@ -42,6 +45,24 @@ def test_an_agent_tells_only_those_with_the_secret_and_its_end_is_not_its_hosts(
         wait_for(lambda: not line.is_open and line.host_answers())
         with pytest.raises(Unavailable, match="is lost"):
             line.look()
+
+
+def test_heartbeats_arrive_as_they_were_though_most_travel_as_two_counts():
+    def beat(work, name, done, **more):
+        return Heartbeat(work, [StageCount("import"), StageCount(name, done, 9, "B")], "rank", 3, **more)
+
+    sent = [
+        Heartbeat(),
+        beat(1, "a", 0),
+        beat(2, "a", 4),
+        beat(3, "b", 4),
+        beat(4, "b", 5, facts={"x": "y"}),
+        Heartbeat(5),
+    ]
+    counters, writer, reader = {7: read_counters(os.getpid()), 8: None}, PulseWriter(), PulseReader()
+    messages = [json.loads(writer.write([(7, each), (7, each)], counters, False)) for each in sent]
+    assert list(map(reader.read, messages)) == [Pulse([(7, each)], list(counters.items()), False) for each in sent]
+    assert messages[2]["beats"] == [[7, [2, 4]]]
 
 
 def test_hosts_share_pids_and_one_that_falls_silent_is_trouble_even_when_idle():

@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 
@@ -23,7 +24,7 @@ from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.channel import Channel, Heartbeat
 from stallwatch.watchdog.gather import WATCH_DEADLINE_S, gather
 from stallwatch.watchdog.heartbeat import authenticated
-from stallwatch.watchdog.hosts.pulse import PULSE_S, encode_pulse
+from stallwatch.watchdog.hosts.pulse import PULSE_S, PulseWriter
 from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.redact import redact_for
 
@@ -42,7 +43,7 @@ class Agent:
         self._sending = threading.Lock()
         self._latest: dict[int, Heartbeat] = {}
         self._turning_points: list[tuple[int, Heartbeat]] = []
-        self._told: dict[int, Heartbeat] = {}
+        self._writer = PulseWriter()
         self._compilers: dict[int, float] = {}
 
     def relay(self) -> None:
@@ -63,17 +64,18 @@ class Agent:
                 abandonable(partial(self._answer, self._listener.accept()[0]))
 
     def _pulse(self) -> None:
-        beats = self._turning_points + [each for each in self._latest.items() if each[1] is not self._told.get(each[0])]
-        self._turning_points, self._told = [], dict(self._latest)
+        beats, self._turning_points = [*self._turning_points, *self._latest.items()], []
         starting = [pid for pid, beat in self._latest.items() if set(_stage_names(beat)) & set(_MAY_COMPILE)]
         before, self._compilers = self._compilers, {k: v for pid in starting for k, v in compiler_cpu_s(pid).items()}
         has_compiled = bool(self._compilers) and self._compilers != before
-        self._send(encode_pulse(beats, {pid: read_counters(pid) for pid in self._latest}, has_compiled))
+        counters = {pid: read_counters(pid) for pid in self._latest}
+        self._send(lambda: self._writer.write(beats, counters, has_compiled))
 
     def _answer(self, caller: socket.socket) -> None:
         caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._watchdog = connection = authenticated(caller, self._secret, is_caller=False)
-        self._told = {}
+        connection = authenticated(caller, self._secret, is_caller=False)
+        with self._sending:
+            self._watchdog, self._writer = connection, PulseWriter()
         while True:
             number = int(connection.recv_bytes(_MAX_NUMBER_BYTES))
             abandonable(partial(self._look, number))
@@ -83,12 +85,12 @@ class Agent:
         living = [member for member in members if procfs.command_of(member.pid or 0)]
         evidence = gather(living, WATCH_DEADLINE_S, vantage_pid=None if living else os.getpid())
         evidence = redact_for(evidence, *(procfs.environment_of(member.pid or 0) for member in living))
-        self._send(json.dumps({"look": number, "evidence": dataclasses.asdict(evidence)}).encode())
+        self._send(lambda: json.dumps({"look": number, "evidence": dataclasses.asdict(evidence)}).encode())
 
-    def _send(self, message: bytes) -> None:
+    def _send(self, message: Callable[[], bytes]) -> None:
         with self._sending, contextlib.suppress(OSError):  # the watchdog calls again
             if self._watchdog:
-                self._watchdog.send_bytes(message)
+                self._watchdog.send_bytes(message())
 
 
 def _stage_names(beat: Heartbeat) -> list[str]:

@@ -19,7 +19,7 @@ from stallwatch.watchdog.bundle import MAX_EVIDENCE_BYTES
 from stallwatch.watchdog.channel import Outpost
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.heartbeat import authenticated
-from stallwatch.watchdog.hosts.pulse import Pulse, pulse_from
+from stallwatch.watchdog.hosts.pulse import Pulse, PulseReader
 
 _CONNECT_S = 2
 _RETRY_S = 1
@@ -95,10 +95,11 @@ class Line:
             self._socket = link
             with authenticated(socket.socket(fileno=os.dup(link.fileno())), self._secret, is_caller=True) as connection:
                 self._connection, self.has_connected = connection, True
+                reader = PulseReader()
                 while not self._closed.is_set():
                     message = json.loads(connection.recv_bytes(MAX_EVIDENCE_BYTES))
                     if "look" not in message:
-                        self.pulses.append(pulse_from(message))
+                        self.pulses.append(reader.read(message))
                     elif message["look"] in self._looks:
                         evidence = load(Evidence, message["evidence"])
                         self._looks.pop(message["look"]).set_result(evidence)

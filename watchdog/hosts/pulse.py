@@ -1,4 +1,8 @@
-"""What a host's agent tells the watchdog each second. It holds no time, so the hosts' clocks needn't agree."""
+"""What a host's agent tells the watchdog each second. It holds no time, so the hosts' clocks needn't agree.
+
+Most heartbeats differ from the one before only in two counts, and then only those travel. So each connection has
+a writer and a reader of its own.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stallwatch.probes.counters import Counters
-from stallwatch.watchdog.channel import Heartbeat, heartbeat_from
+from stallwatch.watchdog.channel import Heartbeat, StageCount, heartbeat_from
 
 PULSE_S = 1.0
 
@@ -20,15 +24,39 @@ class Pulse:
     has_compiled: bool
 
 
-def encode_pulse(
-    beats: list[tuple[int, Heartbeat]], counters: Mapping[int, Counters | None], has_compiled: bool
-) -> bytes:
-    return json.dumps(Pulse(beats, list(counters.items()), has_compiled), default=vars).encode()
+class PulseWriter:
+    def __init__(self) -> None:
+        self._told: dict[int, Heartbeat] = {}
+
+    def write(
+        self, beats: list[tuple[int, Heartbeat]], counters: Mapping[int, Counters | None], has_compiled: bool
+    ) -> bytes:
+        news: list[tuple[int, object]] = []
+        for pid, beat in beats:
+            before, self._told[pid] = self._told.get(pid), beat
+            if beat != before:
+                counts = (beat.work, beat.stages[-1].done) if beat.stages else None
+                is_a_tick = before and before.stages and counts and _advanced(before, *counts) == beat
+                news.append((pid, counts if is_a_tick else beat))
+        readings = [(pid, each and list(vars(each).values())) for pid, each in counters.items()]
+        return json.dumps({"beats": news, "counters": readings, "has_compiled": has_compiled}, default=vars).encode()
 
 
-def pulse_from(raw: dict[str, Any]) -> Pulse:
-    return Pulse(
-        [(int(pid), beat) for pid, each in raw["beats"] if (beat := heartbeat_from(each))],
-        [(int(pid), Counters(**each) if each else None) for pid, each in raw["counters"]],
-        bool(raw["has_compiled"]),
-    )
+class PulseReader:
+    def __init__(self) -> None:
+        self._heard: dict[int, Heartbeat] = {}
+
+    def read(self, raw: dict[str, Any]) -> Pulse:
+        beats = []
+        for pid, news in raw["beats"]:
+            if beat := _advanced(self._heard[pid], *news) if isinstance(news, list) else heartbeat_from(news):
+                self._heard[pid] = beat
+                beats.append((int(pid), beat))
+        counters = [(int(pid), Counters(*each) if each else None) for pid, each in raw["counters"]]
+        return Pulse(beats, counters, bool(raw["has_compiled"]))
+
+
+def _advanced(beat: Heartbeat, work: int, done: float) -> Heartbeat:
+    *outer, current = beat.stages
+    stages = [*outer, StageCount(current.name, done, current.total, current.unit)]
+    return Heartbeat(work, stages, beat.role, beat.rank, beat.facts)
