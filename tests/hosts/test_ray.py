@@ -74,6 +74,9 @@ def test_a_server_waits_for_a_host_then_answers_as_one_rank_does_and_its_faults_
         assert ranks[0] not in server.descendants()
         workers = [(each.rank, each.pid) for each in identify(find_job(server.process.pid)) if each.is_worker]
         assert workers == [(0, ranks[0].pid)]
+        search = "from stallwatch.probes.tree import find_inference_jobs; print(*find_inference_jobs())"
+        jobs = set(map(int, subprocess.check_output([sys.executable, "-c", search]).split()))
+        assert jobs & {each.pid for each in cluster.processes(0)} == {server.process.pid}
 
         server.wait_verdict("ready")
         ranks[1].suspend()
