@@ -51,7 +51,9 @@ class _EngineLauncher:
         }
         command = python_module("stallwatch.engine", *(f"{name}={value}" for name, value in arguments.items()))
         environment = environment_with(fixes, os.environ)
-        return ServedJob(command, environment, self.listener, self.patience, self.terminal.job_output)
+        return ServedJob(
+            command, environment, self.listener, self.patience, config.shutdown_timeout, self.terminal.job_output
+        )
 
 
 def _fields_set_by(fix: Fix) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from stallwatch.cli import watch_options as watching
 from stallwatch.cli.errors import refuse
 
 _JSON_OPTIONS = ("default_chat_template_kwargs", "override_generation_config", "hf_overrides")
-_LONGEST_WATCHED_DRAIN_S = 4
 
 
 def _server(text: str, *names: str, **more: Any) -> Any:
@@ -116,8 +115,6 @@ def serve(
         source = context.get_parameter_source(name)
         if not watch and source and source.name == "COMMANDLINE":
             refuse(f"--{name.replace('_', '-')} is an option of the watchdog. Add --watch.")
-    if watch and shutdown_timeout > _LONGEST_WATCHED_DRAIN_S:
-        refuse(f"The watchdog waits {_LONGEST_WATCHED_DRAIN_S} s for open requests. Lower --shutdown-timeout.")
     given: dict[str, Any] = context.params | {name: _json_object(name, context.params[name]) for name in _JSON_OPTIONS}
     try:
         given["engine"] = EngineConfig(**{field.name: given[field.name] for field in fields(EngineConfig)})

@@ -1,5 +1,8 @@
 import os
 
+# Tests run side by side, and OpenMP's threads spin while they wait for one that has lost its core.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from hypothesis import settings

@@ -27,6 +27,7 @@ _ROLES = {
     r"|stallwatch\.watchdog\.hosts|^ray::(Berth|DashboardAgent|RuntimeEnvAgent|IDLE)|/ray/(_private|autoscaler|dashboard)/",
 }
 _BEFORE_THE_PROGRAM = re.compile(r"env|uv|run|python[\d.]*|-[A-Za-z]|\w+=.*")
+_TORCHRUN = re.compile(r"(^|[/ ])(torchrun|torch\.distributed\.(run|launch))( |$)")
 _MAX_WORLD_SIZE = 64  # beyond this, absent ranks are on other hosts
 
 
@@ -95,14 +96,18 @@ def _identify(node: Node, by_pid: dict[int, Node], logged_rank: int | None) -> M
         and node.has_collective_threads
         and not any(each.parent_pid == node.pid for each in by_pid.values() if each.has_collective_threads)
     ):
-        role = "worker" if "torchrun" not in node.command and "torch.distributed" not in node.command else None
+        role = None if _TORCHRUN.search(node.command) else "worker"
     if role is None and node.is_python and "--multiprocessing-fork" in node.command:
         role = "worker"
     return Member(node.pid, role or ("process" if node.is_python else "helper"))
 
 
 def _rank_in_environment(node: Node, by_pid: dict[int, Node]) -> int | None:
-    """A rank's own children, such as data loaders, inherit its RANK."""
+    """A rank's own children, such as data loaders, inherit its RANK. So does a launcher in a pod that sets one."""
     rank, parent = node.environment.get("RANK", ""), by_pid.get(node.parent_pid or 0)
-    inherited = parent is not None and parent.is_python and parent.environment.get("RANK") == rank
-    return int(rank) if rank.isdecimal() and len(rank) < 9 and node.is_python and not inherited else None
+    inherited = parent is not None and _may_be_a_rank(parent) and parent.environment.get("RANK") == rank
+    return int(rank) if rank.isdecimal() and len(rank) < 9 and _may_be_a_rank(node) and not inherited else None
+
+
+def _may_be_a_rank(node: Node) -> bool:
+    return node.is_python and not _TORCHRUN.search(node.command)

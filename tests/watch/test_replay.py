@@ -98,6 +98,12 @@ def test_to_import_a_stages_code_is_not_to_be_in_that_stage():
     assert stage_shown_by(frames) == "import"
 
 
+def test_torchrun_is_no_rank_though_its_pod_sets_rank():
+    commands = {"python /bin/torchrun train.py": "0", "python train.py": "0", "python -u train.py": "1"}
+    nodes = [Node(n + 1, min(n, 1), "", each, {"RANK": commands[each]}, True, []) for n, each in enumerate(commands)]
+    assert [member.rank for member in identify(nodes)] == [None, 0, 1]
+
+
 def test_a_recorded_kill_is_a_crash_though_vllm_exits_with_0(watch, tmp_path):
     (tmp_path / "log").write_text("\n".join(RECORDINGS["rank-killed-while-serving"]["log"]))
     job = watch(python(f"print(open({str(tmp_path / 'log')!r}).read())"))

@@ -25,7 +25,7 @@ from stallwatch.watchdog.status import Notice
 
 _TAIL_LINES = 200
 _MAX_LINE_BYTES = 64 * 1024
-_DRAIN_GRACE_S = 6
+_AFTER_THE_DRAIN_S = 3
 _SHORT_GRACE_S = 2
 
 
@@ -38,11 +38,13 @@ class ServedJob:
         environment: Mapping[str, str],
         listener: socket.socket,
         patience: Patience,
+        drain_s: float,
         on_output: Callable[[int, bytes], None],
     ) -> None:
         self.url = url_of(listener)
         self._lookout = Lookout(patience)
         self._is_asked_to_stop = False
+        self._grace_s = drain_s + _AFTER_THE_DRAIN_S
         # The child inherits this mask: on Ctrl-C it has to stay until we have taken the evidence.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
@@ -90,8 +92,8 @@ class ServedJob:
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_DRAIN_GRACE_S if self._lookout.progress.condition == "ready" else _SHORT_GRACE_S)
-        survivors = children.kill_all(partial(children.processes_of, self._process))
+            self._process.wait(self._grace_s if self._lookout.progress.condition == "ready" else _SHORT_GRACE_S)
+        survivors = children.kill_all(partial(children.processes_of, self._process, ADDRESS_VARIABLE))
         wait(self._relays, timeout=1)
         self._lookout.close()
         return survivors
