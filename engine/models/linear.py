@@ -26,8 +26,15 @@ def packed_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     if max(-float(low), float(high)) > torch.finfo(torch.float16).max:
         return plain_linear(weight, bias)
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
-    return lambda x: multiply(x, packed)
+    operator = torch.ops.quantized.linear_dynamic_fp16.op
+
+    def multiply(x: Tensor) -> Tensor:
+        # torch would ask `packed` for overrides, and the C++ exception that answers costs as much as a small product.
+        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            product: Tensor = operator(x, packed)
+        return product
+
+    return multiply
 
 
 def can_pack() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import mmap
@@ -38,6 +39,8 @@ class Runner:
         shape = (self.model.spec.num_layers, 2, num_pages, *self._page_shape)
         if self.model.device.type == "cpu":  # zeros that take up memory only once they are written
             memory = mmap.mmap(-1, num_pages * self.page_bytes, flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # in a virtual machine, each small page's first touch is dear
+                memory.madvise(mmap.MADV_HUGEPAGE)
             cache = torch.frombuffer(memory, dtype=self.model.dtype).view(shape)
         else:
             cache = torch.zeros(shape, dtype=self.model.dtype, device=self.model.device)
