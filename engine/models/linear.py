@@ -30,7 +30,7 @@ def packed_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
     def multiply(x: Tensor) -> Tensor:
         # torch would ask `packed` for overrides, and the C++ exception that answers costs as much as a small product.
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with torch._C.DisableTorchFunction():
             product: Tensor = operator(x, packed)
         return product
 
