@@ -18,19 +18,19 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from rich.console import Console
 
-from stallwatch.cli.verdict import print_unpadded, verdict_screen
+from stallwatch.cli.display.verdict import print_unpadded, verdict_screen
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.host import Host
-from stallwatch.watchdog.channel import Heartbeat, Outpost, StageCount
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.heartbeat import authenticated
 from stallwatch.watchdog.hosts.pulse import PULSE_S, PulseWriter
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.outlets.status import notice_for
 from stallwatch.watchdog.progress import STAGES
 from stallwatch.watchdog.report import report_at_a_glance
 from stallwatch.watchdog.served.examination import examine_served
 from stallwatch.watchdog.served.lookout import Lookout
-from stallwatch.watchdog.status import notice_for
+from stallwatch.watchdog.tracking.beats import Heartbeat, Outpost, StageCount
 from support.evidence import IN_ALL_REDUCE, process, silent
 
 NUM_HOSTS, RANKS_A_HOST, ODD_RANK, SECRET = 128, 8, 617, "benchmark"

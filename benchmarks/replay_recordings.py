@@ -10,16 +10,16 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from stallwatch.cli.consult import from_logs
+from stallwatch.cli.wiring.diagnose import from_logs
 from stallwatch.probes.gpus import Gpu, Holder
 from stallwatch.probes.nccl import Setting, parse_flight_recorder, parse_ras
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.stacks import parse_py_spy
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.logs.reading import read_log
+from stallwatch.watchdog.looking.visit import with_stages
 from stallwatch.watchdog.progress import Member
-from stallwatch.watchdog.visit import with_stages
 
 ANY = object()
 # Case to first cause (None: no alarm), culprit rank and stage.

@@ -12,9 +12,9 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-from stallwatch.cli.consult import from_logs
-from stallwatch.watchdog.bundle import pack_bundle
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.cli.wiring.diagnose import from_logs
+from stallwatch.watchdog.bundles.bundle import pack_bundle
+from stallwatch.watchdog.judging.diagnosis import diagnose
 
 
 def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:

@@ -59,7 +59,7 @@ def check(
     """Check that this host can serve, and prove the fix if it can't."""
     if sys.platform != "linux":
         refuse("`check` needs Linux. Run it there, or in a Linux container.")
-    from stallwatch.cli.checking import run_check
+    from stallwatch.cli.wiring.check import run_check
     from stallwatch.watchdog.checks.cluster import find_cluster
     from stallwatch.watchdog.checks.options import TRIALS, CheckOptions
     from stallwatch.watchdog.checks.outputs import Outputs

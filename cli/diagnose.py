@@ -38,7 +38,7 @@ def diagnose(
 
     With no target it finds this user's inference job, or else describes the host.
     """
-    from stallwatch.cli import consult
+    from stallwatch.cli.wiring import diagnose as wiring
     from stallwatch.watchdog.checks.options import require_positive
     from stallwatch.watchdog.options import OptionError
 
@@ -59,15 +59,15 @@ def diagnose(
         refuse(error)
     files = [*(log or bundle or ()), *(more_files or ())]
     if output:
-        consult.check_output(output, files)
+        wiring.check_output(output, files)
     if log:
-        evidence = consult.from_logs(files)
+        evidence = wiring.from_logs(files)
     elif bundle:
-        evidence = consult.from_bundle(files)
+        evidence = wiring.from_bundle(files)
     else:
-        evidence = consult.from_machine(pid, duration)
+        evidence = wiring.from_machine(pid, duration)
     if verify:
         if evidence.source == "host":
             refuse("No inference job of this user is running. Name one with --pid, or use `stallwatch check`.")
-        evidence = consult.with_trials(evidence, timeout, stall_after, force)
-    raise typer.Exit(consult.deliver(evidence, output, as_json, anonymize))
+        evidence = wiring.with_trials(evidence, timeout, stall_after, force)
+    raise typer.Exit(wiring.deliver(evidence, output, as_json, anonymize))

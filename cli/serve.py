@@ -105,8 +105,8 @@ def serve(
     """Serve a model with an OpenAI-compatible API. Flags are spelt as `vllm serve` spells them."""
     from dataclasses import fields
 
-    from stallwatch.cli import launch
     from stallwatch.cli.requirements import require_engine
+    from stallwatch.cli.wiring.serve import serve_alone, serve_watched
     from stallwatch.engine.config import EngineConfig, ServerConfig, export_api_keys
     from stallwatch.engine.errors import SetupError
     from stallwatch.watchdog.options import OptionError
@@ -123,8 +123,8 @@ def serve(
         export_api_keys(api_key or ())
         require_engine(with_ray=config.engine.uses_ray)
         if not watch:
-            launch.serve_alone(config, host, port)
-        raise typer.Exit(launch.serve_watched(config, host, port, watching.watch_options(context)))
+            serve_alone(config, host, port)
+        raise typer.Exit(serve_watched(config, host, port, watching.watch_options(context)))
     except (OptionError, SetupError) as error:
         refuse(error)
 

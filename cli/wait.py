@@ -14,9 +14,9 @@ def wait(
     timeout: Annotated[float, typer.Option(help="When to give up; 0 is never.", metavar="SECONDS")] = 3600,
 ) -> None:
     """Return once a server really answers. Fail at once if it reports a crash."""
-    from stallwatch.cli.verdict import plain
+    from stallwatch.cli.display.verdict import plain
+    from stallwatch.watchdog.bundles.redact import redact_for
     from stallwatch.watchdog.options import OptionError, checked_url
-    from stallwatch.watchdog.redact import redact_for
     from stallwatch.watchdog.waiting import wait_for_server
 
     def say(text: str) -> None:

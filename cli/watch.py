@@ -51,7 +51,7 @@ def watch(
         refuse("`watch` needs Linux. Run it there, or in a Linux container.")
     from dataclasses import replace
 
-    from stallwatch.cli.wrap import watch_command
+    from stallwatch.cli.wiring.watch import watch_command
     from stallwatch.watchdog.options import OptionError, WrapOptions
 
     try:

@@ -78,7 +78,7 @@ def stage(name: str, total: float | None = None, unit: str = "") -> Stage:
 
 
 def describe(**fields: object) -> None:
-    """Set fields of `channel.Heartbeat`. This shows that the caller is alive, not that it progresses."""
+    """Set fields of `beats.Heartbeat`. This shows that the caller is alive, not that it progresses."""
     with _sender.lock:
         _sender.fields.update(fields)
         _sender.send()

@@ -7,7 +7,7 @@ import pytest
 from stallwatch.probes.gpus import Gpu, Link
 from stallwatch.probes.host import Host
 from stallwatch.watchdog.causes import CATALOGUE
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.report import Fix
 from stallwatch.watchdog.trials.candidates import candidates_for, is_allowed
 from support.evidence import FORKED, IN_ALL_REDUCE, from_log, log_cases, process, silent

@@ -19,8 +19,8 @@ from stallwatch.watchdog.checks.gpus import gpu_checks
 from stallwatch.watchdog.checks.host import host_checks
 from stallwatch.watchdog.checks.ledger import Ledger
 from stallwatch.watchdog.checks.speeds import Copy, judge_bandwidth, judge_copies
-from stallwatch.watchdog.conclusion import conclude
 from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.judging.conclusion import conclude
 from stallwatch.watchdog.render.env_file import render_env_file
 from stallwatch.watchdog.render.junit import render_junit
 from stallwatch.watchdog.report import Check, Finding, Fix

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallwatch.watchdog.checks.ledger import Ledger
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.report import Fix
 from stallwatch.watchdog.trials.proof import proved_findings, suggestions_for
 from stallwatch.watchdog.trials.runner import orders_of

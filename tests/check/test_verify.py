@@ -11,7 +11,7 @@ import pytest
 
 from stallwatch.probes.gpus import Gpu, Holder
 from stallwatch.probes.interpreter import find_interpreter
-from stallwatch.watchdog.conclusion import conclude
+from stallwatch.watchdog.judging.conclusion import conclude
 from stallwatch.watchdog.trials import verify as verifying
 from stallwatch.watchdog.trials.trial import Bench, Deadline, Outcome
 from support.checks import attempts, verified

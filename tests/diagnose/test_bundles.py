@@ -11,9 +11,9 @@ import pytest
 
 from stallwatch.probes.host import Host
 from stallwatch.probes.nccl import Setting
-from stallwatch.watchdog.anonymize import anonymize
-from stallwatch.watchdog.bundle import MAX_EVIDENCE_BYTES, UnusableBundle, pack_bundle, read_bundle
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.watchdog.bundles.anonymize import anonymize
+from stallwatch.watchdog.bundles.bundle import MAX_EVIDENCE_BYTES, UnusableBundle, pack_bundle, read_bundle
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.progress import Span
 from stallwatch.watchdog.render.html import render_html
 from support.evidence import FIXTURES, from_log, recorded

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.logs.reading import evidence_from_logs
 from support.evidence import from_log
 from support.jobs import gist, run_diagnose

@@ -11,12 +11,12 @@ import pytest
 
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import Unavailable, python_module
-from stallwatch.watchdog.channel import Heartbeat, Outpost, StageCount
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE, authenticated
 from stallwatch.watchdog.hosts.line import Line
 from stallwatch.watchdog.hosts.pulse import Pulse, PulseReader, PulseWriter
 from stallwatch.watchdog.options import Patience
-from stallwatch.watchdog.tracker import HOST_SILENCE_S, Tracker
+from stallwatch.watchdog.tracking.beats import Heartbeat, Outpost, StageCount
+from stallwatch.watchdog.tracking.tracker import HOST_SILENCE_S, Tracker
 from support.server import wait_for
 
 RANK = "import sys\nfrom stallwatch.watchdog.heartbeat import stage\nwith stage('warmup'): sys.stdin.read()"

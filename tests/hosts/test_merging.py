@@ -7,11 +7,11 @@ import pytest
 from stallwatch.probes.cgroup import Cgroup
 from stallwatch.probes.host import Host
 from stallwatch.probes.sockets import Connection
-from stallwatch.watchdog.anonymize import anonymize
-from stallwatch.watchdog.bundle import pack_bundle, read_bundle
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.watchdog.bundles.anonymize import anonymize
+from stallwatch.watchdog.bundles.bundle import pack_bundle, read_bundle
 from stallwatch.watchdog.evidence import Evidence, Movement
 from stallwatch.watchdog.hosts.merging import Unmergeable, merge_bundles
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from support.evidence import IN_ALL_REDUCE, from_log, process, silent
 from support.jobs import run_diagnose
 

@@ -13,7 +13,7 @@ from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.probes.sockets import tcp_sockets
 from stallwatch.probes.tree import find_job
-from stallwatch.watchdog.roles import identify
+from stallwatch.watchdog.looking.roles import identify
 from support.cluster import Cluster, blamed, needs_namespaces
 from support.hub import COMMIT, REPO, WEIGHTS, Hub
 from support.server import PATIENCE_S, causes, wait_for

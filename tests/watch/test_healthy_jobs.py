@@ -10,10 +10,10 @@ from stallwatch.probes.counters import Counters
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import Frame, ThreadStack
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.judging.diagnosis import diagnose
+from stallwatch.watchdog.looking.readings import Reading, movements
 from stallwatch.watchdog.progress import Member, Progress
-from stallwatch.watchdog.readings import Reading, movements
 from stallwatch.watchdog.waits import works_on_a_request
 from stallwatch.watchdog.wrapped.examination import examine
 from stallwatch.watchdog.wrapped.scout import Look

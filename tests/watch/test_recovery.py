@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.looking.roles import engine_started_by
 from stallwatch.watchdog.options import WatchOptions
-from stallwatch.watchdog.recovery import Failed, GiveUp, Recovery
 from stallwatch.watchdog.report import Report
-from stallwatch.watchdog.roles import engine_started_by
+from stallwatch.watchdog.supervision.recovery import Failed, GiveUp, Recovery
 from support.server import PATIENCE_S, causes, is_gone
 from support.watched import python, token_server
 
@@ -47,7 +47,7 @@ def test_a_restart_ends_stopped_and_orphaned_workers_and_the_same_stall_twice_en
 
 def test_a_job_that_has_survived_ctrl_c_is_guarded_again(watch, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "from stallwatch.watchdog import signals\nsignals.SURVIVED_AFTER_S = 0.1"
+        "from stallwatch.watchdog.supervision import signals\nsignals.SURVIVED_AFTER_S = 0.1"
     )
     script = "trap 'touch got' INT; touch set; until [ -e go ]; do sleep 0.02; done; exit 3"
     job = watch(["sh", "-c", script], env={"PYTHONPATH": str(tmp_path)})

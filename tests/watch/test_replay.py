@@ -9,11 +9,11 @@ import pytest
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.probes.tree import Node
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.judging.diagnosis import diagnose
+from stallwatch.watchdog.looking.roles import engine_of, identify
 from stallwatch.watchdog.options import Patience
-from stallwatch.watchdog.roles import engine_of, identify
-from stallwatch.watchdog.tracker import Tracker
+from stallwatch.watchdog.tracking.tracker import Tracker
 from stallwatch.watchdog.waits import stage_shown_by
 from stallwatch.watchdog.wrapped.scout import Look
 from stallwatch.watchdog.wrapped.staging import Staging

@@ -11,8 +11,8 @@ from stallwatch.probes.nccl import CollectiveCount
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.storage import FileSystem, Storage
 from stallwatch.watchdog.causes import CATALOGUE
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence, Site
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.progress import Failure
 from stallwatch.watchdog.render.catalogue import catalogue_page
 from support.evidence import (

@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stallwatch.watchdog.channel import Channel, StageCount, parse_heartbeat
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
+from stallwatch.watchdog.tracking.beats import StageCount, parse_heartbeat
+from stallwatch.watchdog.tracking.channel import Channel
 
 VALID = {"work": 1, "stages": [{"name": "import", "done": 0, "total": None, "unit": ""}]}
 

@@ -2,9 +2,9 @@ import pytest
 
 from stallwatch.probes.gpus import Gpu, Holder, Link
 from stallwatch.probes.host import Host
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.neighbours import jobs_gpus, without_neighbours
+from stallwatch.watchdog.judging.diagnosis import diagnose
+from stallwatch.watchdog.looking.neighbours import jobs_gpus, without_neighbours
 from stallwatch.watchdog.progress import Member
 
 OURS, STRANGER = 10, 99

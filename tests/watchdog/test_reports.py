@@ -10,15 +10,15 @@ import pytest
 from markdown_it import MarkdownIt
 from rich.console import Console
 
-from stallwatch.cli.verdict import verdict_screen
-from stallwatch.watchdog.bundle import pack_bundle
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.cli.display.verdict import verdict_screen
+from stallwatch.watchdog.bundles.bundle import pack_bundle
+from stallwatch.watchdog.bundles.redact import redact_for
+from stallwatch.watchdog.bundles.store import MAX_BUNDLES, MAX_RUNS, ReportStore
 from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.options import OptionError
 from stallwatch.watchdog.progress import Failure, Span
-from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.render.sections import stack_groups
-from stallwatch.watchdog.store import MAX_BUNDLES, MAX_RUNS, ReportStore
 from support.evidence import IN_ALL_REDUCE, process, recorded, silent
 
 SECRET = "Zq81x4471XbPw0rdNotReal9"

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from stallwatch.probes.counters import Counters
-from stallwatch.watchdog import monitor
-from stallwatch.watchdog.channel import Heartbeat, StageCount
 from stallwatch.watchdog.options import OptionError, Patience
 from stallwatch.watchdog.progress import Failure, Span
-from stallwatch.watchdog.tracker import Tracker
+from stallwatch.watchdog.tracking import monitor
+from stallwatch.watchdog.tracking.beats import Heartbeat, StageCount
+from stallwatch.watchdog.tracking.tracker import Tracker
 
 FRONT, RANK = 10, 11
 ASLEEP = Counters("S", 5, cpu_s=1, major_faults=0, resident_bytes=0, read_bytes=0, exit_code=None)

@@ -12,7 +12,7 @@ from stallwatch.probes.hub_cache import cache_folder
 from stallwatch.probes.isolated import isolated
 from stallwatch.probes.readiness import cuda_of_torch, locking_fault, ptrace_fault
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.gather import gather
+from stallwatch.watchdog.looking.gather import gather
 from stallwatch.watchdog.progress import Member
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.causes import CATALOGUE
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Span
-from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Attempt, Check, Finding, Fix, ProcessId, Status
 from stallwatch.watchdog.trials.candidates import distinct
 from stallwatch.watchdog.trials.proof import conclusion_of, finding_for, proved_findings

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 
 from stallwatch.probes.deadline import Probing
 from stallwatch.probes.host import Host
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES, unfit_interface_settings
 from stallwatch.watchdog.checks.cluster import Cluster
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.hosts.differences import differences, makeup_of
-from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Check, Fix
 from stallwatch.watchdog.trials.candidates import interface_fix, is_plain_name
 

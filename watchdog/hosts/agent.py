@@ -21,12 +21,13 @@ from multiprocessing.connection import Connection
 from stallwatch.probes import procfs
 from stallwatch.probes.counters import compiler_cpu_s, read_counters
 from stallwatch.probes.deadline import abandonable
-from stallwatch.watchdog.channel import Channel, Heartbeat
-from stallwatch.watchdog.gather import WATCH_DEADLINE_S, gather
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.heartbeat import authenticated
 from stallwatch.watchdog.hosts.pulse import PULSE_S, PulseWriter
+from stallwatch.watchdog.looking.gather import WATCH_DEADLINE_S, gather
 from stallwatch.watchdog.progress import Member
-from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.tracking.beats import Heartbeat
+from stallwatch.watchdog.tracking.channel import Channel
 
 _TURN_S = 0.1
 _MAX_BACKLOG = 1000

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from stallwatch.probes.deadline import Probing
-from stallwatch.watchdog.channel import Heartbeat
 from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.gather import WATCH_DEADLINE_S
 from stallwatch.watchdog.hosts.line import Line
 from stallwatch.watchdog.hosts.merging import placed
+from stallwatch.watchdog.looking.gather import WATCH_DEADLINE_S
 from stallwatch.watchdog.progress import Progress
-from stallwatch.watchdog.tracker import Tracker
+from stallwatch.watchdog.tracking.beats import Heartbeat
+from stallwatch.watchdog.tracking.tracker import Tracker
 
 _JOURNEY_S = 0.8
 

@@ -15,11 +15,11 @@ from multiprocessing.connection import Connection
 
 from stallwatch.probes.deadline import Unavailable, abandonable
 from stallwatch.probes.records import load
-from stallwatch.watchdog.bundle import MAX_EVIDENCE_BYTES
-from stallwatch.watchdog.channel import Outpost
+from stallwatch.watchdog.bundles.bundle import MAX_EVIDENCE_BYTES
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.heartbeat import authenticated
 from stallwatch.watchdog.hosts.pulse import Pulse, PulseReader
+from stallwatch.watchdog.tracking.beats import Outpost
 
 _CONNECT_S = 2
 _RETRY_S = 1

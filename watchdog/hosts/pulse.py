@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stallwatch.probes.counters import Counters
-from stallwatch.watchdog.channel import Heartbeat, StageCount, heartbeat_from
+from stallwatch.watchdog.tracking.beats import Heartbeat, StageCount, heartbeat_from
 
 PULSE_S = 1.0
 

@@ -22,8 +22,8 @@ from stallwatch.watchdog.logs.dumps import Sighting, find_sightings
 from stallwatch.watchdog.logs.prefixes import rank_in_name
 from stallwatch.watchdog.logs.sifting import sift
 from stallwatch.watchdog.logs.story import Entry, Story
+from stallwatch.watchdog.looking.roles import role_in_title
 from stallwatch.watchdog.progress import Member, Span
-from stallwatch.watchdog.roles import role_in_title
 from stallwatch.watchdog.waits import stage_shown_by, telling_frames
 
 _END_OF_A_LIVE_LOG_BYTES = 2 << 20

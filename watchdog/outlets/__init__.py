@@ -1,1 +1,1 @@
-"""How verdicts reach the machinery around a job: Prometheus, systemd, Kubernetes and alert commands."""
+"""How verdicts reach the machinery around a job: its port, Prometheus, systemd, Kubernetes and alert commands."""

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from stallwatch.probes import children
-from stallwatch.watchdog.observer import Observer
+from stallwatch.watchdog.supervision.observer import Observer
 
 _LIMIT_S = 60
 _LAST_WAIT_S = 10

@@ -7,7 +7,7 @@ import os
 import socket
 import time
 
-from stallwatch.watchdog.status import Notice
+from stallwatch.watchdog.outlets.status import Notice
 
 _REPEAT_S = 1.0
 _EXTENSION_MARGIN_S = 15  # for the evidence to be saved before systemd acts

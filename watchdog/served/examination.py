@@ -5,12 +5,12 @@ from __future__ import annotations
 import socket
 from dataclasses import replace
 
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.gather import gather_watched
 from stallwatch.watchdog.hosts.fleet import Fleet
 from stallwatch.watchdog.hosts.merging import joined, placed
+from stallwatch.watchdog.looking.gather import gather_watched
 from stallwatch.watchdog.progress import Progress
-from stallwatch.watchdog.redact import redact_for
 
 
 def examine_served(progress: Progress, output_tail: list[str], fleet: Fleet) -> Evidence:

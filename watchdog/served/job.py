@@ -17,11 +17,11 @@ from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
 from stallwatch.watchdog.options import Patience
-from stallwatch.watchdog.port import url_of
+from stallwatch.watchdog.outlets.port import url_of
+from stallwatch.watchdog.outlets.status import Notice
 from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.served.examination import examine_served
 from stallwatch.watchdog.served.lookout import Lookout
-from stallwatch.watchdog.status import Notice
 
 _TAIL_LINES = 200
 _MAX_LINE_BYTES = 64 * 1024

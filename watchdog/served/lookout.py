@@ -7,13 +7,13 @@ from concurrent.futures import Future
 
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import abandonable
-from stallwatch.watchdog.channel import Heartbeat
 from stallwatch.watchdog.hosts.fleet import Fleet
-from stallwatch.watchdog.monitor import LOOK_EVERY_S, Monitor
+from stallwatch.watchdog.looking.readings import Reader, Reading, compiled, downloaded_bytes
 from stallwatch.watchdog.options import Patience
+from stallwatch.watchdog.outlets.status import Notice
 from stallwatch.watchdog.progress import Member, Progress
-from stallwatch.watchdog.readings import Reader, Reading, compiled, downloaded_bytes
-from stallwatch.watchdog.status import Notice
+from stallwatch.watchdog.tracking.beats import Heartbeat
+from stallwatch.watchdog.tracking.monitor import LOOK_EVERY_S, Monitor
 
 _MAX_LISTED = 128  # a notice has to fit in one message
 

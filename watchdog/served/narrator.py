@@ -9,12 +9,12 @@ import threading
 from collections.abc import Iterator
 
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
-from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.options import Patience
-from stallwatch.watchdog.port import StandIn, url_of
+from stallwatch.watchdog.outlets.port import StandIn, url_of
+from stallwatch.watchdog.outlets.status import notice_for
 from stallwatch.watchdog.report import report_at_a_glance
 from stallwatch.watchdog.served.lookout import Lookout
-from stallwatch.watchdog.status import notice_for
+from stallwatch.watchdog.supervision.observer import Observer
 
 
 @contextlib.contextmanager

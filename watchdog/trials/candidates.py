@@ -10,7 +10,7 @@ from stallwatch.watchdog.causes import remedy
 from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES, spans_hosts, unfit_interface_settings
 from stallwatch.watchdog.causes.remedy import Remedy
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.matching import CONFIDENCES
+from stallwatch.watchdog.judging.matching import CONFIDENCES
 from stallwatch.watchdog.report import Finding, Fix, Report
 
 # All that a remedy may change, cheapest first. Each touches only the job's own processes, and leaves what it

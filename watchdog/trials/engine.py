@@ -14,15 +14,15 @@ from pathlib import Path
 from stallwatch.probes import procfs
 from stallwatch.probes.deadline import python_module
 from stallwatch.probes.records import load
-from stallwatch.watchdog.bundle import read_bundle
-from stallwatch.watchdog.diagnosis import diagnose
+from stallwatch.watchdog.bundles.bundle import read_bundle
+from stallwatch.watchdog.bundles.redact import redact_for
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.logs.reading import evidence_from_logs
 from stallwatch.watchdog.progress import STAGES
-from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Fix, Report
-from stallwatch.watchdog.settings import command_with
 from stallwatch.watchdog.trials import counting_model
 from stallwatch.watchdog.trials.children import Children
+from stallwatch.watchdog.trials.settings import command_with
 from stallwatch.watchdog.trials.trial import Bench, Outcome
 
 _EVIDENCE_ON_SIGTERM_S = 3

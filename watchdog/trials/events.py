@@ -6,9 +6,9 @@ import json
 from dataclasses import replace
 from typing import IO, Any
 
-from stallwatch.watchdog.channel import Heartbeat, StageCount
 from stallwatch.watchdog.progress import Failure
-from stallwatch.watchdog.tracker import Tracker
+from stallwatch.watchdog.tracking.beats import Heartbeat, StageCount
+from stallwatch.watchdog.tracking.tracker import Tracker
 
 
 class Events:

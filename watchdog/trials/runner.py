@@ -16,15 +16,15 @@ from stallwatch.probes import trials as bodies
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import Probing
 from stallwatch.probes.sockets import tcp_sockets
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.causes import remedy
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.gather import gather_progress, look_deeper
+from stallwatch.watchdog.judging.diagnosis import diagnose
+from stallwatch.watchdog.looking.gather import gather_progress, look_deeper
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import TROUBLES, Progress, label_of
-from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Fix
-from stallwatch.watchdog.tracker import Tracker
+from stallwatch.watchdog.tracking.tracker import Tracker
 from stallwatch.watchdog.trials.children import Children
 from stallwatch.watchdog.trials.events import Events
 from stallwatch.watchdog.trials.trial import Bench, Company, Outcome, Trial

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Span
 from stallwatch.watchdog.report import Fix, Report
-from stallwatch.watchdog.settings import environment_with
+from stallwatch.watchdog.trials.settings import environment_with
 
 # These tie a process to a running job. A trial that had them would join it, or overwrite its files.
 _OF_A_RUNNING_JOB = (

@@ -11,10 +11,10 @@ from functools import partial
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.gpus import visible_gpus
 from stallwatch.probes.interpreter import find_interpreter
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES, unfit_interface_settings
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.report import Attempt, Finding, Report
 from stallwatch.watchdog.trials.candidates import candidates_of, cost, distinct
 from stallwatch.watchdog.trials.kinds import group_trial, hub_trial, worker_trial

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from stallwatch.probes.sockets import is_own_address
 from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.port import url_for
+from stallwatch.watchdog.outlets.port import url_for
 from stallwatch.watchdog.waits import Wait, takes_requests, wait_shown_by
 from stallwatch.watchdog.wrapped.profiles import Profile
 from stallwatch.watchdog.wrapped.scout import Look

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.causes import vocabulary
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.gather import gather_progress, look_deeper, with_dump_file
 from stallwatch.watchdog.logs.reading import collective_counts
 from stallwatch.watchdog.logs.story import Story
+from stallwatch.watchdog.looking.gather import gather_progress, look_deeper, with_dump_file
+from stallwatch.watchdog.looking.visit import with_absent_ranks, with_stages
 from stallwatch.watchdog.progress import Progress
-from stallwatch.watchdog.redact import redact_for
-from stallwatch.watchdog.visit import with_absent_ranks, with_stages
 from stallwatch.watchdog.wrapped.preparation import with_recorder_pipe
 from stallwatch.watchdog.wrapped.scout import Look
 

@@ -9,11 +9,11 @@ from functools import partial
 
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import abandonable
-from stallwatch.watchdog.monitor import Monitor
+from stallwatch.watchdog.looking.roles import engine_of
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import Member, Progress
-from stallwatch.watchdog.roles import engine_of
-from stallwatch.watchdog.tracker import Service
+from stallwatch.watchdog.tracking.monitor import Monitor
+from stallwatch.watchdog.tracking.tracker import Service
 from stallwatch.watchdog.wrapped.losses import Losses
 from stallwatch.watchdog.wrapped.profiles import GENERIC, PROFILES, Profile
 from stallwatch.watchdog.wrapped.scout import Look, Scout

@@ -18,11 +18,11 @@ from stallwatch.probes.tree import ray_relatives
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
-from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.options import Patience, WrapOptions
+from stallwatch.watchdog.outlets.status import Notice
 from stallwatch.watchdog.progress import Member, Progress
-from stallwatch.watchdog.signals import STOPS, SURVIVED_AFTER_S
-from stallwatch.watchdog.status import Notice
+from stallwatch.watchdog.supervision.observer import Observer
+from stallwatch.watchdog.supervision.signals import STOPS, SURVIVED_AFTER_S
 from stallwatch.watchdog.wrapped import preparation
 from stallwatch.watchdog.wrapped.child import CannotRun, Child
 from stallwatch.watchdog.wrapped.examination import examine

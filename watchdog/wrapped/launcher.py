@@ -11,12 +11,12 @@ from functools import partial
 
 from stallwatch.probes import procfs
 from stallwatch.probes.deadline import abandonable
-from stallwatch.watchdog.observer import Observer
+from stallwatch.watchdog.bundles.redact import redact_for
+from stallwatch.watchdog.looking.roles import engine_started_by
 from stallwatch.watchdog.options import Patience, WrapOptions
-from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Fix
-from stallwatch.watchdog.roles import engine_started_by
-from stallwatch.watchdog.settings import command_with, environment_with, shell_line
+from stallwatch.watchdog.supervision.observer import Observer
+from stallwatch.watchdog.trials.settings import command_with, environment_with, shell_line
 from stallwatch.watchdog.wrapped.job import WrappedJob
 from stallwatch.watchdog.wrapped.preparation import word_on_stacks
 

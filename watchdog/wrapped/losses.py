@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from stallwatch.watchdog.logs.prefixes import victim_in
 from stallwatch.watchdog.progress import Member
-from stallwatch.watchdog.tracker import DEATH_GRACE_S
+from stallwatch.watchdog.tracking.tracker import DEATH_GRACE_S
 from stallwatch.watchdog.wrapped.transcript import Transcript
 
 _VITAL_ROLES = ("rank", "engine core")

@@ -1,6 +1,6 @@
 """How to ask each engine whether it is ready and working.
 
-Its log lines are in `logs/signs.py`, its process titles in `roles.py`, and its stacks in `waits.py`.
+Its log lines are in `logs/signs.py`, its process titles in `looking/roles.py`, and its stacks in `waits.py`.
 """
 
 from __future__ import annotations

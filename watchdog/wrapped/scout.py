@@ -17,11 +17,11 @@ from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import ThreadStack, read_stacks
 from stallwatch.probes.tree import Node, describe
 from stallwatch.watchdog.evidence import Evidence, Movement, Process
-from stallwatch.watchdog.gather import with_dump_file
-from stallwatch.watchdog.neighbours import jobs_gpus
+from stallwatch.watchdog.looking.gather import with_dump_file
+from stallwatch.watchdog.looking.neighbours import jobs_gpus
+from stallwatch.watchdog.looking.readings import Reader, Reading, movements, place_of
+from stallwatch.watchdog.looking.roles import identify
 from stallwatch.watchdog.progress import Member
-from stallwatch.watchdog.readings import Reader, Reading, movements, place_of
-from stallwatch.watchdog.roles import identify
 from stallwatch.watchdog.waits import BLOCKING, Wait, is_busy, telling_frames, wait_shown_by
 from stallwatch.watchdog.wrapped.turnover import Turnover
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 from stallwatch.watchdog.options import WrapOptions
-from stallwatch.watchdog.tracker import Service
+from stallwatch.watchdog.tracking.tracker import Service
 from stallwatch.watchdog.waits import awaits_requests, stage_shown_by, works_on_a_request
 from stallwatch.watchdog.wrapped.endpoints import count_clients, find_endpoints, named_endpoint
 from stallwatch.watchdog.wrapped.profiles import GENERIC, Profile

@@ -5,10 +5,11 @@ from __future__ import annotations
 import time
 from dataclasses import replace
 
-from stallwatch.watchdog.channel import Channel, Heartbeat
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import Progress
-from stallwatch.watchdog.tracker import Tracker
+from stallwatch.watchdog.tracking.beats import Heartbeat
+from stallwatch.watchdog.tracking.channel import Channel
+from stallwatch.watchdog.tracking.tracker import Tracker
 
 LOOK_EVERY_S = 0.5
 _TURN_S = 0.1

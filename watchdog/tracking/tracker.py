@@ -6,9 +6,9 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from stallwatch.probes.counters import Counters
-from stallwatch.watchdog.channel import Heartbeat, StageCount
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import STAGES, Condition, Failure, Member, Progress, Span
+from stallwatch.watchdog.tracking.beats import Heartbeat, StageCount
 
 STOP_PROOF_S = 2.0  # a shorter stop may be a profiler taking a sample
 DEATH_GRACE_S = 1.0  # for the front to say how a rank ended, or that it was meant to

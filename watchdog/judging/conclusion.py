@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import replace
 
 from stallwatch.watchdog.causes.remedy import for_any_engine
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.report import Finding, Report
 
 

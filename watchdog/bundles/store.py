@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from stallwatch.watchdog.bundle import pack_bundle
+from stallwatch.watchdog.bundles.bundle import pack_bundle
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.options import OptionError

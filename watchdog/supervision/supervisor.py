@@ -8,13 +8,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from stallwatch.probes import children
-from stallwatch.watchdog.job import Launcher
-from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.options import WatchOptions
-from stallwatch.watchdog.recovery import Failed, GiveUp, Recovery
-from stallwatch.watchdog.signals import Signals
-from stallwatch.watchdog.station import Station
-from stallwatch.watchdog.vigil import EXIT_ENDED_BY_WATCHDOG, Vigil
+from stallwatch.watchdog.supervision.job import Launcher
+from stallwatch.watchdog.supervision.observer import Observer
+from stallwatch.watchdog.supervision.recovery import Failed, GiveUp, Recovery
+from stallwatch.watchdog.supervision.signals import Signals
+from stallwatch.watchdog.supervision.station import Station
+from stallwatch.watchdog.supervision.vigil import EXIT_ENDED_BY_WATCHDOG, Vigil
 
 _PAUSE_STEP_S = 0.1
 

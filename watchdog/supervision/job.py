@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Protocol
 
 from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.outlets.status import Notice
 from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.report import Fix
-from stallwatch.watchdog.status import Notice
 
 
 class Job(Protocol):

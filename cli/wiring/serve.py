@@ -11,18 +11,18 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
-from stallwatch.cli.terminal import Terminal
+from stallwatch.cli.display.terminal import Terminal
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import EngineError
 from stallwatch.probes.deadline import python_module
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.options import Patience, WatchOptions
-from stallwatch.watchdog.port import bind, url_of
-from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.outlets.port import bind, url_of
 from stallwatch.watchdog.report import Fix
 from stallwatch.watchdog.served.job import ServedJob
 from stallwatch.watchdog.served.narrator import narrated
-from stallwatch.watchdog.settings import environment_with, shell_line
-from stallwatch.watchdog.supervisor import Supervisor
+from stallwatch.watchdog.supervision.supervisor import Supervisor
+from stallwatch.watchdog.trials.settings import environment_with, shell_line
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.job import Launcher
 from stallwatch.watchdog.options import WatchOptions
 from stallwatch.watchdog.progress import STAGES
 from stallwatch.watchdog.report import Attempt, Finding, Fix, Report
+from stallwatch.watchdog.supervision.job import Launcher
 from stallwatch.watchdog.trials.candidates import candidates_for
 
 _MAX_RESTARTS = {"restart": 3, "fix": 8}

@@ -11,24 +11,24 @@ from pathlib import Path
 import typer
 from rich.console import Console
 
+from stallwatch.cli.display.verdict import bundle_line, plain, print_unpadded, verdict_screen, wide_console
 from stallwatch.cli.errors import refuse
-from stallwatch.cli.verdict import bundle_line, plain, print_unpadded, verdict_screen, wide_console
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.procfs import command_of
 from stallwatch.probes.tree import find_inference_jobs
-from stallwatch.watchdog import anonymize as anonymizing
-from stallwatch.watchdog.bundle import UnusableBundle, pack_bundle, read_bundle
-from stallwatch.watchdog.conclusion import conclude
+from stallwatch.watchdog.bundles import anonymize as anonymizing
+from stallwatch.watchdog.bundles.bundle import UnusableBundle, pack_bundle, read_bundle
+from stallwatch.watchdog.bundles.redact import redact_for
+from stallwatch.watchdog.bundles.store import bundle_name, new_run_folder, write_privately
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.hosts.merging import Unmergeable, merge_bundles
+from stallwatch.watchdog.judging.conclusion import conclude
 from stallwatch.watchdog.logs.decoding import UnusableLog
 from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
-from stallwatch.watchdog.redact import redact_for
+from stallwatch.watchdog.looking.visit import visit_host, visit_job
 from stallwatch.watchdog.render.sections import attempt_line
-from stallwatch.watchdog.store import bundle_name, new_run_folder, write_privately
 from stallwatch.watchdog.trials.trial import Deadline
 from stallwatch.watchdog.trials.verify import verify
-from stallwatch.watchdog.visit import visit_host, visit_job
 
 _EXIT_STATUS = {"ready": 0, "progressing": 0, "stalled": 1, "crashed": 1, "unknown": 3}
 

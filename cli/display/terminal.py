@@ -8,8 +8,8 @@ from rich.console import RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from stallwatch.cli.stages import StageLines, live_table, time_spent
-from stallwatch.cli.verdict import bundle_line, labelled, plain, print_unpadded, verdict_screen, wide_console
+from stallwatch.cli.display.stages import StageLines, live_table, time_spent
+from stallwatch.cli.display.verdict import bundle_line, labelled, plain, print_unpadded, verdict_screen, wide_console
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Progress

@@ -7,11 +7,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 
 from stallwatch.probes.deadline import abandonable
-from stallwatch.watchdog.diagnosis import diagnose
 from stallwatch.watchdog.evidence import Evidence, Process
+from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.progress import TROUBLES, Condition, Progress
 from stallwatch.watchdog.report import Report, report_at_a_glance
-from stallwatch.watchdog.station import Station
+from stallwatch.watchdog.supervision.station import Station
 
 _LOOK_AGAIN_S = 10  # a process that was computing may be stuck by now, or the other way round
 _LOOK_AGAIN_AT_LEAST_EVERY_S = 60

@@ -8,10 +8,10 @@ import ipaddress
 import re
 from collections import Counter
 
+from stallwatch.watchdog.bundles.redact import rewrite
 from stallwatch.watchdog.causes import vocabulary
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.prefixes import parse_line
-from stallwatch.watchdog.redact import rewrite
 
 _ADDRESS = re.compile(
     r"(?<![\w.=+-]=)(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)"

@@ -15,7 +15,7 @@ import psutil
 
 from stallwatch.watchdog.options import OptionError
 from stallwatch.watchdog.outlets import metrics
-from stallwatch.watchdog.status import Notice
+from stallwatch.watchdog.outlets.status import Notice
 
 _MAX_CLIENTS = 64
 _CLIENT_TIMEOUT_S = 2

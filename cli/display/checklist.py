@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from stallwatch.cli.verdict import fix_text, labelled, plain, print_unpadded, wide_console
+from stallwatch.cli.display.verdict import fix_text, labelled, plain, print_unpadded, wide_console
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.render.sections import attempt_result, headline
 from stallwatch.watchdog.report import Attempt, Check, Report

@@ -17,7 +17,7 @@ from stallwatch.probes.hub_cache import HubCache, read_hub_cache
 from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.evidence import Evidence, Movement, Process
-from stallwatch.watchdog.gather import hub_location
+from stallwatch.watchdog.looking.gather import hub_location
 from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.waits import (
     FOR_PEERS,

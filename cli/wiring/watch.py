@@ -6,11 +6,11 @@ import contextlib
 import shlex
 import textwrap
 
-from stallwatch.cli.terminal import Terminal
+from stallwatch.cli.display.terminal import Terminal
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.options import WatchOptions, WrapOptions
-from stallwatch.watchdog.port import bind, url_of
-from stallwatch.watchdog.redact import redact_for
-from stallwatch.watchdog.supervisor import Supervisor
+from stallwatch.watchdog.outlets.port import bind, url_of
+from stallwatch.watchdog.supervision.supervisor import Supervisor
 from stallwatch.watchdog.wrapped.child import CannotRun
 from stallwatch.watchdog.wrapped.launcher import CommandLauncher
 from stallwatch.watchdog.wrapped.signalling import signals_to_forward

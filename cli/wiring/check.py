@@ -10,7 +10,7 @@ import time
 import traceback
 from concurrent.futures import Future, wait
 
-from stallwatch.cli.checklist import Checklist
+from stallwatch.cli.display.checklist import Checklist
 from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.checks.cluster import Cluster
 from stallwatch.watchdog.checks.ledger import Ledger
@@ -18,7 +18,7 @@ from stallwatch.watchdog.checks.options import CheckOptions
 from stallwatch.watchdog.checks.outputs import Outputs
 from stallwatch.watchdog.checks.smoke import Smoke
 from stallwatch.watchdog.checks.together import SmokeTogether
-from stallwatch.watchdog.conclusion import conclude
+from stallwatch.watchdog.judging.conclusion import conclude
 from stallwatch.watchdog.report import Check
 from stallwatch.watchdog.trials.trial import Deadline
 

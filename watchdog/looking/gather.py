@@ -21,11 +21,11 @@ from stallwatch.probes.processes import ProcessState, inspect_process
 from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import Frame, read_native_stack, read_stacks
 from stallwatch.probes.storage import read_storage
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.logs.reading import read_text
-from stallwatch.watchdog.neighbours import without_neighbours
+from stallwatch.watchdog.looking.neighbours import without_neighbours
 from stallwatch.watchdog.progress import Member, Progress
-from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.waits import Wait, uses_nccl, wait_of
 
 Result = TypeVar("Result")

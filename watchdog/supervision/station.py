@@ -8,20 +8,20 @@ import subprocess
 from dataclasses import replace
 
 from stallwatch.probes import children
+from stallwatch.watchdog.bundles.store import ReportStore
 from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.observer import Observer
 from stallwatch.watchdog.options import WatchOptions
 from stallwatch.watchdog.outlets.alerts import Alerts
 from stallwatch.watchdog.outlets.metrics import Tally
+from stallwatch.watchdog.outlets.port import StandIn
+from stallwatch.watchdog.outlets.status import Notice, notice_for
 from stallwatch.watchdog.outlets.systemd import Systemd
 from stallwatch.watchdog.outlets.termination_log import TerminationLog
-from stallwatch.watchdog.port import StandIn
 from stallwatch.watchdog.progress import Progress
-from stallwatch.watchdog.recovery import Recovery
 from stallwatch.watchdog.report import Report
-from stallwatch.watchdog.signals import Signals
-from stallwatch.watchdog.status import Notice, notice_for
-from stallwatch.watchdog.store import ReportStore
+from stallwatch.watchdog.supervision.observer import Observer
+from stallwatch.watchdog.supervision.recovery import Recovery
+from stallwatch.watchdog.supervision.signals import Signals
 
 
 class Station:

@@ -8,13 +8,13 @@ import time
 import traceback
 from dataclasses import dataclass, replace
 
-from stallwatch.watchdog.incidents import Incidents
-from stallwatch.watchdog.job import Job
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.progress import Progress
-from stallwatch.watchdog.redact import redact_for
 from stallwatch.watchdog.report import Report, report_at_a_glance
-from stallwatch.watchdog.signals import STOPS, SURVIVED_AFTER_S
-from stallwatch.watchdog.station import Station
+from stallwatch.watchdog.supervision.incidents import Incidents
+from stallwatch.watchdog.supervision.job import Job
+from stallwatch.watchdog.supervision.signals import STOPS, SURVIVED_AFTER_S
+from stallwatch.watchdog.supervision.station import Station
 
 EXIT_CRASHED = 1
 EXIT_BAD_INPUT = 2

@@ -15,15 +15,15 @@ from stallwatch.probes.deadline import Probing, Unavailable, abandonable
 from stallwatch.probes.nccl import debug_log_path
 from stallwatch.probes.stacks import Frame, read_stacks
 from stallwatch.probes.tree import Node, find_job
+from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.causes import vocabulary
 from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.gather import gather, look_deeper, with_dump_file
 from stallwatch.watchdog.logs.reading import collective_counts, read_end_of
 from stallwatch.watchdog.logs.story import Story
+from stallwatch.watchdog.looking.gather import gather, look_deeper, with_dump_file
+from stallwatch.watchdog.looking.readings import Reader, Reading, movements
+from stallwatch.watchdog.looking.roles import engine_of, identify, local_world_size
 from stallwatch.watchdog.progress import STAGES, Condition, Member
-from stallwatch.watchdog.readings import Reader, Reading, movements
-from stallwatch.watchdog.redact import redact_for
-from stallwatch.watchdog.roles import engine_of, identify, local_world_size
 from stallwatch.watchdog.waits import (
     FOR_PEERS,
     IDLE,

@@ -9,8 +9,8 @@ from stallwatch.watchdog.causes.cause import LOOK_LIVE, Cause, Match, sentence
 from stallwatch.watchdog.causes.processes import failed_processes
 from stallwatch.watchdog.evidence import Evidence, Process, Site
 from stallwatch.watchdog.hosts.differences import differences_in
+from stallwatch.watchdog.judging.matching import CONFIDENCES, match_cause
 from stallwatch.watchdog.logs.story import Story
-from stallwatch.watchdog.matching import CONFIDENCES, match_cause
 from stallwatch.watchdog.report import Finding, ProcessId, Report, Verdict
 from stallwatch.watchdog.waits import IDLE, is_busy, unexplained, wait_of, whereabouts
 

@@ -1,0 +1,1 @@
+"""The look of things on a terminal and in a pipe."""

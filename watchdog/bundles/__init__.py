@@ -1,0 +1,1 @@
+"""Evidence at rest: without its secrets, in a zip, in the report folder."""

@@ -1,0 +1,1 @@
+"""From evidence to a report. Nothing here touches the machine."""

@@ -1,0 +1,1 @@
+"""Runs a job under the watchdog: its incidents, its signals, its restarts and its end."""

@@ -1,0 +1,1 @@
+"""From heartbeats and counters to a job's progress: stuck or slow."""
