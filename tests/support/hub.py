@@ -62,6 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self._describe(hub)
             elif repo == "acme/gated":
                 self._answer(401, {"X-Error-Code": "GatedRepo"})
+            elif repo == "acme/popular":
+                self._answer(429, {"RateLimit": '"resolvers";r=0;t=300'})
             elif repo != REPO:
                 self._answer(401, {"X-Error-Code": "RepoNotFound"})
             elif revision not in ("main", "v1", COMMIT):

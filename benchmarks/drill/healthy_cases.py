@@ -1,0 +1,171 @@
+"""Runs in which nothing is broken: plain starts, and awkward ones. Each has to end with an answer and no alarm."""
+
+from __future__ import annotations
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import hardships
+from case import BOTH, Case, Cases, Missed, Skipped
+from model_cases import local_hub, model_folder
+from rig import Rig
+
+from support.faults import on_entering
+from support.hub import REPO, WEIGHTS
+from support.jobs import gist, run_diagnose
+from support.server import wait_for
+
+AWKWARD = Cases("awkward")
+_LONG_S = 70  # over three times the patience
+_ENDLESS_PROGRAM = (
+    "constexpr long spin() { long s = 0; for (long i = 0; i < 1L << 50; ++i) s ^= i; return s; }\n"
+    "static_assert(spin() != 1);\n"
+)
+
+
+def serves_calmly(rig: Rig) -> str:
+    ready_s = rig.job.wait_ready().status()["elapsed_s"]
+    if not rig.ask():
+        raise Missed("it gave no answer")
+    if bundles := rig.job.bundles():
+        raise Missed(f"false alarm: {run_diagnose(rig.folder, '--bundle', bundles[0])[1]['summary']}")
+    return f"up for {ready_s:.0f} s"
+
+
+def healthy_starts(count: int) -> list[Case]:
+    return [Case("starts", str(number + 1), BOTH[number % 2], _plain_start) for number in range(count)]
+
+
+def _plain_start(rig: Rig) -> str:
+    rig.engine()
+    return serves_calmly(rig)
+
+
+def _crawls(rig: Rig, seconds: float = _LONG_S) -> str:
+    """Waits it out, and returns what `diagnose` makes of it meanwhile."""
+    time.sleep(8)
+    rig.rest()
+    time.sleep(seconds / 2)
+    verdict, cause, _ = gist(run_diagnose(rig.folder, "--pid", rig.job.process.pid)[1])
+    time.sleep(seconds / 2)
+    return f"diagnose says {verdict}, {cause}"
+
+
+@AWKWARD.add()
+def ten_idle_minutes(rig: Rig) -> str:
+    rig.engine().wait_ready()
+    return f"{_crawls(rig, 600)}; {serves_calmly(rig)}"
+
+
+@AWKWARD.add()
+def throttled_download(rig: Rig) -> str:
+    """20 kB/s"""
+    (hub := local_hub(rig)).weights_flowing.clear()
+    hub.trickle_bytes = 2000
+    rig.engine(model=REPO, env=hub.env)
+    wait_for(lambda: any(method == "GET" and path.endswith(WEIGHTS) for method, path in hub.requests))
+    remark = _crawls(rig)
+    hub.weights_flowing.set()
+    return f"{remark}; {serves_calmly(rig)}"
+
+
+@AWKWARD.add()
+def slow_storage(rig: Rig) -> str:
+    """At 200 kB/s, the embedding alone takes minutes."""
+    (rate := rig.folder / "rate").write_text("200e3")
+    rig.engine(model=rig.enter_context(hardships.remote_storage(model_folder(), rig.folder)))
+    remark = _crawls(rig)
+    rate.rename(rig.folder / "no-rate")
+    return f"{remark}; {serves_calmly(rig)}"
+
+
+@AWKWARD.add()
+def storage_pauses_for_90_s(rig: Rig) -> str:
+    """This one has to be reported, and never acted on."""
+    (paused := rig.folder / "paused").touch()
+    mount = rig.enter_context(hardships.remote_storage(model_folder(), rig.folder))
+    job = rig.engine(model=mount, watching=("--on-stall", "restart"))
+    rig.callback(paused.unlink, missing_ok=True)
+    job.wait_for((rig.folder / "waiting").exists)
+    rig.rest()
+    time.sleep(90)
+    during, lives = job.status(), job.code("/livez") == 200
+    paused.unlink()
+    if during["verdict"] != "stalled" or not lives or job.wait_ready().status()["restarts"] or not rig.ask():
+        raise Missed(
+            f"it was {during['verdict']}, and after {job.status()['restarts']} restarts {job.status()['verdict']}"
+        )
+    return f"reported as {during['findings'][0]['cause']}, and recovered"
+
+
+@AWKWARD.add()
+def long_compile(rig: Rig) -> str:
+    (source := rig.folder / "endless.cpp").write_text(_ENDLESS_PROGRAM)
+    limits = "-fconstexpr-loop-limit=2000000000 -fconstexpr-ops-limit=9000000000000"
+    compile_it = f"os.system('timeout {_LONG_S + 20} nice -19 g++ -c -o /dev/null {limits} {source}')"
+    rig.engine(env=on_entering(rig.folder / "hooks", "warmup", 1, compile_it))
+    return f"{_crawls(rig)}; {serves_calmly(rig)}"
+
+
+@AWKWARD.add()
+def clock_jumps(rig: Rig) -> str:
+    """By a day forward and a year back, as the job and its watchdog see it. The system's clock is left alone."""
+    if not (library := next(Path("/usr/lib").glob("*/faketime/libfaketimeMT.so.1"), None)):
+        raise Skipped("it needs libfaketime")
+    (offset := rig.folder / "offset").write_text("+0")
+    env = {"LD_PRELOAD": str(library), "FAKETIME_TIMESTAMP_FILE": str(offset), "FAKETIME_CACHE_DURATION": "1"}
+    job = rig.engine(env=env | {"FAKETIME_DONT_FAKE_MONOTONIC": "1", "FAKETIME_FORCE_MONOTONIC_FIX": "0"})
+    job.wait_until(lambda status: status["stage"] == "import")
+    offset.write_text("+1d")
+    job.wait_ready()
+    for jump in ("-1y", "+1d"):
+        rig.ask_in_background(100)
+        offset.write_text(jump)
+        time.sleep(5)
+    rig.rest()
+    time.sleep(30)
+    return serves_calmly(rig)
+
+
+@AWKWARD.add()
+def paused_together(rig: Rig) -> str:
+    """The job and its watchdog, for a minute while starting and again with a request open."""
+
+    def pause() -> None:
+        os.killpg(rig.job.process.pid, signal.SIGSTOP)
+        rig.rest()
+        time.sleep(60)
+        os.killpg(rig.job.process.pid, signal.SIGCONT)
+
+    rig.engine().wait_until(lambda status: any(each["rank"] == 1 for each in status["processes"]))
+    pause()
+    rig.job.wait_ready()
+    with ThreadPoolExecutor() as pool:
+        answered = pool.submit(rig.ask, 100)
+        time.sleep(1)
+        pause()
+        if not answered.result():
+            raise Missed("the open request was lost")
+    return serves_calmly(rig)
+
+
+@AWKWARD.add()
+def starved_cpus(rig: Rig) -> str:
+    """Eight spinning processes a core."""
+    with hardships.hogs(8 * len(os.sched_getaffinity(0))):
+        rig.engine()
+        return serves_calmly(rig)
+
+
+@AWKWARD.add()
+def overload(rig: Rig) -> str:
+    """Three times as many clients at once as a step has room for."""
+    rig.engine().wait_ready()
+    began, prompts = time.monotonic(), [f"{number} " * 8 for number in range(192)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        if not all(pool.map(lambda prompt: rig.ask(16, prompt), prompts)):
+            raise Missed("a request was lost")
+    return f"the last answer took {time.monotonic() - began:.0f} s; {serves_calmly(rig)}"
