@@ -21,6 +21,7 @@ import limit_cases
 import model_cases
 import rank_cases
 import stage_cases
+import vllm_cases
 from case import Case, Outcome
 from rig import run_case
 
@@ -70,10 +71,13 @@ def main() -> int:
     parser.add_argument("pattern", nargs="?", default="", help="run the cases whose title has this regular expression")
     parser.add_argument("--starts", type=int, default=100, help="healthy starts (default: %(default)s)")
     parser.add_argument("--logs", type=Path, help="keep each case's output, report and bundles in this folder")
+    parser.add_argument("--vllm", type=Path, metavar="PYTHON", help="drill the CPU build of vLLM in this environment")
     parser.add_argument("--list", action="store_true", help="only print the titles")
     arguments = parser.parse_args()
     faults = (case for module in (model_cases, rank_cases, limit_cases, stage_cases) for case in module.CASES)
     cases = [*healthy_cases.AWKWARD, *faults, *healthy_cases.healthy_starts(arguments.starts)]
+    if arguments.vllm:
+        vllm_cases.python, cases = arguments.vllm, vllm_cases.CASES
     if not (cases := [case for case in cases if re.search(arguments.pattern, case.title)]):
         parser.error(f"No case has {arguments.pattern!r} in its title. See --list.")
     if arguments.list:

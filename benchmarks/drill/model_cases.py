@@ -42,7 +42,7 @@ def download(rig: Rig, repo: str = REPO, **options: Any) -> None:
         rig.program(code, **options)
 
 
-def _strike_on_request(rig: Rig, hub: Hub, method: str = "", name: str = "") -> None:
+def strike_on_request(rig: Rig, hub: Hub, method: str = "", name: str = "") -> None:
     wait_for(lambda: any(asked.startswith(method) and path.endswith(name) for asked, path in hub.requests))
     rig.strike()
 
@@ -51,14 +51,14 @@ def _strike_on_request(rig: Rig, hub: Hub, method: str = "", name: str = "") -> 
 def hub_silent(rig: Rig) -> None:
     (hub := local_hub(rig)).answering.clear()
     download(rig, env=hub.env)
-    _strike_on_request(rig, hub)
+    strike_on_request(rig, hub)
 
 
 @CASES.add(Answer("download-stalled", _DOWNLOAD))
 def download_stops_half_way(rig: Rig) -> None:
     (hub := local_hub(rig)).weights_flowing.clear()
     download(rig, env=hub.env)
-    _strike_on_request(rig, hub, "GET", WEIGHTS)
+    strike_on_request(rig, hub, "GET", WEIGHTS)
 
 
 def hold_lock(rig: Rig, hub: Hub) -> None:
@@ -71,7 +71,7 @@ def hold_lock(rig: Rig, hub: Hub) -> None:
 def hub_lock_held(rig: Rig) -> None:
     hold_lock(rig, hub := local_hub(rig))
     download(rig, env=hub.env)
-    _strike_on_request(rig, hub, "HEAD", WEIGHTS)
+    strike_on_request(rig, hub, "HEAD", WEIGHTS)
 
 
 @CASES.add(Answer("hub-unreachable", _DOWNLOAD))
@@ -84,20 +84,20 @@ def hub_unreachable(rig: Rig) -> None:
 @CASES.add(Answer("hub-rate-limit", _DOWNLOAD))
 def hub_rate_limit(rig: Rig) -> None:
     download(rig, "acme/popular", env=(hub := local_hub(rig)).env)
-    _strike_on_request(rig, hub)
+    strike_on_request(rig, hub)
 
 
 @CASES.add(Answer("hub-auth", _DOWNLOAD, has_proof=True))
 def gated_model(rig: Rig) -> None:
     download(rig, "acme/gated", env=(hub := local_hub(rig)).env)
-    _strike_on_request(rig, hub)
+    strike_on_request(rig, hub)
 
 
 @CASES.add(Answer("disk-full", _DOWNLOAD, has_proof=True))
 def disk_full(rig: Rig) -> None:
     hub = local_hub(rig)
     download(rig, env=hub.env, prefix=hardships.small_disk(hub.cache, "20m"))
-    _strike_on_request(rig, hub, "GET", WEIGHTS)
+    strike_on_request(rig, hub, "GET", WEIGHTS)
 
 
 @CASES.add(Answer("fs-no-flock", _DOWNLOAD, has_proof=True))
@@ -105,7 +105,7 @@ def cache_without_locks(rig: Rig) -> None:
     (backing := rig.folder / "backing").mkdir()
     hub, mount = local_hub(rig), rig.enter_context(hardships.remote_storage(backing, rig.folder))
     download(rig, env=hub.env | {"HF_HUB_CACHE": str(mount)})
-    _strike_on_request(rig, hub)
+    strike_on_request(rig, hub)
 
 
 @CASES.add(serve=Answer("hidden-download", ("spawn",)), watch=Answer("hidden-download", _DOWNLOAD))

@@ -11,7 +11,7 @@ import textwrap
 import threading
 import time
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ class Rig(contextlib.ExitStack):
         super().__init__()
         self.way, self.folder, self.port = way, folder, free_port()
         self.job: Server
+        self.afterwards: Callable[[], str] = str
+        """Called after the alarm, for a remark."""
         self._struck = folder / "struck"
         self._cores: threading.Lock | None = cores
         self.callback(self.rest)
@@ -132,6 +134,7 @@ def run_case(case: Case, cores: threading.Lock, logs: Path | None) -> Outcome:
             if case.answer:
                 report, outcome.seconds = rig.await_alarm()
                 outcome.errors = errors_in(report, case.answer)
+                outcome.remark = rig.afterwards()
         except Skipped as lack:
             outcome.is_skipped, outcome.remark = True, str(lack)
         except (AssertionError, Missed) as error:

@@ -1,33 +1,32 @@
-"""Runs a real vLLM on the CPU under `stallwatch watch` with default settings: healthy, and with faults.
+"""A real vLLM on the CPU under `watch`, and what vLLM itself makes of each fault. gpt2 must be in the hub cache too."""
 
-PYTHON is the interpreter of a throwaway environment with a CPU build of vLLM. SmolLM2-135M-Instruct and gpt2 must be
-in the hub cache. All traffic stays on loopback.
-"""
+from __future__ import annotations
 
-import argparse
 import contextlib
-import fcntl
-import json
-import sys
-import tempfile
-import threading
+import re
+import signal
 import time
-import urllib.request
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import hardships
 import psutil
-from huggingface_hub import try_to_load_from_cache
+from case import Answer, Cases
+from healthy_cases import serves_calmly
+from model_cases import hold_lock, local_hub, model_folder, strike_on_request
+from rig import Rig
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support.hub import REPO, WEIGHTS
+from support.server import Server, wait_for
 
-from support import server
-from support.hub import REPO, WEIGHTS, Hub
-from support.watched import Watched
-
-server.PATIENCE_S = 900
-SMOLLM, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+CASES = Cases("vllm")
+WATCH = ("watch",)
+python = Path()
+"""Of a throwaway environment with a CPU build of vLLM."""
+_GPT2 = "openai-community/gpt2"
+_ITS_TURN_S = 60
 # By default vLLM sends usage statistics, and looks up an outside address.
-QUIET = {
+_QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -35,171 +34,129 @@ QUIET = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
-    "TMPDIR": "/tmp",  # its sockets' paths must be short
 }
 
 
-def folder_of(model):
-    return Path(try_to_load_from_cache(model, "config.json")).parent
+def _start(rig: Rig, model: object, *flags: str, ranks: int = 1, env: Mapping[str, str] | None = None) -> Server:
+    command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1"]
+    command += ["--port", rig.port, "--dtype", "float32", "--max-model-len", 1024, "-tp", ranks, *flags]
+    own = {
+        "VLLM_CPU_OMP_THREADS_BIND": "0|1" if ranks == 2 else "0-1",
+        "VLLM_CACHE_ROOT": str(rig.folder / "cache"),
+        "TORCHINDUCTOR_CACHE_DIR": str(rig.folder / "inductor"),
+    }
+    rig.afterwards = lambda: _its_own_word(rig)
+    return rig.command(command, env={**_QUIET, **own, **(env or {})})
 
 
-class Drill(contextlib.ExitStack):
-    def __init__(self, python, folder):
-        super().__init__()
-        self.python, self.folder, self.port = python, folder, server.free_port()
-
-    def start(self, model, *flags, ranks=1, env=None):
-        command = [self.python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1"]
-        command += ["--port", self.port, "--dtype", "float32", "--max-model-len", 1024, "-tp", ranks, *flags]
-        own = {"VLLM_CPU_OMP_THREADS_BIND": "0|1" if ranks == 2 else "0-1", "VLLM_CACHE_ROOT": str(self.folder / "c")}
-        own["TORCHINDUCTOR_CACHE_DIR"] = str(self.folder / "inductor")
-        self.job = Watched(self.folder / "job", command, env={**QUIET, **own, **(env or {})})
-        self.callback(self.job.kill)
-        return self.job
-
-    def hub(self):
-        return self.enter_context(contextlib.closing(Hub(folder_of(SMOLLM), self.folder)))
-
-    def ask(self, max_tokens):
-        body = json.dumps({"prompt": "Once", "max_tokens": max_tokens, "ignore_eos": True}).encode()
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}/v1/completions", body, {"Content-Type": "application/json"}
-        )
-        with contextlib.suppress(OSError):
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
-
-    def ask_in_background(self, max_tokens):
-        threading.Thread(target=self.ask, args=(max_tokens,), daemon=True).start()
-
-    def worker(self, title):
-        def find():
-            with contextlib.suppress(psutil.Error):
-                return [each for each in self.job.descendants() if each.cmdline()[:1] == [title]]
-
-        return self.job.wait_for(lambda: find() or time.sleep(0.2))[-1]
-
-    def verdict(self, since=None):
-        """The first alarm, with the seconds since the fault, or else since the last progress."""
-        report = self.job.wait_for(lambda: (r := self.job.report()).get("bundle") and r)
-        seconds = time.monotonic() - since if since else self.job.status()["seconds_since_progress"]
-        gist = (report["verdict"], report["stage"], *server.causes(report)[:1], *server.culprit_ranks(report))
-        return gist, f"after {seconds:.1f} s"
-
-    def calm(self):
-        """Ready, a long answer, and then idle for twice the patience."""
-        self.job.wait_ready()
-        ready_s = self.job.status()["elapsed_s"]
-        self.ask(200)
-        self.job.outlast(40)
-        stages = dict.fromkeys(span["stage"] for span in self.job.report()["timeline"])
-        return ("alarms", len(self.job.bundles())), f"ready in {ready_s:.0f} s, through {', '.join(stages)}"
+def _two_ranks(rig: Rig, env: Mapping[str, str] | None = None) -> Server:
+    return _start(rig, model_folder(_GPT2), "--enforce-eager", ranks=2, env=env)
 
 
-def healthy_eager(drill):
-    drill.start(folder_of(GPT2), "--enforce-eager", ranks=2)
-    return drill.calm()
+def _its_own_word(rig: Rig) -> str:
+    rig.rest()
+    job = rig.job
+    wait_for(lambda: job.process.poll() is not None or time.monotonic() > (rig.struck_at() or 0) + _ITS_TURN_S)
+    errors = len(re.findall(r"^\(\w+ pid=\d+\) ERROR ", job.output, re.MULTILINE))
+    if job.process.poll() is not None:
+        return f"vLLM logs {errors} error lines and ends"
+    health = rig.http_status("/health", timeout_s=5) or "no answer"
+    return f"after {_ITS_TURN_S} s vLLM has logged {errors} error lines, and /health gives {health}"
 
 
-def healthy_compiled(drill):
-    drill.start(folder_of(SMOLLM))
-    return drill.calm()
+def _rank_1(job: Server) -> psutil.Process:
+    def find() -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            return [each for each in job.descendants() if each.cmdline()[:1] == ["VLLM::Worker_TP1"]]
+        return []
+
+    return job.wait_for(find)[-1]
 
 
-def slow_download(drill):
-    hub = drill.hub()
-    hub.weights_flowing.clear()
+@CASES.add(ways=WATCH)
+def healthy_eager(rig: Rig) -> str:
+    _two_ranks(rig).wait_ready()
+    rig.ask(200)
+    rig.rest()
+    rig.job.outlast(40)
+    return serves_calmly(rig)
+
+
+@CASES.add(ways=WATCH)
+def healthy_compiled(rig: Rig) -> str:
+    _start(rig, model_folder())
+    return serves_calmly(rig)
+
+
+@CASES.add(ways=WATCH)
+def throttled_download(rig: Rig) -> str:
+    (hub := local_hub(rig)).weights_flowing.clear()
     hub.trickle_bytes = 2000
-    job = drill.start(REPO, "--enforce-eager", env=hub.env)
+    job = _start(rig, REPO, "--enforce-eager", env=hub.env)
     job.wait_for(lambda: list(hub.cache.glob(f"*/blobs/{hub.etag(WEIGHTS)}*.incomplete")))
-    job.outlast(70)
-    rate = max(each["rate"] or 0 for each in job.status()["processes"])
-    return ("alarms", len(job.bundles()), job.status()["stage"]), f"shown at {rate / 1000:.0f} kB/s, of 20 sent"
+    rig.rest()
+    assert job.outlast(70) == {"progressing"}, "false alarm"
+    return f"shown at {max(each['rate'] or 0 for each in job.status()['processes']) / 1000:.0f} kB/s, of 20 sent"
 
 
-def hub_lock_held(drill):
-    hub = drill.hub()
-    lock = hub.cache_path(".locks", "{repo}", f"{hub.etag(WEIGHTS)}.lock")
-    lock.parent.mkdir(parents=True)
-    fcntl.flock(drill.enter_context(lock.open("w")), fcntl.LOCK_EX)
-    drill.start(REPO, "--enforce-eager", env=hub.env)
-    return drill.verdict()
+@CASES.add(Answer("hub-lock-held", ("download",), 0), WATCH)
+def hub_lock_held(rig: Rig) -> None:
+    hold_lock(rig, hub := local_hub(rig))
+    _start(rig, REPO, "--enforce-eager", env=hub.env).wait_output("Starting to load model")
+    rig.strike()
 
 
-def hub_silent(drill):
-    hub = drill.hub()
-    hub.answering.clear()
-    drill.start(REPO, "--enforce-eager", env=hub.env)
-    return drill.verdict()
+@CASES.add(Answer("download-stalled", ("download",)), WATCH)
+def hub_silent(rig: Rig) -> None:
+    (hub := local_hub(rig)).answering.clear()
+    _start(rig, REPO, "--enforce-eager", env=hub.env)
+    strike_on_request(rig, hub)
 
 
-def rank_stopped_at_startup(drill):
-    job = drill.start(folder_of(GPT2), "--enforce-eager", ranks=2)
-    job.wait_output("world_size=2 rank=1")
-    line = next(line for line in job.output.splitlines() if "world_size=2 rank=1" in line)
-    psutil.Process(int(line.partition("pid=")[2].partition(")")[0])).suspend()
-    return drill.verdict(time.monotonic())
+@CASES.add(Answer("slow-weight-load", ("weight_load",)), WATCH)
+def storage_stops_answering(rig: Rig) -> None:
+    mount = rig.enter_context(hardships.remote_storage(model_folder(), rig.folder))
+    (paused := rig.folder / "paused").touch()
+    job = _start(rig, mount, "--enforce-eager")
+    rig.callback(paused.unlink)
+    job.wait_for((rig.folder / "waiting").exists)
+    rig.strike()
 
 
-def _harm_rank_1(drill, harm):
-    drill.start(folder_of(GPT2), "--enforce-eager", ranks=2).wait_ready()
-    drill.ask(1)
-    drill.ask_in_background(900)
-    drill.job.outlast(3)
-    harm(drill.worker("VLLM::Worker_TP1"))
-    return drill.verdict(time.monotonic())
+@CASES.add(Answer("process-stopped", ("rendezvous", "comm_init"), 1, has_proof=True), WATCH)
+def rank_stopped_at_start_up(rig: Rig) -> None:
+    job = _two_ranks(rig)
+    pid = job.wait_for(lambda: re.search(r"pid=(\d+)\).*world_size=2 rank=1", job.output))[1]
+    psutil.Process(int(pid)).suspend()
+    rig.strike()
 
 
-def rank_stopped_while_serving(drill):
-    return _harm_rank_1(drill, psutil.Process.suspend)
+def _in_service(rig: Rig, harm: Callable[[psutil.Process], None]) -> None:
+    job = _two_ranks(rig).wait_ready()
+    rig.ask(1)
+    rig.ask_in_background(900)
+    job.outlast(3)
+    harm(_rank_1(job))
+    rig.strike()
 
 
-def rank_killed_while_serving(drill):
-    gist, remark = _harm_rank_1(drill, psutil.Process.kill)
-    return gist, f"{remark}; exit status {drill.job.wait_exit()}"
+@CASES.add(Answer("process-stopped", ("serving",), 1, has_proof=True), WATCH)
+def rank_stopped_in_service(rig: Rig) -> None:
+    _in_service(rig, psutil.Process.suspend)
 
 
-def first_step_hangs(drill):
+@CASES.add(Answer("worker-crashed", ("serving",), 1, has_proof=True), WATCH)
+def rank_killed_in_service(rig: Rig) -> None:
+    _in_service(rig, psutil.Process.kill)
+
+
+@CASES.add(Answer("rank-stuck-elsewhere", ("serving",), 1), WATCH)
+def first_step_hangs(rig: Rig) -> None:
     """No process is stopped, and vLLM's gauges never count the request."""
-    hook = drill.folder / "hook"
-    hook.mkdir()
-    (hook / "sitecustomize.py").write_text(
-        "import signal, time\nsignal.signal(signal.SIGUSR2, lambda *_: time.sleep(3600))\n"
-    )
-    drill.start(folder_of(GPT2), "--enforce-eager", ranks=2, env={"PYTHONPATH": str(hook)}).wait_ready()
-    drill.worker("VLLM::Worker_TP1").send_signal(12)
-    drill.job.outlast(2)
-    drill.ask_in_background(10)
-    return drill.verdict(time.monotonic())
-
-
-RIGHT_ANSWERS = {
-    healthy_eager: ("alarms", 0),
-    healthy_compiled: ("alarms", 0),
-    slow_download: ("alarms", 0, "download"),
-    hub_lock_held: ("stalled", "download", "hub-lock-held", 0),
-    hub_silent: ("stalled", "download", "download-stalled", None),
-    rank_stopped_at_startup: ("stalled", ("rendezvous", "comm_init"), "process-stopped", 1),
-    rank_stopped_while_serving: ("stalled", "serving", "process-stopped", 1),
-    rank_killed_while_serving: ("crashed", "serving", "worker-crashed", 1),
-    first_step_hangs: ("stalled", "serving", "rank-stuck-elsewhere", 1),
-}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python")
-    parser.add_argument("cases", nargs="*", help=f"by default all of: {' '.join(c.__name__ for c in RIGHT_ANSWERS)}")
-    arguments, num_wrong = parser.parse_args(), 0
-    for case, right in RIGHT_ANSWERS.items():
-        if arguments.cases and case.__name__ not in arguments.cases:
-            continue
-        with tempfile.TemporaryDirectory() as folder, Drill(arguments.python, Path(folder)) as drill:
-            gist, remark = case(drill)
-            allowed = [each if isinstance(each, tuple) else (each,) for each in right]
-            is_right = len(gist) == len(right) and all(map(tuple.__contains__, allowed, gist))
-            num_wrong += not is_right
-            print(
-                f"{'right' if is_right else 'WRONG'}  {case.__name__}: {' '.join(map(str, gist))}, {remark}", flush=True
-            )
-            if not is_right:
-                print(drill.job.output, file=sys.stderr)
-    sys.exit(bool(num_wrong))
+    (hook := rig.folder / "hooks/sitecustomize.py").parent.mkdir()
+    hook.write_text("import signal, time\nsignal.signal(signal.SIGUSR2, lambda *_: time.sleep(3600))\n")
+    job = _two_ranks(rig, {"PYTHONPATH": str(hook.parent)}).wait_ready()
+    _rank_1(job).send_signal(signal.SIGUSR2)
+    job.outlast(2)
+    rig.ask_in_background(10)
+    rig.strike()

@@ -18,8 +18,11 @@ HANG = "time.sleep(600)"
 @pytest.mark.parametrize(
     ("method", "watch"), [("spawn", True), ("spawn", False), ("fork", True), ("forkserver", False)]
 )
-def test_each_start_method_serves_and_no_rank_outlives_a_sigkill_even_if_stopped(serve, tiny_model, method, watch):
-    server = serve(tiny_model, "-tp", 2, "--start-method", method, watch=watch).wait_ready()
+def test_each_start_method_serves_and_no_rank_outlives_a_sigkill_even_if_stopped(
+    serve, tiny_model, tmp_path_factory, method, watch
+):
+    short = {"TMPDIR": str(tmp_path_factory.mktemp("t"))}  # the fork server's socket goes there
+    server = serve(tiny_model, "-tp", 2, "--start-method", method, watch=watch, env=short).wait_ready()
     assert server.complete().usage.completion_tokens == 4
     ranks = [server.member(0), server.member(1)]
     ranks[1].suspend()

@@ -65,7 +65,7 @@ def logits_along_prompt(folder, kernels=None, **options):
 if __name__ == "__main__":
     rank, size, scratch, *folders = sys.argv[1:]
     torch.set_num_threads(1)
-    group = connect(f"{scratch}/store", int(rank), int(size), torch.device("cpu"))
+    group = connect(dist.FileStore(f"{scratch}/store", int(size)), int(rank), int(size), torch.device("cpu"))
     torch.save({each: logits_along_prompt(Path(each), group=group) for each in folders}, f"{scratch}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()
