@@ -1,64 +1,65 @@
 """`stallwatch check`: its options."""
 
 import os
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from stallwatch.cli import completion
 from stallwatch.cli.errors import refuse
+from stallwatch.cli.option import option, option_with_variable
+from stallwatch.cli.requirements import require_linux
 
-_HOSTS = "Several hosts (or torchrun's or Slurm's variables)"
-
-
-def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
+EXAMPLES = """
+    stallwatch check --expect-gpus 8 --junit check.xml
+    stallwatch check --device cpu
+"""
+_WHAT, _GATE, _OUTPUT = "What to check", "When to fail", "Output"
+_HOSTS = "Several hosts (torchrun's and Slurm's variables will also do)"
 
 
 def check(
-    device: Annotated[str, _option("What", "cuda, or cpu for a host without GPUs.", metavar="DEVICE")] = "cuda",
+    device: Annotated[
+        str, option(_WHAT, "--device DEVICE", "cuda, or cpu for a host without GPUs.", completion.check_devices)
+    ] = "cuda",
     ranks: Annotated[
-        int | None, _option("What", "On each host. All GPUs by default, or 2 on the CPU.", metavar="N")
+        int | None, option(_WHAT, "--ranks N", "On each host. Default: all GPUs, or 2 on the CPU.")
     ] = None,
     model: Annotated[
-        str | None,
-        _option(
-            "What", "A hub id or a folder to serve, in place of a tiny generated model.", "--model", metavar="MODEL"
-        ),
+        str | None, option(_WHAT, "--model MODEL", "A hub id or a folder to serve, in place of a tiny generated model.")
     ] = None,
     only: Annotated[
-        list[str] | None, _option("What", "Run this trial alone. May be repeated.", metavar="TRIAL")
+        list[str] | None,
+        option(_WHAT, "--only TRIAL", "Run this trial alone, such as collectives. May be repeated.", completion.trials),
     ] = None,
-    expect_gpus: Annotated[int | None, _option("Gate", "Fail unless there are exactly this many.", metavar="N")] = None,
+    expect_gpus: Annotated[int | None, option(_GATE, "--expect-gpus N", "Unless there are exactly this many.")] = None,
     min_bandwidth: Annotated[
-        float | None, _option("Gate", "Fail if the all-reduce or any pair of GPUs is slower.", metavar="GB/S")
+        float | None, option(_GATE, "--min-bandwidth GB/S", "If the all-reduce or any pair of GPUs is slower.")
     ] = None,
-    strict: Annotated[bool, _option("Gate", "Warnings and skipped GPU trials fail.", "--strict")] = False,
-    timeout: Annotated[float, _option("Gate", "Fail if it isn't done by then.", metavar="SECONDS")] = 600,
+    strict: Annotated[bool, option(_GATE, "--strict", "On warnings and skipped GPU trials too.")] = False,
+    timeout: Annotated[float, option(_GATE, "--timeout SECONDS", "If it isn't done by then.")] = 600,
     stall_after: Annotated[
-        float | None, _option("Gate", "A trial's time without progress; 20, or 10 on the CPU.", metavar="SECONDS")
+        float | None,
+        option(_GATE, "--stall-after SECONDS", "A trial's time without progress. Default: 20, or 10 on the CPU."),
     ] = None,
-    nnodes: Annotated[int | None, _option(_HOSTS, "How many. Run the same check on each.", metavar="N")] = None,
-    node_rank: Annotated[int | None, _option(_HOSTS, "Which this one is, from 0.", metavar="R")] = None,
-    master_addr: Annotated[str | None, _option(_HOSTS, "Node 0's address.", metavar="ADDRESS")] = None,
-    master_port: Annotated[int | None, _option(_HOSTS, "A free port there; 29500.", metavar="PORT")] = None,
-    as_json: Annotated[bool, _option("Output", "Print the report alone on stdout, as JSON.", "--json")] = False,
-    junit: Annotated[Path | None, _option("Output", "Write JUnit XML here.", metavar="FILE")] = None,
+    nnodes: Annotated[int | None, option(_HOSTS, "--nnodes N", "How many. Run the same check on each.")] = None,
+    node_rank: Annotated[int | None, option(_HOSTS, "--node-rank R", "Which this one is, from 0.")] = None,
+    master_addr: Annotated[str | None, option(_HOSTS, "--master-addr ADDRESS", "Node 0's address.")] = None,
+    master_port: Annotated[
+        int | None, option(_HOSTS, "--master-port PORT", "A free port there. Default: 29500.")
+    ] = None,
+    as_json: Annotated[bool, option(_OUTPUT, "--json", "Print the report alone on stdout, as JSON.")] = False,
+    junit: Annotated[Path | None, option(_OUTPUT, "--junit FILE", "Write JUnit XML here.")] = None,
     report_dir: Annotated[
         Path | None,
-        _option(
-            "Output",
-            "Where report.json goes, and on failure the bundle and verified.env.",
-            metavar="DIR",
-            envvar="STALLWATCH_REPORT_DIR",
-            show_envvar=False,
+        option_with_variable(
+            _OUTPUT, "--report-dir DIR", "For report.json, and on failure the bundle and verified.env."
         ),
     ] = None,
 ) -> None:
-    """Check that this host can serve, and prove the fix if it can't."""
-    if sys.platform != "linux":
-        refuse("`check` needs Linux. Run it there, or in a Linux container.")
+    """Check that a host can serve, and prove the fix if it can't."""
+    require_linux("`check`")
     from stallwatch.cli.wiring.check import run_check
     from stallwatch.watchdog.checks.cluster import find_cluster
     from stallwatch.watchdog.checks.options import TRIALS, CheckOptions

@@ -6,41 +6,48 @@ from typing import Annotated
 import typer
 
 from stallwatch.cli.errors import refuse
+from stallwatch.cli.option import option
+from stallwatch.cli.requirements import require_linux
+
+EXAMPLES = """
+    stallwatch diagnose
+    stallwatch diagnose --pid 4242 --verify
+    kubectl logs POD | stallwatch diagnose --log -
+"""
+_TARGET, _OUTPUT, _TRIALS = "What to look at", "Output", "Trying the fixes"
 
 
 def diagnose(
     more_files: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="FILE")] = None,
     pid: Annotated[
-        int | None, typer.Option(help="A running job: its launcher, or any of its ranks.", metavar="PID")
+        int | None, option(_TARGET, "--pid PID", "A running job: its launcher, or any of its ranks.")
     ] = None,
     log: Annotated[
-        list[str] | None, typer.Option(help="One or more logs, as they are. - reads standard input.", metavar="FILE...")
+        list[str] | None, option(_TARGET, "--log FILE...", "One or more logs, as they are. - reads standard input.")
     ] = None,
     bundle: Annotated[
-        list[str] | None, typer.Option(help="A saved bundle, or one from each host of a job.", metavar="FILE...")
+        list[str] | None, option(_TARGET, "--bundle FILE...", "A saved bundle, or one from each host of a job.")
     ] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Where the bundle goes.", metavar="FILE")
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the report alone on stdout, as JSON.")] = False,
-    anonymize: Annotated[bool, typer.Option("--anonymize", help="Give hosts, addresses and users stand-ins.")] = False,
-    duration: Annotated[float, typer.Option(help="For how long to watch a running job.", metavar="SECONDS")] = 3,
+    duration: Annotated[float, option(_TARGET, "--duration SECONDS", "For how long to watch a running job.")] = 3,
+    output: Annotated[Path | None, option(_OUTPUT, "--output -o FILE", "Where the bundle goes.")] = None,
+    as_json: Annotated[bool, option(_OUTPUT, "--json", "Print the report alone on stdout, as JSON.")] = False,
+    anonymize: Annotated[bool, option(_OUTPUT, "--anonymize", "Give hosts, addresses and users stand-ins.")] = False,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Try each fix in a trial with the job's own Python and environment.")
+        bool, option(_TRIALS, "--verify", "Try each fix in a trial with the job's own Python and environment.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Let the trials use GPUs that are in use.")] = False,
-    timeout: Annotated[float, typer.Option(help="For all trials together.", metavar="SECONDS")] = 600,
+    force: Annotated[bool, option(_TRIALS, "--force", "Let the trials use GPUs that are in use.")] = False,
+    timeout: Annotated[float, option(_TRIALS, "--timeout SECONDS", "For all trials together.")] = 600,
     stall_after: Annotated[
-        float | None, typer.Option(help="A trial's time without progress; 20, or 10 on the CPU.", metavar="SECONDS")
+        float | None,
+        option(_TRIALS, "--stall-after SECONDS", "A trial's time without progress. Default: 20, or 10 on the CPU."),
     ] = None,
 ) -> None:
-    """Say whether a job is stuck or slow, where, why, and what to change.
+    """Say whether a job is stuck or slow, why, and what to change.
 
     With no target it finds this user's inference job, or else describes the host.
     """
     from stallwatch.cli.wiring import diagnose as wiring
-    from stallwatch.watchdog.checks.options import require_positive
-    from stallwatch.watchdog.options import OptionError
+    from stallwatch.watchdog.options import OptionError, require_positive
 
     if sum(target is not None for target in (pid, log or None, bundle or None)) > 1:
         refuse("Give only one of --pid, --log and --bundle.")
@@ -65,9 +72,10 @@ def diagnose(
     elif bundle:
         evidence = wiring.from_bundle(files)
     else:
-        evidence = wiring.from_machine(pid, duration)
-    if verify:
-        if evidence.source == "host":
-            refuse("No inference job of this user is running. Name one with --pid, or use `stallwatch check`.")
-        evidence = wiring.with_trials(evidence, timeout, stall_after, force)
+        require_linux("Looking at a running job")
+        from stallwatch.cli.wiring import live
+
+        evidence = live.from_machine(pid, duration)
+        if verify:
+            evidence = live.with_trials(evidence, timeout, stall_after, force)
     raise typer.Exit(wiring.deliver(evidence, output, as_json, anonymize))

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from typing import Annotated
 
 import typer
 
-from stallwatch.cli.check import check
-from stallwatch.cli.diagnose import diagnose
-from stallwatch.cli.explain import explain
-from stallwatch.cli.serve import serve
+from stallwatch.cli import check, diagnose, explain, serve, wait, watch
+from stallwatch.cli.help import Command, Group
 from stallwatch.cli.vllm_flags import ServeCommand
-from stallwatch.cli.wait import wait
-from stallwatch.cli.watch import CONTEXT_SETTINGS, watch
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)  # pretty ones would print locals
-app.command(no_args_is_help=True, cls=ServeCommand)(serve)
-app.command(no_args_is_help=True, context_settings=CONTEXT_SETTINGS)(watch)
-app.command(no_args_is_help=True)(wait)
-app.command()(diagnose)
-app.command()(check)
-app.command()(explain)
+_EXAMPLES = """
+    stallwatch diagnose                    # a job hangs now
+    stallwatch diagnose --log server.log   # it hung earlier
+    stallwatch watch -- vllm serve MODEL   # guard the next run
+    stallwatch watch --help
+"""
+
+app = typer.Typer(
+    cls=Group,
+    epilog=_EXAMPLES,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # pretty ones would print locals
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(cls=Command, epilog=diagnose.EXAMPLES)(diagnose.diagnose)
+app.command(cls=Command, epilog=watch.EXAMPLES, no_args_is_help=True, context_settings=watch.CONTEXT_SETTINGS)(
+    watch.watch
+)
+app.command(cls=Command, epilog=check.EXAMPLES)(check.check)
+app.command(cls=ServeCommand, epilog=serve.EXAMPLES, no_args_is_help=True)(serve.serve)
+app.command(cls=Command, epilog=wait.EXAMPLES, no_args_is_help=True)(wait.wait)
+app.command(cls=Command, epilog=explain.EXAMPLES)(explain.explain)
 
 
 def _show_version(wanted: bool) -> None:
@@ -42,4 +56,6 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a log's progress bars don't fit every console's encoding
+        sys.stdout.reconfigure(errors="replace")
     app(prog_name="stallwatch")

@@ -1,4 +1,4 @@
-"""What `serve` needs beyond the base install."""
+"""What commands need beyond Python and the base install."""
 
 from __future__ import annotations
 
@@ -22,9 +22,16 @@ _ENGINE_MODULES = (
 )
 
 
-def require_engine(with_ray: bool = False) -> None:
+def require_linux(what: str) -> None:
+    """Call it before importing what the command works with, some of which only Linux has."""
     if sys.platform != "linux":
-        refuse("`serve` needs Linux. Run it there, or in a Linux container.")
+        refuse(
+            f"{what} needs Linux. Run it there, or in a Linux container. "
+            "Here you can use `diagnose --log`, `diagnose --bundle` and `explain`."
+        )
+
+
+def require_engine(with_ray: bool = False) -> None:
     extra, modules = ("ray", (*_ENGINE_MODULES, "ray")) if with_ray else ("engine", _ENGINE_MODULES)
     if missing := [module for module in modules if find_spec(module) is None]:
         command = shlex.join([sys.executable, "-m", "pip", "install", f"stallwatch[{extra}]"])

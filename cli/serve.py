@@ -1,35 +1,34 @@
 """`stallwatch serve`: its options."""
 
 import json
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
+from stallwatch.cli import completion
 from stallwatch.cli import watch_options as watching
 from stallwatch.cli.errors import refuse
+from stallwatch.cli.option import option
+from stallwatch.cli.requirements import require_engine, require_linux
 
+EXAMPLES = """
+    stallwatch serve HuggingFaceTB/SmolLM2-135M-Instruct --watch
+    stallwatch serve Qwen/Qwen3-8B -tp 2 --watch --on-stall restart
+"""
 _JSON_OPTIONS = ("default_chat_template_kwargs", "override_generation_config", "hf_overrides")
+_server, _engine = partial(option, "Server"), partial(option, "Engine")
 
 
-def _server(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Server", **more)
-
-
-def _engine(text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel="Engine", **more)
+def _choice(section: str, flags: str, text: str) -> Any:
+    name = flags.split()[0].removeprefix("--").replace("-", "_")
+    return option(section, f"{flags} NAME", text, completion.engine_choices(name))
 
 
 def serve(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.", show_default=False)],
-    watch: Annotated[
-        bool,
-        typer.Option(
-            "--watch",
-            help="Run under the watchdog. Each option below is also a STALLWATCH_* variable.",
-            rich_help_panel="Watchdog",
-        ),
-    ] = False,
+    model: Annotated[str, typer.Argument(help="A hub id or a folder.", metavar="MODEL")],
+    watch: Annotated[bool, option("Options", "--watch", "Run under the watchdog.")] = False,
     stall_after: watching.StallAfter = None,
     act_after: watching.ActAfter = 180,
     ready_timeout: watching.ReadyTimeout = None,
@@ -38,74 +37,113 @@ def serve(
     on_report: watching.OnReport = None,
     report_dir: watching.ReportDir = None,
     then: watching.Then = None,
-    host: Annotated[str, _server("The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, _server("0 lets the system choose.", min=0, max=65535, metavar="PORT")] = 8000,
+    host: Annotated[str, _server("--host HOST", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _server("--port PORT", "0 lets the system choose.")] = 8000,
     served_model_name: Annotated[
-        list[str] | None, _server("The model's name in the API. May be repeated.", metavar="NAME")
+        list[str] | None, _server("--served-model-name NAME", "The model's name in the API. May be repeated.")
     ] = None,
     api_key: Annotated[
         list[str] | None,
         _server(
+            "--api-key KEY",
             "Clients must send it. May be repeated. Prefer STALLWATCH_API_KEY, which `ps` doesn't show.",
-            metavar="KEY",
-            envvar=["STALLWATCH_API_KEY", "VLLM_API_KEY"],
-            show_envvar=False,
+            variables=["STALLWATCH_API_KEY", "VLLM_API_KEY"],
         ),
     ] = None,
-    chat_template: Annotated[str | None, _server("A Jinja file, or the template itself.", metavar="FILE")] = None,
+    chat_template: Annotated[
+        str | None, _server("--chat-template FILE", "A Jinja file, or the template itself.")
+    ] = None,
     default_chat_template_kwargs: Annotated[
-        str | None, _server("Variables for the chat template. A request's own win.", metavar="JSON")
+        str | None,
+        _server("--default-chat-template-kwargs JSON", "Variables for the chat template. A request's own win."),
     ] = None,
     enable_auto_tool_choice: Annotated[
-        bool, _server("Let the model decide whether to call tools.", "--enable-auto-tool-choice")
+        bool, _server("--enable-auto-tool-choice", "Let the model decide whether to call tools.")
     ] = False,
-    tool_call_parser: Annotated[str | None, _server("hermes, llama3_json or mistral.", metavar="NAME")] = None,
-    reasoning_parser: Annotated[str | None, _server("deepseek_r1 or qwen3: think tags.", metavar="NAME")] = None,
+    tool_call_parser: Annotated[
+        str | None, _choice("Server", "--tool-call-parser", "hermes, llama3_json or mistral.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None, _choice("Server", "--reasoning-parser", "deepseek_r1 or qwen3: think tags.")
+    ] = None,
     generation_config: Annotated[
-        str, _server("Sampling defaults: auto for the model's own, vllm for neutral ones.", metavar="NAME")
+        str,
+        _choice("Server", "--generation-config", "Sampling defaults: auto for the model's own, vllm for neutral ones."),
     ] = "auto",
-    override_generation_config: Annotated[str | None, _server("Sampling defaults of yours.", metavar="JSON")] = None,
-    max_logprobs: Annotated[int, _server("The most top logprobs that a request may ask for.")] = 20,
-    max_num_queued_reqs: Annotated[int, _server("Sequences running or waiting; more get 429.")] = 1024,
-    max_body_bytes: Annotated[int, _server("A larger request gets 413.")] = 8 << 20,
+    override_generation_config: Annotated[
+        str | None, _server("--override-generation-config JSON", "Sampling defaults of yours.")
+    ] = None,
+    max_logprobs: Annotated[int, _server("--max-logprobs N", "The most top logprobs that a request may ask for.")] = 20,
+    max_num_queued_reqs: Annotated[
+        int, _server("--max-num-queued-reqs N", "Sequences running or waiting; more get 429.")
+    ] = 1024,
+    max_body_bytes: Annotated[int, _server("--max-body-bytes SIZE", "A larger request gets 413.")] = 8 << 20,
     shutdown_timeout: Annotated[
-        float, _server("How long open requests may go on after SIGTERM.", metavar="SECONDS")
+        float, _server("--shutdown-timeout SECONDS", "How long open requests may go on after SIGTERM.")
     ] = 3,
-    tensor_parallel_size: Annotated[int, _engine("How many ranks.", "--tensor-parallel-size", "-tp")] = 1,
+    tensor_parallel_size: Annotated[int, _engine("--tensor-parallel-size -tp N", "How many ranks.")] = 1,
     distributed_executor_backend: Annotated[
-        str, _engine("mp for processes on this host, or ray for a Ray cluster.", metavar="NAME")
+        str,
+        _choice("Engine", "--distributed-executor-backend", "mp for processes on this host, or ray for a Ray cluster."),
     ] = "mp",
-    device: Annotated[str, _engine("auto, cuda or cpu.")] = "auto",
-    dtype: Annotated[str, _engine("auto, bfloat16, float16 (half) or float32 (float).")] = "auto",
+    device: Annotated[str, _choice("Engine", "--device", "auto, cuda or cpu.")] = "auto",
+    dtype: Annotated[str, _choice("Engine", "--dtype", "auto, bfloat16, float16 (half) or float32 (float).")] = "auto",
     quantization: Annotated[
-        str | None, _engine("fp8 rounds the weights. An FP8 checkpoint needs no flag.", "--quantization", "-q")
+        str | None, _choice("Engine", "--quantization -q", "fp8 rounds the weights. An FP8 checkpoint needs no flag.")
     ] = None,
-    model_impl: Annotated[str, _engine("auto, vllm for our own decoder only, or transformers.")] = "auto",
-    attention_backend: Annotated[str, _engine("On GPUs: auto, TRITON_ATTN or TORCH_SDPA.")] = "auto",
-    seed: Annotated[int | None, _engine("Makes the seeds of requests that bring none.")] = None,
-    hf_overrides: Annotated[str | None, _engine("Changes to the model's config.json.", metavar="JSON")] = None,
-    max_model_len: Annotated[int | None, _engine("The longest sequence, in tokens.")] = None,
+    model_impl: Annotated[
+        str, _choice("Engine", "--model-impl", "auto, vllm for our own decoder only, or transformers.")
+    ] = "auto",
+    attention_backend: Annotated[
+        str, _choice("Engine", "--attention-backend", "auto, TRITON_ATTN (on GPUs) or TORCH_SDPA.")
+    ] = "auto",
+    seed: Annotated[int | None, _engine("--seed N", "Makes the seeds of requests that bring none.")] = None,
+    hf_overrides: Annotated[str | None, _engine("--hf-overrides JSON", "Changes to the model's config.json.")] = None,
+    max_model_len: Annotated[int | None, _engine("--max-model-len N", "The longest sequence, in tokens.")] = None,
     gpu_memory_utilization: Annotated[
-        float, _engine("The share of GPU memory to use; on the CPU, of available memory at most.")
+        float,
+        _engine("--gpu-memory-utilization SHARE", "Of each GPU's memory; on the CPU, of available memory at most."),
     ] = 0.9,
-    kv_cache_memory_bytes: Annotated[int | None, _engine("The size of each rank's KV cache.")] = None,
-    max_num_seqs: Annotated[int | None, _engine("Requests in a step; 256 on GPUs, 64 on the CPU.")] = None,
-    max_num_batched_tokens: Annotated[int | None, _engine("Tokens in a step; 8192 on GPUs, 512 on the CPU.")] = None,
-    enable_prefix_caching: Annotated[bool, _engine("Reuse the KV cache of shared prompt starts.")] = True,
-    async_scheduling: Annotated[
-        bool | None, _engine("Plan a step while the last one runs. On by default on GPUs.")
+    kv_cache_memory_bytes: Annotated[
+        int | None, _engine("--kv-cache-memory-bytes SIZE", "Of each rank's KV cache, such as 2G.")
     ] = None,
-    enforce_eager: Annotated[bool, _engine("Use no CUDA graphs.", "--enforce-eager")] = False,
-    load_format: Annotated[str, _engine("auto, safetensors, or dummy for random weights.")] = "auto",
-    download_dir: Annotated[str | None, _engine("The hub cache to use.", metavar="DIR")] = None,
-    revision: Annotated[str | None, _engine("A branch, tag or commit on the hub.")] = None,
-    start_method: Annotated[str, _engine("How ranks start: spawn, fork or forkserver.")] = "spawn",
-    share_gpus: Annotated[bool, _engine("Allow more ranks than GPUs. Slow; meant for tests.", "--share-gpus")] = False,
+    max_num_seqs: Annotated[
+        int | None, _engine("--max-num-seqs N", "Requests in a step. Default: 256, or 64 on the CPU.")
+    ] = None,
+    max_num_batched_tokens: Annotated[
+        int | None, _engine("--max-num-batched-tokens N", "Tokens in a step. Default: 8192, or 512 on the CPU.")
+    ] = None,
+    enable_prefix_caching: Annotated[
+        bool,
+        _engine(
+            "--enable-prefix-caching/--no-enable-prefix-caching",
+            "Reuse the KV cache of shared prompt starts. On by default.",
+        ),
+    ] = True,
+    async_scheduling: Annotated[
+        bool | None,
+        _engine(
+            "--async-scheduling/--no-async-scheduling", "Plan a step while the last one runs. On by default on GPUs."
+        ),
+    ] = None,
+    enforce_eager: Annotated[bool, _engine("--enforce-eager", "Use no CUDA graphs.")] = False,
+    load_format: Annotated[
+        str, _choice("Engine", "--load-format", "auto, safetensors, or dummy for random weights.")
+    ] = "auto",
+    download_dir: Annotated[str | None, _engine("--download-dir DIR", "The hub cache to use.")] = None,
+    revision: Annotated[str | None, _engine("--revision NAME", "A branch, tag or commit on the hub.")] = None,
+    start_method: Annotated[
+        str, _choice("Engine", "--start-method", "How ranks start: spawn, fork or forkserver.")
+    ] = "spawn",
+    share_gpus: Annotated[bool, _engine("--share-gpus", "Allow more ranks than GPUs. Slow; meant for tests.")] = False,
 ) -> None:
-    """Serve a model with an OpenAI-compatible API. Flags are spelt as `vllm serve` spells them."""
+    """Serve a model with an OpenAI-compatible API.
+
+    Flags are spelt as `vllm serve` spells them.
+    """
+    require_linux("`serve`")
     from dataclasses import fields
 
-    from stallwatch.cli.requirements import require_engine
     from stallwatch.cli.wiring.serve import serve_alone, serve_watched
     from stallwatch.engine.config import EngineConfig, ServerConfig, export_api_keys
     from stallwatch.engine.errors import SetupError
@@ -115,6 +153,8 @@ def serve(
         source = context.get_parameter_source(name)
         if not watch and source and source.name == "COMMANDLINE":
             refuse(f"--{name.replace('_', '-')} is an option of the watchdog. Add --watch.")
+    if not 0 <= port <= 65535:
+        refuse(f"--port is {port}. Use 0 to 65535.")
     given: dict[str, Any] = context.params | {name: _json_object(name, context.params[name]) for name in _JSON_OPTIONS}
     try:
         given["engine"] = EngineConfig(**{field.name: given[field.name] for field in fields(EngineConfig)})

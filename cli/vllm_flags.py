@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import typer
-from typer.core import TyperCommand
 
 from stallwatch.cli.errors import refuse
+from stallwatch.cli.help import Command
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,10 @@ _SIZES = ("--max-model-len", "--max-num-batched-tokens", "--kv-cache-memory-byte
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
-class ServeCommand(TyperCommand):
+class ServeCommand(Command):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if ctx.resilient_parsing:  # a shell asks for completions, and notices would garble its prompt
+            return super().parse_args(ctx, args)
         takes_value = {
             flag: not getattr(option, "is_flag", False)
             for option in self.get_params(ctx)

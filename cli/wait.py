@@ -7,13 +7,19 @@ from typing import Annotated
 import typer
 
 from stallwatch.cli.errors import refuse
+from stallwatch.cli.option import option
+
+EXAMPLES = "stallwatch wait 127.0.0.1:8000 && python client.py"
 
 
 def wait(
-    url: Annotated[str, typer.Argument(help="The server, its /v1, or the very route to ask.", show_default=False)],
-    timeout: Annotated[float, typer.Option(help="When to give up; 0 is never.", metavar="SECONDS")] = 3600,
+    url: Annotated[str, typer.Argument(help="The server, its /v1, or the very route to ask.", metavar="URL")],
+    timeout: Annotated[float, option("Options", "--timeout SECONDS", "When to give up; 0 is never.")] = 3600,
 ) -> None:
-    """Return once a server really answers. Fail at once if it reports a crash."""
+    """Return once a server really answers.
+
+    It fails at once if the server's watchdog reports a crash.
+    """
     from stallwatch.cli.display.verdict import plain
     from stallwatch.watchdog.bundles.redact import redact_for
     from stallwatch.watchdog.options import OptionError, checked_url

@@ -1,25 +1,27 @@
 """`stallwatch watch`: its options."""
 
-import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from stallwatch.cli import watch_options as watching
 from stallwatch.cli.errors import refuse
+from stallwatch.cli.option import option_with_variable
+from stallwatch.cli.requirements import require_linux
 
 # All from the command's first word on is the command's, with or without `--`.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
-
-
-def _wrapping(text: str, name: str, metavar: str | None = None) -> Any:
-    return watching.option(text, name, metavar, panel="Wrapping")
+EXAMPLES = """
+    stallwatch watch -- vllm serve Qwen/Qwen3-8B -tp 2
+    stallwatch watch --on-stall restart -- torchrun --nproc-per-node 8 train.py
+"""
+_WRAPPING = "Wrapping (also variables)"
 
 
 def watch(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(help="What to run, after --.", metavar="COMMAND...")],
+    command: Annotated[list[str], typer.Argument(help="What to run. Put -- before it.", metavar="COMMAND...")],
     stall_after: watching.StallAfter = None,
     act_after: watching.ActAfter = 180,
     ready_timeout: watching.ReadyTimeout = None,
@@ -29,26 +31,37 @@ def watch(
     report_dir: watching.ReportDir = None,
     then: watching.Then = None,
     ready_url: Annotated[
-        str | None, _wrapping("It is ready when this answers 200. Usually found by itself.", "--ready-url", "URL")
+        str | None,
+        option_with_variable(
+            _WRAPPING, "--ready-url URL", "It is ready when this answers 200. Usually found by itself."
+        ),
     ] = None,
-    canary: Annotated[bool, _wrapping("While no tokens move, ask for one every few seconds.", "--canary")] = False,
+    canary: Annotated[
+        bool, option_with_variable(_WRAPPING, "--canary", "While no tokens move, ask for one every few seconds.")
+    ] = False,
     status_port: Annotated[
-        int | None, _wrapping("Serve /livez, /readyz, /status and /metrics here.", "--status-port", "PORT")
+        int | None,
+        option_with_variable(_WRAPPING, "--status-port PORT", "Serve /livez, /readyz, /status and /metrics here."),
     ] = None,
-    status_host: Annotated[str, _wrapping("The address of that port.", "--status-host", "HOST")] = "127.0.0.1",
+    status_host: Annotated[
+        str, option_with_variable(_WRAPPING, "--status-host HOST", "The address of that port.")
+    ] = "127.0.0.1",
     termination_log: Annotated[
-        Path | None, _wrapping("Also write the verdict here; by default Kubernetes' file.", "--termination-log", "FILE")
+        Path | None,
+        option_with_variable(
+            _WRAPPING, "--termination-log FILE", "Also write the verdict here. Default: Kubernetes' file."
+        ),
     ] = None,
     no_prepare: Annotated[
-        bool, _wrapping("Leave the job's environment alone, at the cost of evidence.", "--no-prepare")
+        bool,
+        option_with_variable(_WRAPPING, "--no-prepare", "Leave the job's environment alone, at the cost of evidence."),
     ] = False,
 ) -> None:
     """Run vLLM, SGLang, torchrun or any command under the watchdog.
 
-    Its input, output, signals and exit status pass through. Each option is also a STALLWATCH_* variable.
+    Its input, output, signals and exit status pass through.
     """
-    if sys.platform != "linux":
-        refuse("`watch` needs Linux. Run it there, or in a Linux container.")
+    require_linux("`watch`")
     from dataclasses import replace
 
     from stallwatch.cli.wiring.watch import watch_command

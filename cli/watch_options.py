@@ -3,45 +3,62 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from stallwatch.cli import completion
+from stallwatch.cli.option import option_with_variable
 
 if TYPE_CHECKING:
     from stallwatch.watchdog.options import WatchOptions
 
 NAMES = ("stall_after", "act_after", "ready_timeout", "on_stall", "report_dir", "then", "max_restarts", "on_report")
-
-
-def option(text: str, name: str, metavar: str | None = None, panel: str = "Watchdog") -> Any:
-    variable = f"STALLWATCH_{name.removeprefix('--').replace('-', '_').upper()}"
-    return typer.Option(name, help=text, metavar=metavar, envvar=variable, show_envvar=False, rich_help_panel=panel)
-
+SECTION = "Watchdog (--act-after is also STALLWATCH_ACT_AFTER, and so on)"
 
 StallAfter = Annotated[
     list[str] | None,
-    option(
-        "Time without progress that is a stall; 20 by default. STAGE=SECONDS sets one stage.",
-        "--stall-after",
-        "SECONDS",
+    option_with_variable(
+        SECTION,
+        "--stall-after SECONDS",
+        "Time without progress that is a stall. STAGE=SECONDS sets one stage. Default: 20.",
+        completion.stages,
     ),
 ]
 ActAfter = Annotated[
-    float, option("Time without progress until /livez fails and --on-stall acts.", "--act-after", "SECONDS")
+    float,
+    option_with_variable(
+        SECTION, "--act-after SECONDS", "Time without progress until /livez fails and --on-stall acts."
+    ),
 ]
 ReadyTimeout = Annotated[
-    float | None, option("Act if it isn't ready by then, progress or no.", "--ready-timeout", "SECONDS")
+    float | None,
+    option_with_variable(SECTION, "--ready-timeout SECONDS", "Act if it isn't ready by then, progress or no."),
 ]
 OnStall = Annotated[
-    str, option("report; exit with status 124; restart; or fix, to restart with a remedy.", "--on-stall", "ACTION")
+    str,
+    option_with_variable(
+        SECTION,
+        "--on-stall ACTION",
+        "report; exit with status 124; restart; or fix, to restart with a remedy.",
+        completion.stall_actions,
+    ),
 ]
-ReportDir = Annotated[Path | None, option("Where report.json and bundles go.", "--report-dir", "DIR")]
-Then = Annotated[str | None, option("Once ready, run this with OPENAI_BASE_URL set, then stop.", "--then", "COMMAND")]
+ReportDir = Annotated[
+    Path | None, option_with_variable(SECTION, "--report-dir DIR", "Where report.json and bundles go.")
+]
+Then = Annotated[
+    str | None,
+    option_with_variable(SECTION, "--then COMMAND", "Once ready, run this with OPENAI_BASE_URL set, then stop."),
+]
 MaxRestarts = Annotated[
-    int | None, option("Restarts in a row; 3 by default, and 8 for fix.", "--max-restarts", "COUNT")
+    int | None, option_with_variable(SECTION, "--max-restarts COUNT", "Restarts in a row. Default: 3, or 8 for fix.")
 ]
 OnReport = Annotated[
-    str | None, option("Run this on each incident, with the report's path as its last word.", "--on-report", "COMMAND")
+    str | None,
+    option_with_variable(
+        SECTION, "--on-report COMMAND", "Run this on each incident, with the report's path as its last word."
+    ),
 ]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,9 +28,10 @@ CHOICES = {
     "generation_config": ("auto", "vllm"),
     "model_impl": ("auto", "vllm", "transformers"),
     "attention_backend": ("auto", "TRITON_ATTN", "TORCH_SDPA"),
+    "quantization": ("fp8", "compressed-tensors"),
+    "tool_call_parser": ("hermes", "llama3_json", "mistral"),
+    "reasoning_parser": ("deepseek_r1", "qwen3"),
 }
-TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral")
-REASONING_PARSERS = ("deepseek_r1", "qwen3")
 # A command line is for all to see. The watchdog redacts the value of any variable that ends like this.
 _KEY_VARIABLE = "STALLWATCH_FRONT_{}_API_KEY"
 _SHORTEST_REDACTABLE_KEY = 8  # unless it directly follows the flag
@@ -78,11 +79,9 @@ class EngineConfig:
     """vLLM's `uni` and `external_launcher` mean `mp` here."""
 
     def __post_init__(self) -> None:
-        for name, allowed in CHOICES.items():
-            if getattr(self, name) not in allowed:
-                _refuse(self, name, f"one of {', '.join(allowed)}")
-        if self.quantization not in (None, "fp8", "compressed-tensors"):
+        if self.quantization not in (None, *CHOICES["quantization"]):
             _refuse(self, "quantization", "fp8, the only quantisation that is supported")
+        _check_choices(self)
         for name in _COUNTS:
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 _refuse(self, name, "1 or more")
@@ -126,11 +125,10 @@ class ServerConfig:
     shutdown_timeout: float = 3
 
     def __post_init__(self) -> None:
-        for name, allowed in (("tool_call_parser", TOOL_CALL_PARSERS), ("reasoning_parser", REASONING_PARSERS)):
-            if getattr(self, name) not in (None, *allowed):
-                _refuse(self, name, f"one of {', '.join(allowed)}")
+        _check_choices(self)
         if self.enable_auto_tool_choice and not self.tool_call_parser:
-            raise SetupError(f"--enable-auto-tool-choice needs --tool-call-parser: {', '.join(TOOL_CALL_PARSERS)}.")
+            parsers = ", ".join(CHOICES["tool_call_parser"])
+            raise SetupError(f"--enable-auto-tool-choice needs --tool-call-parser: {parsers}.")
         for name in ("max_num_queued_reqs", "max_body_bytes"):
             if getattr(self, name) < 1:
                 _refuse(self, name, "1 or more")
@@ -160,6 +158,12 @@ def exported_api_keys() -> list[str]:
     while key := os.environ.get(_KEY_VARIABLE.format(len(keys))):
         keys.append(key)
     return keys
+
+
+def _check_choices(config: EngineConfig | ServerConfig) -> None:
+    for field in fields(config):
+        if field.name in CHOICES and getattr(config, field.name) not in (field.default, *CHOICES[field.name]):
+            _refuse(config, field.name, f"one of {', '.join(CHOICES[field.name])}")
 
 
 def _refuse(config: object, name: str, wanted: str) -> NoReturn:

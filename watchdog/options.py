@@ -86,6 +86,8 @@ class WrapOptions:
 
 def checked_url(option: str, text: str) -> str:
     """`host:port` will do."""
+    if text.isdecimal():  # it would be read as a host's address
+        raise OptionError(f"{option} is {text!r}, a port alone. Use 127.0.0.1:{text}.")
     url = text if "://" in text else f"http://{text}"
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
@@ -93,6 +95,11 @@ def checked_url(option: str, text: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
             return url
     raise OptionError(f"{option} is {text!r}. Use an address such as http://127.0.0.1:8000.")
+
+
+def require_positive(option: str, value: float | None) -> None:
+    if value is not None and not (value > 0 and math.isfinite(value)):
+        raise OptionError(f"{option} is {value:g}. Use a number above 0.")
 
 
 def _seconds(option: str, value: str | float) -> float:

@@ -79,7 +79,8 @@ def _sections(report: Report, evidence: Evidence, detail: int) -> dict[str, list
     sections = {"What": [plain(report.summary)]}
     if report.findings:
         best, *others = report.findings
-        facts = ["\n".join(fact.splitlines()[-_MAX_FACT_LINES:])[:400] for fact in best.evidence[:detail]]
+        news = [fact for fact in best.evidence if not _repeats(fact, report.summary)]
+        facts = ["\n".join(fact.splitlines()[-_MAX_FACT_LINES:])[:400] for fact in news[:detail]]
         fixes = best.fixes[: detail + 1]
         sections |= {
             "Cause": [Text.assemble((best.cause, "bold"), f" ({best.confidence})")],
@@ -100,3 +101,9 @@ def _sections(report: Report, evidence: Evidence, detail: int) -> dict[str, list
     lacking = [why for name, why in evidence.gaps.items() if name.startswith(("stacks", "log "))]
     sections["Lacks"] = [plain(lacking[0])] if lacking else []
     return sections
+
+
+def _repeats(fact: str, summary: str) -> bool:
+    """A fact ends with its source, in brackets."""
+    statement = fact.removesuffix(".").rpartition(" (")[0]
+    return fact.endswith(").") and bool(statement) and statement.lower() in summary.lower()

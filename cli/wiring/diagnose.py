@@ -1,21 +1,16 @@
-"""Wires `diagnose` to its sources of evidence, and its report to the terminal."""
+"""Wires `diagnose` to logs and bundles, and its report to the terminal. It runs on any system."""
 
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import typer
-from rich.console import Console
 
-from stallwatch.cli.display.verdict import bundle_line, plain, print_unpadded, verdict_screen, wide_console
+from stallwatch.cli.display.verdict import bundle_line, print_unpadded, verdict_screen, wide_console
 from stallwatch.cli.errors import refuse
-from stallwatch.probes.deadline import Unavailable
-from stallwatch.probes.procfs import command_of
-from stallwatch.probes.tree import find_inference_jobs
 from stallwatch.watchdog.bundles import anonymize as anonymizing
 from stallwatch.watchdog.bundles.bundle import UnusableBundle, pack_bundle, read_bundle
 from stallwatch.watchdog.bundles.redact import redact_for
@@ -25,10 +20,6 @@ from stallwatch.watchdog.hosts.merging import Unmergeable, merge_bundles
 from stallwatch.watchdog.judging.conclusion import conclude
 from stallwatch.watchdog.logs.decoding import UnusableLog
 from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
-from stallwatch.watchdog.looking.visit import visit_host, visit_job
-from stallwatch.watchdog.render.sections import attempt_line
-from stallwatch.watchdog.trials.trial import Deadline
-from stallwatch.watchdog.trials.verify import verify
 
 _EXIT_STATUS = {"ready": 0, "progressing": 0, "stalled": 1, "crashed": 1, "unknown": 3}
 
@@ -37,6 +28,8 @@ def from_logs(names: list[str]) -> Evidence:
     logs, complaints = {}, {}
     for name in names:
         source = "standard input" if name == "-" else os.fsencode(name).decode(errors="replace")
+        if name == "-" and os.isatty(0):
+            typer.echo("stallwatch: Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", err=True)
         try:
             with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
                 logs[source] = read_log(file)
@@ -66,39 +59,6 @@ def _read_bundle(name: str) -> Evidence:
         refuse(f"Can't read {name} ({error.strerror}). Name a bundle's zip file.")
 
 
-def from_machine(pid: int | None, duration_s: float) -> Evidence:
-    if sys.platform != "linux":
-        refuse("Looking at a running job needs Linux. Use --log or --bundle here.")
-    if pid is None:
-        jobs = find_inference_jobs()
-        if not jobs:
-            return visit_host()
-        if len(jobs) > 1:
-            listed = "".join(f"\n  --pid {each}  {redact_for(command_of(each))[:100]}" for each in jobs)
-            refuse(f"{len(jobs)} inference jobs are running. Choose one:{listed}")
-        pid = jobs[0]
-    typer.echo(f"stallwatch: Watching pid {pid} for {duration_s:g} s.", err=True)
-    try:
-        return visit_job(pid, duration_s)
-    except Unavailable as error:
-        refuse(f"{error}. Use a pid as `ps` shows it here; if the job has ended, use --log.")
-
-
-def with_trials(evidence: Evidence, timeout_s: float, stall_after_s: float | None, force: bool) -> Evidence:
-    console, deadline = wide_console(stderr=True), Deadline(timeout_s)
-
-    def say(text: str) -> None:
-        console.print(plain(f"stallwatch: {text}"), soft_wrap=True)
-
-    for number in (signal.SIGINT, signal.SIGTERM):  # the verdict so far is still worth having
-        signal.signal(number, lambda *_: deadline.cut_short("it was interrupted"))
-    say("Trying the fixes beside the job.")
-    evidence = verify(evidence, deadline, stall_after_s, force, lambda each: say(redact_for(attempt_line(each))))
-    if not evidence.attempts:
-        say("No trial bears on this verdict, so nothing was tried.")
-    return evidence
-
-
 def check_output(output: Path, inputs: list[str]) -> None:
     if output.is_dir() or not output.absolute().parent.is_dir():
         refuse(f"Can't write the bundle to {output}. Name a file in a folder that exists.")
@@ -119,7 +79,7 @@ def deliver(evidence: Evidence, output: Path | None, as_json: bool, anonymize: b
         whereabouts = str(path)
     except OSError as error:
         report, whereabouts = replace(report, bundle=None), f"not written ({error.strerror}); use another --output"
-    console: Console = wide_console(stderr=as_json)
+    console = wide_console(stderr=as_json)
     print_unpadded(console, verdict_screen(report, evidence))
     console.print(bundle_line(whereabouts), soft_wrap=True)
     if as_json:

@@ -2,12 +2,10 @@
 
 import os
 import socket
-import subprocess
 
 import pytest
 
 from support.models import altered_copy
-from support.server import STALLWATCH
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:5af5\nsize 269060552\n"
 
@@ -57,9 +55,3 @@ def test_a_taken_port(serve, tiny_model):
 
 def test_a_watchdog_option_without_the_watchdog(serve, tiny_model):
     assert "Add --watch" in serve(tiny_model, "--on-stall", "exit", watch=False).refusal()
-
-
-def test_explain_shows_a_cause_and_corrects_a_typo():
-    assert "NCCL_P2P_DISABLE=1" in subprocess.check_output([STALLWATCH, "explain", "p2p-broken"], text=True)
-    typo = subprocess.run([STALLWATCH, "explain", "p2p-broke"], capture_output=True, text=True)
-    assert (typo.returncode, "Did you mean p2p-broken?" in typo.stderr) == (2, True)

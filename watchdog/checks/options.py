@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallwatch.watchdog.options import OptionError
+from stallwatch.watchdog.options import OptionError, require_positive
 from stallwatch.watchdog.trials.kinds import START_METHODS
 
 TRIALS = ("gpu-pairs", "collectives", *(f"start-{method}" for method in START_METHODS), "hub", "engine")
+DEVICES = ("cuda", "cpu")
 MAX_RANKS = 64
 
 
@@ -27,7 +27,7 @@ class CheckOptions:
     only: tuple[str, ...] = TRIALS
 
     def __post_init__(self) -> None:
-        if self.device not in ("cuda", "cpu"):
+        if self.device not in DEVICES:
             raise OptionError(f"--device is {self.device!r}. Use cuda or cpu.")
         if self.ranks is not None and not 1 <= self.ranks <= MAX_RANKS:
             raise OptionError(f"--ranks is {self.ranks}. Use 1 to {MAX_RANKS}.")
@@ -52,8 +52,3 @@ class CheckOptions:
     def hub_repo(self) -> str | None:
         is_id = self.model and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.model) and not Path(self.model).exists()
         return self.model if is_id else None
-
-
-def require_positive(option: str, value: float | None) -> None:
-    if value is not None and not (value > 0 and math.isfinite(value)):
-        raise OptionError(f"{option} is {value:g}. Use a number above 0.")

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from stallwatch.probes import procfs
+from stallwatch.probes.children import family_of
 from stallwatch.probes.counters import read_counters
 from stallwatch.watchdog.logs.reading import read_end_of
 from stallwatch.watchdog.trials.trial import Bench
@@ -64,12 +65,7 @@ class Children(contextlib.AbstractContextManager["Children"]):
         return {source: lines for source, lines in found.items() if lines}
 
     def family(self) -> list[psutil.Process]:
-        family = []
-        for child in self.started:
-            with contextlib.suppress(psutil.Error):
-                if child.returncode is None:  # else its pid may be another's by now
-                    family += [top := psutil.Process(child.pid), *top.children(recursive=True)]
-        return family
+        return [process for child in self.started for process in family_of(child)]
 
     def __exit__(self, *_: object) -> None:
         family = self.family()

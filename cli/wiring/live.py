@@ -1,0 +1,52 @@
+"""Wires `diagnose` to a running job and its trials. This half of it needs Linux."""
+
+from __future__ import annotations
+
+import signal
+
+import typer
+
+from stallwatch.cli.display.verdict import plain, wide_console
+from stallwatch.cli.errors import refuse
+from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.procfs import command_of
+from stallwatch.probes.tree import find_inference_jobs
+from stallwatch.watchdog.bundles.redact import redact_for
+from stallwatch.watchdog.evidence import Evidence
+from stallwatch.watchdog.looking.visit import visit_host, visit_job
+from stallwatch.watchdog.render.sections import attempt_line
+from stallwatch.watchdog.trials.trial import Deadline
+from stallwatch.watchdog.trials.verify import verify
+
+
+def from_machine(pid: int | None, duration_s: float) -> Evidence:
+    if pid is None:
+        jobs = find_inference_jobs()
+        if not jobs:
+            return visit_host()
+        if len(jobs) > 1:
+            listed = "".join(f"\n  --pid {each}  {redact_for(command_of(each))[:100]}" for each in jobs)
+            refuse(f"{len(jobs)} inference jobs are running. Choose one:{listed}")
+        pid = jobs[0]
+    typer.echo(f"stallwatch: Watching pid {pid} for {duration_s:g} s.", err=True)
+    try:
+        return visit_job(pid, duration_s)
+    except Unavailable as error:
+        refuse(f"{error}. Use a pid as `ps` shows it here; if the job has ended, use --log.")
+
+
+def with_trials(evidence: Evidence, timeout_s: float, stall_after_s: float | None, force: bool) -> Evidence:
+    if evidence.source == "host":
+        refuse("No inference job of this user is running. Name one with --pid, or use `stallwatch check`.")
+    console, deadline = wide_console(stderr=True), Deadline(timeout_s)
+
+    def say(text: str) -> None:
+        console.print(plain(f"stallwatch: {text}"), soft_wrap=True)
+
+    for number in (signal.SIGINT, signal.SIGTERM):  # the verdict so far is still worth having
+        signal.signal(number, lambda *_: deadline.cut_short("it was interrupted"))
+    say("Trying the fixes beside the job.")
+    evidence = verify(evidence, deadline, stall_after_s, force, lambda each: say(redact_for(attempt_line(each))))
+    if not evidence.attempts:
+        say("No trial bears on this verdict, so nothing was tried.")
+    return evidence
