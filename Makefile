@@ -3,10 +3,14 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint install
+.PHONY: demo hang test lint install
 
 demo: $(INSTALLED)
 	$(BIN)/stallwatch serve $(MODEL) --watch -tp 2 --device cpu --port 0 --then '$(BIN)/python examples/ask.py'
+
+# 124 says that the watchdog ended a stalled job.
+hang: $(INSTALLED)
+	$(BIN)/stallwatch watch --on-stall exit --act-after 20 -- $(BIN)/torchrun --nproc-per-node 3 examples/hang.py; test $$? = 124
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

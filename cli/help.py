@@ -71,4 +71,4 @@ def _name_of(parameter: Any) -> str:
 
 def _text_of(parameter: Any) -> str:
     has_default = not _is_argument(parameter) and not parameter.is_flag and parameter.default is not None
-    return f"{parameter.help} Default: {parameter.default}." if has_default else str(parameter.help)
+    return f"{parameter.help} Default: {parameter.default}." if has_default else parameter.help or ""
