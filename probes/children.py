@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from stallwatch.probes import procfs
 
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_WAIT_S = 5
+_MAX_GENERATIONS = 64
 _started: dict[int, subprocess.Popen[Any]] = {}
 _inherited: set[psutil.Process] = set()
 """Our children from before `exec`: an entrypoint's sidecar, or the `tee` of `2> >(tee log)`."""
@@ -34,6 +36,25 @@ def adopt_orphans() -> None:
     """So that we can wait until their GPU memory is free, and leave no zombies. Call it before starting a job."""
     _inherited.update(psutil.Process().children(recursive=True))
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0)
+
+
+def is_ours(pid: int) -> bool:
+    """Whether it descends from this process, as all of a job does once we adopt its orphans."""
+    for _ in range(_MAX_GENERATIONS):
+        pid = int((procfs.status_field(pid, "PPid") or ["0"])[0])
+        if pid in (0, os.getpid()):
+            break
+    return pid == os.getpid()
+
+
+def kill_on_hangup(lifeline: int, group: int) -> None:
+    """Has the kernel kill a process group once the pipe's other end closes, as it does when we die."""
+    import fcntl  # Windows has none, and imports this module
+
+    with contextlib.suppress(OSError):  # a sandbox may refuse
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def reap_orphans() -> dict[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import threading
@@ -13,6 +14,9 @@ from typing import TypeVar
 from stallwatch.probes import children
 
 Result = TypeVar("Result")
+_DYING_S = 0.2
+_MAX_UNDYING = 32
+_overrun: dict[tuple[str, ...], Future[tuple[str, str]]] = {}
 
 
 class Unavailable(Exception):
@@ -46,7 +50,10 @@ class Probing:
 def abandonable(work: Callable[[], Result]) -> Future[Result]:
     """Runs on a thread that nobody has to wait for, not even at exit."""
     future: Future[Result] = Future()
-    threading.Thread(target=settle, args=(future, work), daemon=True).start()
+    try:
+        threading.Thread(target=settle, args=(future, work), daemon=True).start()
+    except RuntimeError as error:  # a limit on processes counts threads too
+        future.set_exception(Unavailable(str(error)))
     return future
 
 
@@ -59,22 +66,25 @@ def settle(future: Future[Result], work: Callable[[], Result]) -> None:
 
 def run_tool(command: Sequence[str], timeout_s: float) -> str:
     """Its output. A child that overruns is killed but not awaited: inside a driver it may never die."""
+    _refuse_to_pile_up(tuple(command))
     try:
-        child = children.start(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            errors="replace",
-            start_new_session=True,  # out of Ctrl-C's reach
-        )
+        lifeline, our_end = os.pipe()
+        with os.fdopen(our_end, "wb"), os.fdopen(lifeline, "rb"):
+            child = children.start(
+                command,
+                stdin=lifeline,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                errors="replace",
+                start_new_session=True,  # out of Ctrl-C's reach
+            )
+            children.kill_on_hangup(lifeline, child.pid)
+            output, complaint = child.communicate(timeout=timeout_s)
     except OSError as error:
         raise Unavailable(f"{command[0]} can't be run ({error.strerror})") from None
-    try:
-        output, complaint = child.communicate(timeout=timeout_s)
     except subprocess.TimeoutExpired:
         child.kill()
-        abandonable(child.communicate)
+        _overrun[tuple(command)] = abandonable(child.communicate)
         raise Unavailable(f"no answer within {timeout_s:g} s") from None
     if child.returncode != 0:
         raise Unavailable(
@@ -82,6 +92,16 @@ def run_tool(command: Sequence[str], timeout_s: float) -> str:
             or f"it ended with status {child.returncode}"
         )
     return str(output)
+
+
+def _refuse_to_pile_up(command: tuple[str, ...]) -> None:
+    if earlier := _overrun.get(command):
+        wait([earlier], _DYING_S)
+    for each, end in _overrun.copy().items():
+        if end.done():
+            _overrun.pop(each, None)
+    if command in _overrun or sum(each[0] == command[0] for each in _overrun.copy()) >= _MAX_UNDYING:
+        raise Unavailable("no answer to an earlier call, which outlasts SIGKILL")
 
 
 def python_module(name: str, *arguments: str) -> list[str]:

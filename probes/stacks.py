@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -12,11 +13,16 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from stallwatch.probes import procfs
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import Unavailable, run_tool
 
 _ATTEMPTS = 3  # a read of a running process can be torn
 _DUMP_WAIT_S = 0.5
+_REMEDIES = {
+    "can't be run": " Install it with `pip install py-spy`.",
+    "(?i)permission|not permitted": " Run as root, or grant SYS_PTRACE (`--cap-add SYS_PTRACE` in Docker).",
+}
 _DUMPED_FRAME = re.compile(r'  File "(?P<file>.*)", line (?P<line>\d+|\?+) in (?P<function>.*)')
 
 
@@ -41,14 +47,13 @@ def read_stacks(pid: int, timeout_s: float, dump_file: str | None = None) -> lis
     except Unavailable as error:
         if dump_file and (threads := _ask_faulthandler(pid, Path(dump_file))):
             return threads
-        denied = re.search(r"(?i)permission|not permitted", str(error))
-        remedy = " Run as root, or grant SYS_PTRACE (`--cap-add SYS_PTRACE` in Docker)."
-        raise Unavailable(f"py-spy: {error}{remedy if denied else ''}") from None
+        remedy = next((words for sign, words in _REMEDIES.items() if re.search(sign, str(error))), "")
+        raise Unavailable(f"py-spy: {error}{remedy}") from None
 
 
 def read_native_stack(pid: int, timeout_s: float) -> list[Frame]:
     """The main thread with its C frames. This pauses the process, and hangs on a thread in state D or T."""
-    threads = parse_py_spy(run_tool([_py_spy(), "dump", "--native", "--json", "--pid", str(pid)], timeout_s))
+    threads = _dump(pid, "--native", timeout_s)
     return threads[0].frames if threads else []
 
 
@@ -79,26 +84,41 @@ def _py_spy() -> str:
     return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
 
 
+def _dump(pid: int, manner: str, timeout_s: float) -> list[ThreadStack]:
+    output = run_tool([_py_spy(), "dump", manner, "--json", "--pid", str(pid)], round(timeout_s, 1))
+    try:
+        return parse_py_spy(output)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise Unavailable("its output is no stack dump") from None
+
+
 def _ask_py_spy(pid: int, timeout_s: float) -> list[ThreadStack]:
-    command = [_py_spy(), "dump", "--nonblocking", "--json", "--pid", str(pid)]
     deadline = time.monotonic() + timeout_s
     for _ in range(_ATTEMPTS - 1):
         try:
-            return parse_py_spy(run_tool(command, round(deadline - time.monotonic(), 1)))
+            return _dump(pid, "--nonblocking", deadline - time.monotonic())
         except Unavailable:
             if deadline - time.monotonic() < 0.2:
                 raise
-    return parse_py_spy(run_tool(command, round(deadline - time.monotonic(), 1)))
+    return _dump(pid, "--nonblocking", deadline - time.monotonic())
+
+
+def _expects_the_signal(pid: int, dump_file: Path) -> bool:
+    """The pid may be another's by now. Where its files are hidden from us, its handlers have to do."""
+    if files := procfs.open_files(pid):
+        return any(Path(path).name == dump_file.name for path in files.values())
+    return bool(int((procfs.status_field(pid, "SigCgt") or ["0"])[0], 16) >> (signal.SIGURG - 1) & 1)
 
 
 def _ask_faulthandler(pid: int, dump_file: Path) -> list[ThreadStack]:
     counters = read_counters(pid)
-    if counters is None or counters.is_stopped or not dump_file.exists():
+    if counters is None or counters.is_stopped or not _expects_the_signal(pid, dump_file):
         return []
-    with dump_file.open(errors="replace") as file:
+    dump = ""
+    with contextlib.suppress(OSError), dump_file.open(errors="replace") as file:
         file.seek(0, os.SEEK_END)
         os.kill(pid, signal.SIGURG)
-        dump, deadline = "", time.monotonic() + _DUMP_WAIT_S
+        deadline = time.monotonic() + _DUMP_WAIT_S
         while time.monotonic() < deadline:
             time.sleep(0.05)
             more = file.read()

@@ -16,7 +16,7 @@ class Errands:
     """Runs them one after another, in order."""
 
     def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[tuple[Future[None], Callable[[], None]]] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[Future[None], Callable[[], None]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
 
     def add(self, errand: Callable[[], None]) -> Future[None]:
@@ -30,6 +30,10 @@ class Errands:
     def finish(self, timeout_s: float) -> None:
         wait([self.add(lambda: None)], timeout_s)
 
+    def close(self) -> None:
+        """Its thread ends once they are done."""
+        self._queue.put(None)
+
     def _run(self) -> None:
-        while True:
-            settle(*self._queue.get())
+        while errand := self._queue.get():
+            settle(*errand)

@@ -13,10 +13,12 @@ Standard library only: this runs inside every rank.
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import socket
 import struct
+import sys
 import threading
 import time
 from typing import TYPE_CHECKING, Any
@@ -29,6 +31,7 @@ __all__ = ["stage"]
 ADDRESS_VARIABLE = "STALLWATCH_HEARTBEAT"
 MAX_MESSAGE_BYTES = 64 * 1024
 _MIN_INTERVAL_S = 0.1
+_RETRY_S = 0.25
 _HANDSHAKE_S = 10
 
 
@@ -94,12 +97,19 @@ def watchdog_pid() -> int | None:
     """None when no watchdog listens."""
     with _sender.lock:
         connection = _sender.connect()
-        return peer_pid(connection) if connection else None
+        return peer_of(connection)[0] if connection else None
 
 
-def peer_pid(connection: socket.socket) -> int:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return int(struct.unpack("3i", credentials)[0])
+def peer_of(connection: socket.socket) -> tuple[int, int]:
+    """Its pid and uid."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid, uid
+
+
+def abstract_twin(address: str) -> str:
+    """The name outside the file system, for when there is no folder or the sender may not enter it."""
+    return f"\0{address}"
 
 
 def authenticated(link: socket.socket, secret: str, is_caller: bool) -> Connection:
@@ -139,16 +149,22 @@ class _Sender:
         self.connection: socket.socket | None = None
         self._notice: dict[str, Any] | None = None
         self._sent_at = 0.0
+        self._will_retry = False
 
     def connect(self) -> socket.socket | None:
         address = os.environ.get(ADDRESS_VARIABLE)
-        if self.connection is None and address and hasattr(socket, "AF_UNIX"):
+        if self.connection is None and address and sys.platform == "linux":
             with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
                 connection = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
                 connection.setblocking(False)
-                connection.connect(address)
-                on_failure.pop_all()
-                self.connection = connection
+                error = connection.connect_ex(address)
+                if error in (errno.EACCES, errno.ENOENT, errno.ENOTDIR):
+                    error = connection.connect_ex(abstract_twin(address))
+                if error == errno.EAGAIN:
+                    self._retry_soon()
+                elif not error:
+                    on_failure.pop_all()
+                    self.connection = connection
         return self.connection
 
     def send(self, may_skip: bool = False) -> None:
@@ -160,7 +176,7 @@ class _Sender:
         if connection is None:
             return
         rank = os.environ.get("RANK", "")  # as torchrun sets it
-        with contextlib.suppress(OSError, TypeError, ValueError):
+        try:
             state = {
                 "rank": int(rank) if rank.isdecimal() else None,
                 "work": self.work,
@@ -169,6 +185,28 @@ class _Sender:
             }
             # `default` admits numpy's and torch's scalars as counts.
             connection.send(json.dumps(state, default=float).encode(), socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            self._retry_soon()
+        except ConnectionError:  # the watchdog has died, or has had to make room
+            self.connection = None
+            connection.close()
+            self._retry_soon()
+        except (OSError, TypeError, ValueError):
+            pass
+
+    def _retry_soon(self) -> None:
+        """The lost message may have been the last, such as the entry into `serving`. A repeat is no progress."""
+        if not self._will_retry:
+            timer = threading.Timer(_RETRY_S, self._retry)
+            with contextlib.suppress(RuntimeError):  # no thread can be started
+                timer.daemon = True
+                timer.start()
+                self._will_retry = True
+
+    def _retry(self) -> None:
+        with self.lock:
+            self._will_retry = False
+            self.send()
 
     def receive(self) -> dict[str, Any] | None:
         if self.connection is not None:

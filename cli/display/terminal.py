@@ -9,11 +9,13 @@ from rich.live import Live
 from rich.text import Text
 
 from stallwatch.cli.display.stages import StageLines, live_table, time_spent
+from stallwatch.cli.display.stderr import unbuffered_stderr, write_all
 from stallwatch.cli.display.verdict import bundle_line, labelled, plain, print_unpadded, verdict_screen, wide_console
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.report import Report
+from stallwatch.watchdog.supervision.mishaps import Mishaps
 
 
 class Terminal:
@@ -21,7 +23,9 @@ class Terminal:
 
     def __init__(self, may_redraw: bool = True) -> None:
         self._console = wide_console(stderr=True)
+        self._console.file = unbuffered_stderr()
         self._errands = Errands()
+        self._mishaps = Mishaps(self.error)
         self._lines = StageLines()
         self._progress: Progress | None = None
         self._live: Live | None = None
@@ -47,7 +51,7 @@ class Terminal:
         self._errands.add(lambda: print_unpadded(self._console, table))
 
     def incident(self, report: Report, evidence: Evidence, whereabouts: str) -> None:
-        self._errands.add(lambda: print_unpadded(self._console, verdict_screen(report, evidence)))
+        self._errands.add(lambda: self._show(report, evidence))
         self._say(bundle_line(whereabouts))
 
     def note(self, text: str) -> None:
@@ -61,15 +65,22 @@ class Terminal:
         if self._live and self._live.is_started and os.isatty(fd):
             self._console.print(Text.from_ansi(data.decode(errors="replace").rstrip("\n")), soft_wrap=True)
         else:
-            while data:
-                data = data[os.write(fd, data) :]
+            write_all(fd, data)
 
     def close(self) -> None:
         self._stop_live()
         self._errands.finish(timeout_s=2)
 
     def _live_table(self) -> RenderableType:
-        return live_table(self._progress) if self._progress else ""
+        with self._mishaps.contained("show the stages"):  # every line that is printed redraws it
+            return live_table(self._progress) if self._progress else ""
+        return ""
+
+    def _show(self, report: Report, evidence: Evidence) -> None:
+        with self._mishaps.contained("lay the report out"):
+            print_unpadded(self._console, verdict_screen(report, evidence))
+            return
+        self._console.print(plain(report.to_json()), soft_wrap=True)
 
     def _stop_live(self) -> None:
         self._is_live = False

@@ -11,6 +11,7 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NoReturn
 
+from stallwatch.cli.display.stderr import fill_closed_descriptors
 from stallwatch.cli.display.terminal import Terminal
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import EngineError
@@ -62,6 +63,8 @@ def _fields_set_by(fix: Fix) -> dict[str, Any]:
 
 
 def serve_watched(config: ServerConfig, host: str, port: int, options: WatchOptions) -> int:
+    fill_closed_descriptors()
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the engine inherits this, and serves on without its terminal
     with bind(host, port) as listener, contextlib.closing(Terminal()) as terminal:
         launcher = _EngineLauncher(config, listener, options.patience, terminal)
         stops = (signal.SIGINT, signal.SIGTERM)
@@ -71,6 +74,7 @@ def serve_watched(config: ServerConfig, host: str, port: int, options: WatchOpti
 def serve_alone(config: ServerConfig, host: str, port: int) -> NoReturn:
     from stallwatch.engine.api.server import exit_status, serve
 
+    fill_closed_descriptors()
     listener, status = bind(host, port), 0
     with contextlib.closing(Terminal()) as terminal:
         try:

@@ -6,6 +6,7 @@ import contextlib
 import shlex
 import textwrap
 
+from stallwatch.cli.display.stderr import fill_closed_descriptors
 from stallwatch.cli.display.terminal import Terminal
 from stallwatch.watchdog.bundles.redact import redact_for
 from stallwatch.watchdog.options import WatchOptions, WrapOptions
@@ -14,7 +15,6 @@ from stallwatch.watchdog.supervision.supervisor import Supervisor
 from stallwatch.watchdog.wrapped.child import CannotRun
 from stallwatch.watchdog.wrapped.launcher import CommandLauncher
 from stallwatch.watchdog.wrapped.signalling import signals_to_forward
-from stallwatch.watchdog.wrapped.streams import fill_closed_descriptors
 
 _TITLE_WIDTH = 60
 

@@ -4,7 +4,6 @@ import fcntl
 import hashlib
 import os
 import select
-import shutil
 import signal
 import struct
 import subprocess
@@ -13,6 +12,7 @@ import termios
 import psutil
 import pytest
 
+from support.harm import own_pids
 from support.server import PATIENCE_S, is_gone, wait_for
 from support.watched import python, run_watch
 
@@ -161,20 +161,7 @@ def test_the_job_and_its_output_outlive_a_killed_relay_and_a_killed_watchdog(wat
     wait_for(lambda: all(map(is_gone, processes)))
 
 
-def test_a_bug_in_the_watchdog_leaves_the_job_running(watch, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(
-        "from stallwatch.watchdog.wrapped.follower import Follower\nFollower.turn = lambda *_: 1 / 0\n"
-    )
-    job = watch(["sh", "-c", "until [ -e go ]; do sleep 0.02; done; exit 4"], env={"PYTHONPATH": str(tmp_path)})
-    job.wait_output("The watchdog has failed")
-    job.touch("go")
-    assert job.wait_exit() == 4
-
-
 def test_as_pid_1_it_reaps_orphans_and_passes_on_sigterm(watch):
-    unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
-    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        pytest.skip("pid namespaces can't be made here")
     code = """
         import subprocess
         orphan = int(subprocess.check_output("sleep 0.1 >/dev/null & echo $!", shell=True))
@@ -183,7 +170,7 @@ def test_as_pid_1_it_reaps_orphans_and_passes_on_sigterm(watch):
         print("parent", os.getppid())
         time.sleep(1000)
     """
-    job = watch(python(code), prefix=unshare)
+    job = watch(python(code), prefix=own_pids())
     job.wait_output("parent 1\n")
     psutil.Process(job.process.pid).children()[0].terminate()
     assert job.wait_exit() == 128 + signal.SIGTERM

@@ -1,10 +1,8 @@
 import contextlib
 import json
 import os
-import stat
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -13,12 +11,14 @@ from hypothesis import strategies as st
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
 from stallwatch.watchdog.tracking.beats import StageCount, parse_heartbeat
 from stallwatch.watchdog.tracking.channel import Channel
+from support.server import wait_for
 
 VALID = {"work": 1, "stages": [{"name": "import", "done": 0, "total": None, "unit": ""}]}
 
 
 @pytest.fixture
-def channel():
+def channel(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     with contextlib.closing(Channel()) as channel:
         yield channel
 
@@ -67,8 +67,15 @@ def test_sending_never_blocks_or_raises(channel, watchdog):
     assert run_sender(code, address) == "on\n"
 
 
-def test_other_users_cannot_reach_the_channel(channel):
-    assert stat.S_IMODE(Path(channel.address).parent.stat().st_mode) == 0o700
+def test_the_last_state_arrives_though_it_found_the_socket_full(channel):
+    code = "for _ in range(5000):\n  with stage('warmup'): pass\nwith stage('serving'): print(flush=True); input()"
+    program = [sys.executable, "-c", f"from stallwatch.watchdog.heartbeat import stage\n{code}"]
+    with subprocess.Popen(
+        program, env={**os.environ, ADDRESS_VARIABLE: channel.address}, stdin=-1, stdout=-1
+    ) as sender:
+        sender.stdout.readline()
+        wait_for(lambda: [StageCount("serving")] in [beat.stages for _, beat in channel.receive(0.1)])
+        sender.communicate(b"\n")
 
 
 JSON = st.recursive(

@@ -8,6 +8,7 @@ import json
 import select
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
@@ -19,6 +20,7 @@ from stallwatch.watchdog.outlets.status import Notice
 
 _MAX_CLIENTS = 64
 _CLIENT_TIMEOUT_S = 2
+_AFTER_A_MISS_S = 0.02
 _MAX_BODY_BYTES = 16 << 20
 
 
@@ -90,9 +92,10 @@ class StandIn:
                         return
                 if poller.poll(200) and self._clients.acquire(timeout=0.2) and not self._accept():
                     self._clients.release()
+                    time.sleep(_AFTER_A_MISS_S)  # without a free descriptor, the listener stays readable
 
     def _accept(self) -> bool:
-        with self._changed, contextlib.suppress(OSError):  # the front may have been quicker
+        with self._changed, contextlib.suppress(OSError, RuntimeError):  # the front may have been quicker
             if self._notice:
                 client, _ = self._listener.accept()
                 threading.Thread(target=self._answer, args=(client, self._notice), daemon=True).start()

@@ -52,16 +52,31 @@ def notice_for(
         state = "making no visible progress" if report.verdict == "unknown" else report.verdict
         details = [cause or "cause unknown", *(f"rank {rank}" for rank in culprit_ranks if rank is not None)]
         refusal = f"The server is {state} in stage {report.stage} ({', '.join(details)})."
-    serving_code = 200 if can_serve else 503
-    codes = {
-        "/health": serving_code,
-        "/readyz": serving_code,
-        "/livez": 503 if action_due else 200,
-        "/status": 200,
-    }
     metrics = exposition(progress, report, can_serve, tally or Tally())
     front_answers = progress.front is not None and progress.front.is_responsive and not ending
-    return Notice(status, codes, refusal, cause, action_due, ending, metrics, front_answers)
+    return Notice(status, _codes(can_serve, action_due), refusal, cause, action_due, ending, metrics, front_answers)
+
+
+def unwatched_notice(can_serve: bool, front_answers: bool = False) -> Notice:
+    """For while the watchdog fails. Its own trouble must get no job restarted, or taken out of service."""
+    status: dict[str, Any] = {
+        "verdict": "unknown",
+        "stage": "serving" if can_serve else None,
+        "ready": can_serve,
+        "elapsed_s": 0,
+        "seconds_since_progress": 0,
+        "culprits": [],
+        "findings": [],
+        "processes": [],
+        "watchdog_failed": True,
+    }
+    refusal = "The watchdog has failed, and can't tell how the server is."
+    return Notice(status, _codes(can_serve, False), refusal, None, False, False, "", front_answers)
+
+
+def _codes(can_serve: bool, action_due: bool) -> dict[str, int]:
+    serving_code = 200 if can_serve else 503
+    return {"/health": serving_code, "/readyz": serving_code, "/livez": 503 if action_due else 200, "/status": 200}
 
 
 def _process_status(member: Member) -> dict[str, Any]:

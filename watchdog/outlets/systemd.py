@@ -35,7 +35,7 @@ class Systemd:
         if status["ready"] and not self._was_ready:
             self._was_ready = True
             lines.append("READY=1")
-        if not self._was_ready and status["verdict"] == "progressing":
+        if not self._was_ready and (status["verdict"] == "progressing" or "watchdog_failed" in status):
             lines.append(f"EXTEND_TIMEOUT_USEC={self._extension_us}")
         if self._is_watched and not notice.action_due:
             lines.append("WATCHDOG=1")

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
+import os
+from concurrent.futures import wait
+from functools import partial
 from pathlib import Path
 
+from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.render.sections import headline
 from stallwatch.watchdog.report import Report
 
 _KUBERNETES_PATH = Path("/dev/termination-log")
 _MAX_BYTES = 4096  # Kubernetes would keep the end, and the verdict stands at the beginning
+_WRITE_WAIT_S = 1
 
 
 class TerminationLog:
@@ -18,6 +22,7 @@ class TerminationLog:
     def __init__(self, path: Path | None) -> None:
         self._path = path or (_KUBERNETES_PATH if _KUBERNETES_PATH.is_file() else None)
         self._is_written = False
+        self._errands = Errands() if self._path else None
 
     def write(self, report: Report, bundle: Path) -> None:
         lines = [f"stallwatch: {headline(report)}", report.summary[:1000]]
@@ -34,6 +39,12 @@ class TerminationLog:
             self._put("")
 
     def _put(self, text: str) -> None:
-        if self._path:
-            with contextlib.suppress(OSError):  # in place, since the file is a mount
-                self._path.write_text(text.encode(errors="replace")[:_MAX_BYTES].decode(errors="ignore"), "utf-8")
+        if self._path and self._errands:
+            content = text.encode(errors="replace")[:_MAX_BYTES].decode(errors="ignore").encode()
+            wait([self._errands.add(partial(_overwrite, self._path, content))], _WRITE_WAIT_S)
+
+
+def _overwrite(path: Path, content: bytes) -> None:
+    """In place, since the file is a mount."""
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644), "wb") as file:
+        file.write(content)

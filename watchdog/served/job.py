@@ -8,12 +8,13 @@ import socket
 import subprocess
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import IO
 
 from stallwatch.probes import children
 from stallwatch.probes.deadline import abandonable
+from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
 from stallwatch.watchdog.options import Patience
@@ -21,12 +22,16 @@ from stallwatch.watchdog.outlets.port import url_of
 from stallwatch.watchdog.outlets.status import Notice
 from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.served.examination import examine_served
+from stallwatch.watchdog.served.front import Front
 from stallwatch.watchdog.served.lookout import Lookout
+from stallwatch.watchdog.supervision.mishaps import Mishaps
+from stallwatch.watchdog.supervision.signals import blocked
 
 _TAIL_LINES = 200
 _MAX_LINE_BYTES = 64 * 1024
 _AFTER_THE_DRAIN_S = 3
 _SHORT_GRACE_S = 2
+_BLOCKED_AFTER_S = 1
 
 
 class ServedJob:
@@ -45,9 +50,7 @@ class ServedJob:
         self._lookout = Lookout(patience)
         self._is_asked_to_stop = False
         self._grace_s = drain_s + _AFTER_THE_DRAIN_S
-        # The child inherits this mask: on Ctrl-C it has to stay until we have taken the evidence.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
+        with blocked(signal.SIGINT):  # on Ctrl-C it has to stay until we have taken the evidence
             self._process = children.start(
                 command,
                 env={**environment, ADDRESS_VARIABLE: self._lookout.channel.address},
@@ -56,9 +59,7 @@ class ServedJob:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
             )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._lookout.expect_front(self._process.pid)
+        self._front = Front(self._lookout, self._process.pid)
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         streams = {1: self._process.stdout, 2: self._process.stderr}
         self._relays = [abandonable(partial(self._relay, s, fd, on_output)) for fd, s in streams.items() if s]
@@ -85,22 +86,33 @@ class ServedJob:
             return 0
         return 1 if progress.condition == "dead" else None
 
-    def carry_on_alone(self, take_signals: Callable[[], list[int]]) -> None:
-        """Our engine ends with its watchdog."""
+    def tend_unwatched(self, mishaps: Mishaps, publish: Callable[[Notice], None]) -> bool:
+        return self._front.tend_unwatched(mishaps, publish)
+
+    def exit_status_unwatched(self) -> int | None:
+        code = 0 if self._is_asked_to_stop else self._process.poll()
+        return code if code is None or code >= 0 else 1
 
     def end(self, by_force: bool, is_interrupted: Callable[[], bool]) -> list[int]:
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(self._grace_s if self._lookout.progress.condition == "ready" else _SHORT_GRACE_S)
+            self._process.wait(self._grace_s if self._is_well() else _SHORT_GRACE_S)
         survivors = children.kill_all(partial(children.processes_of, self._process, ADDRESS_VARIABLE))
         wait(self._relays, timeout=1)
         self._lookout.close()
         return survivors
 
+    def _is_well(self) -> bool:
+        return self._lookout.progress.condition == "ready" or self._front.serves_unwatched
+
     def _relay(self, stream: IO[bytes], fd: int, on_output: Callable[[int, bytes], None]) -> None:
+        """A slow reader of our output is waited for. One that has stopped loses lines, and the server goes on."""
+        errands, overdue = Errands(), set[Future[None]]()
         with stream:
             while line := stream.readline(_MAX_LINE_BYTES):
                 self._tail.append(line[:4000].decode(errors="replace").rstrip())
-                with contextlib.suppress(OSError):  # the job goes on though our own output is gone
-                    on_output(fd, line)
+                written = errands.add(partial(on_output, fd, line))
+                if all(each.done() for each in overdue):
+                    overdue = wait([written], _BLOCKED_AFTER_S).not_done
+        errands.close()

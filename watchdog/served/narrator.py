@@ -13,43 +13,63 @@ from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.outlets.port import StandIn, url_of
 from stallwatch.watchdog.outlets.status import notice_for
 from stallwatch.watchdog.report import report_at_a_glance
+from stallwatch.watchdog.served.front import Front
 from stallwatch.watchdog.served.lookout import Lookout
+from stallwatch.watchdog.supervision.mishaps import Mishaps
 from stallwatch.watchdog.supervision.observer import Observer
+
+_AFTER_A_FAILED_TURN_S = 0.2
 
 
 @contextlib.contextmanager
 def narrated(listener: socket.socket, observer: Observer) -> Iterator[None]:
-    lookout = Lookout(Patience())
-    lookout.expect_front(os.getpid())
-    os.environ[ADDRESS_VARIABLE] = lookout.channel.address
-    over, stand_in = threading.Event(), StandIn(listener)
-    arguments = lookout, stand_in, url_of(listener), observer, over
-    thread = threading.Thread(target=_narrate, args=arguments, name="narrator", daemon=True)
+    narrator = _Narrator(listener, observer)
+    os.environ[ADDRESS_VARIABLE] = narrator.lookout.channel.address
+    thread = threading.Thread(target=narrator.run, name="narrator", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        over.set()
+        narrator.over.set()
         thread.join()
-        stand_in.close()
-        lookout.close()
+        narrator.stand_in.close()
+        narrator.lookout.close()
 
 
-def _narrate(lookout: Lookout, stand_in: StandIn, url: str, observer: Observer, over: threading.Event) -> None:
-    was_ready = was_stuck = False
-    while not over.is_set():
-        progress = lookout.turn()
+class _Narrator:
+    def __init__(self, listener: socket.socket, observer: Observer) -> None:
+        self.lookout = Lookout(Patience())
+        self.stand_in = StandIn(listener)
+        self.over = threading.Event()
+        self._front = Front(self.lookout, os.getpid())
+        self._url = url_of(listener)
+        self._observer = observer
+        self._mishaps = Mishaps(observer.error)
+        self._was_ready = self._was_stuck = False
+
+    def run(self) -> None:
+        while not self.over.is_set():
+            with self._mishaps.contained("follow the job"):
+                self._turn()
+                continue
+            self.over.wait(_AFTER_A_FAILED_TURN_S)
+            self._front.tend_unwatched(self._mishaps, self.stand_in.heed)
+
+    def _turn(self) -> None:
+        progress = self.lookout.turn()
         report = report_at_a_glance(progress)
-        stand_in.heed(notice := notice_for(progress, report))
-        lookout.tell(notice)
-        if not was_ready:
-            observer.starting(progress)
-            if was_ready := progress.condition == "ready":
-                observer.ready(progress, url)
+        self.stand_in.heed(notice := notice_for(progress, report))
+        self.lookout.tell(notice)
+        if not self._was_ready:
+            self._was_ready = progress.condition == "ready"
+            with self._mishaps.contained("show the stages"):
+                self._observer.starting(progress)
+                if self._was_ready:
+                    self._observer.ready(progress, self._url)
         is_stuck = progress.condition in ("silent", "stopped")
-        if is_stuck and not was_stuck:
-            observer.note(
+        if is_stuck and not self._was_stuck:
+            self._observer.note(
                 f"No progress for {progress.quiet_s:.0f} s in {progress.stage}. {report.summary} "
                 "With --watch, stallwatch would name the cause."
             )
-        was_stuck = is_stuck
+        self._was_stuck = is_stuck

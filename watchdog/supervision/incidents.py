@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.progress import TROUBLES, Condition, Progress
-from stallwatch.watchdog.report import Report, report_at_a_glance
+from stallwatch.watchdog.report import ProcessId, Report, report_at_a_glance
 from stallwatch.watchdog.supervision.station import Station
 
 _LOOK_AGAIN_S = 10  # a process that was computing may be stuck by now, or the other way round
 _LOOK_AGAIN_AT_LEAST_EVERY_S = 60
+_LOOK_LIMIT_S = 15  # each probe has a shorter deadline, but reading /proc around them can block too
 
 
 class Incidents:
@@ -40,18 +42,19 @@ class Incidents:
         self._quiet_s = progress.quiet_s
         pause_s = min(max(_LOOK_AGAIN_S, progress.quiet_s / 4), _LOOK_AGAIN_AT_LEAST_EVERY_S)
         is_new = self._looked_at is None or self._looked_at[0] != progress.condition
-        is_stale = self._looked_at is not None and progress.elapsed_s - self._looked_at[1] >= pause_s
-        if is_new or (is_stale and self._look is None and progress.condition != "dead"):
+        age_s = progress.elapsed_s - self._looked_at[1] if self._looked_at else 0
+        if is_new or (age_s >= pause_s and self._look is None and progress.condition != "dead"):
             self._looked_at = progress.condition, progress.elapsed_s
-            self._look = abandonable(self._examination(progress))
-        elif self._look and self._look.done():
+            self._look = self._examination(progress)
+        elif self._look and (self._look.done() or age_s >= _LOOK_LIMIT_S):
             look, self._look = self._look, None
-            self._record(look.result())
+            self._record(look, progress)
 
     def look_now(self, progress: Progress) -> None:
         """Before the job is ended with its state unexamined."""
         if self.report is None:
-            self._record(self._examination(progress)())
+            wait([look := self._examination(progress)], _LOOK_LIMIT_S)
+            self._record(look, progress)
         self._is_last_word = True
 
     def go_on(self) -> None:
@@ -68,21 +71,31 @@ class Incidents:
         self.report = self.evidence = self._look = self._looked_at = None
         self._station.save(report_at_a_glance(progress))
 
-    def _examination(self, progress: Progress) -> Callable[[], Evidence]:
-        examine = self._examine(progress)
+    def _examination(self, progress: Progress) -> Future[Evidence]:
+        with self._station.mishaps.contained("run the probes"):
+            return abandonable(self._examine(progress))
+        return abandonable(lambda: _bare(progress, "they could not be started"))
 
-        def whatever_happens() -> Evidence:
-            try:
-                return examine()
-            except Exception as error:
-                processes = list(map(Process, progress.members))
-                gaps = {"all probes": f"they raised {type(error).__name__}, which is a bug in stallwatch"}
-                return Evidence(progress.condition, progress.stage, processes, quiet_s=progress.quiet_s, gaps=gaps)
+    def _evidence_from(self, look: Future[Evidence], progress: Progress) -> Evidence:
+        if not look.done():
+            return _bare(progress, f"no answer within {_LOOK_LIMIT_S} s")
+        with self._station.mishaps.contained("run the probes"):
+            return look.result()
+        return _bare(progress, f"they raised {type(look.exception()).__name__}")
 
-        return whatever_happens
+    def _diagnosis(self, evidence: Evidence, progress: Progress) -> Report:
+        with self._station.mishaps.contained("name the cause"):
+            return diagnose(evidence)
+        report, host = report_at_a_glance(progress), socket.gethostname()
+        return replace(
+            report,
+            summary=f"{report.summary} The rules failed, which is a bug in stallwatch.",
+            culprits=[ProcessId.of(each, host) for each in progress.members if each.is_dead or each.stopped_s],
+        )
 
-    def _record(self, evidence: Evidence) -> None:
-        report, earlier = diagnose(evidence), self.report
+    def _record(self, look: Future[Evidence], progress: Progress) -> None:
+        evidence = self._evidence_from(look, progress)
+        report, earlier = self._diagnosis(evidence, progress), self.report
         if earlier and _gist(earlier) == _gist(report):
             return
         is_old_doubt = report.verdict == "unknown" and self._bundle_of_doubt is not None and earlier is None
@@ -94,6 +107,14 @@ class Incidents:
         if self._is_aloud and bundle == self._bundle_of_doubt:
             self._bundle_of_doubt = None  # it holds a real stall now
         self._station.announce(self.report, evidence, self._is_aloud)
+
+
+def _bare(progress: Progress, reason: str) -> Evidence:
+    """Without the facts, which may hold secrets."""
+    processes = [Process(replace(member, facts={})) for member in progress.members]
+    return Evidence(
+        progress.condition, progress.stage, processes, quiet_s=progress.quiet_s, gaps={"all probes": reason}
+    )
 
 
 def _gist(report: Report) -> object:

@@ -9,6 +9,7 @@ from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.outlets.status import Notice
 from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.supervision.mishaps import Mishaps
 
 
 class Job(Protocol):
@@ -29,8 +30,11 @@ class Job(Protocol):
     def exit_status(self, progress: Progress) -> int | None:
         """None until it is over."""
 
-    def carry_on_alone(self, take_signals: Callable[[], list[int]]) -> int | None:
-        """For when the watchdog has failed. Returns the job's exit status, or None if it can't go on alone."""
+    def tend_unwatched(self, mishaps: Mishaps, publish: Callable[[Notice], None]) -> bool:
+        """In place of `turn` and `tell`, while those fail: the least that keeps it in service. True if it is."""
+
+    def exit_status_unwatched(self) -> int | None:
+        """From its top process alone."""
 
     def end(self, by_force: bool, is_interrupted: Callable[[], bool]) -> list[int]:
         """`by_force` leaves nothing of it. Returns the pids that would not die."""

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 STOPS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 SURVIVED_AFTER_S = 60
 """A job that still runs so long after any signal but SIGTERM has taken it for something else than a stop."""
 _FOR_THE_JOB_ALONE = (signal.SIGUSR1, signal.SIGUSR2)
+
+
+@contextlib.contextmanager
+def blocked(*numbers: int) -> Iterator[None]:
+    """A child that is started meanwhile keeps them blocked."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Signals:

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 from dataclasses import replace
+from functools import partial
 
 from stallwatch.probes import children
 from stallwatch.watchdog.bundles.store import ReportStore
@@ -18,7 +19,9 @@ from stallwatch.watchdog.outlets.status import Notice, notice_for
 from stallwatch.watchdog.outlets.systemd import Systemd
 from stallwatch.watchdog.outlets.termination_log import TerminationLog
 from stallwatch.watchdog.progress import Progress
+from stallwatch.watchdog.render.markdown import render_markdown
 from stallwatch.watchdog.report import Report
+from stallwatch.watchdog.supervision.mishaps import Mishaps
 from stallwatch.watchdog.supervision.observer import Observer
 from stallwatch.watchdog.supervision.recovery import Recovery
 from stallwatch.watchdog.supervision.signals import Signals
@@ -39,7 +42,8 @@ class Station:
         self.signals = signals
         self.noun = noun
         """What to call the job."""
-        self.store = ReportStore(options.report_dir)
+        self.mishaps = Mishaps(observer.error)
+        self.store = ReportStore(options.report_dir, must_be_writable=False)
         self.alerts = Alerts(options.on_report, observer)
         self._recovery = recovery
         self._stand_in = StandIn(listener) if listener else None
@@ -47,24 +51,42 @@ class Station:
         self._termination_log = TerminationLog(options.termination_log)
         self._tally = Tally()
         self._saved: Report | None = None
+        self._unstored: tuple[Report, Evidence] | None = None
         self._then: subprocess.Popen[bytes] | None = None
         self._may_mention_idleness = not (options.then or os.isatty(2))
+
+    def introduce(self, title: str) -> None:
+        store, say = self.store, self.observer.note
+        say(f"Watching {title}. Reports go to {store.folder}")
+        if store.problem:
+            say(f"That folder can't be written ({store.problem}), so reports come here. Use another --report-dir.")
+        elif store.is_open_to_others:
+            say("Other users could replace the reports there, though not read them. Use a --report-dir of your own.")
 
     def save(self, report: Report) -> None:
         if report != self._saved:
             self._saved = report
-            self.store.save(self._recovery.annotate(report))
+            with self.mishaps.contained("save the report"):
+                self.store.save(self._recovery.annotate(report))
 
     def announce(self, report: Report, evidence: Evidence, aloud: bool) -> None:
-        """An incident has been looked into."""
-        self._saved, path = report, self.store.folder / str(report.bundle)
-        problem = self.store.save_incident(self._recovery.annotate(report), evidence)
-        self._tally.count(report)
-        if aloud:
+        """An incident has been looked into. No outlet's failure keeps it from the others."""
+        self._saved, path, contained = report, self.store.folder / str(report.bundle), self.mishaps.contained
+        problem: str | None = "saving it failed"
+        with contained("save the report"):
+            problem = self.store.save_incident(self._recovery.annotate(report), evidence)
+        with contained("count the incident"):
+            self._tally.count(report)
+        if not aloud:
+            return
+        with contained("show the report"):
             self.observer.incident(report, evidence, f"not yet written to {path}: {problem}" if problem else str(path))
-        if aloud and report.verdict not in ("ready", "progressing"):
-            self._termination_log.write(report, path)
-            self.alerts.send(self.store.folder / "report.json", path)
+            self._unstored = (report, evidence) if problem else None
+        if report.verdict not in ("ready", "progressing"):
+            with contained("write the termination log"):
+                self._termination_log.write(report, path)
+            with contained("run --on-report"):
+                self.alerts.send(self.store.folder / "report.json", path)
 
     def note_recovery(self, quiet_s: float, aloud: bool) -> None:
         self._termination_log.clear()
@@ -73,7 +95,11 @@ class Station:
 
     def welcome(self, progress: Progress, url: str | None) -> None:
         """The job is ready."""
-        self.observer.ready(progress, url)
+        with self.mishaps.contained("show that the job is ready"):
+            self.observer.ready(progress, url)
+        self.begin_then(url)
+
+    def begin_then(self, url: str | None) -> None:
         if self.options.then and self._then is None:
             address = {"OPENAI_BASE_URL": f"{url}/v1"} if url else {}
             self._then = children.start(self.options.then, shell=True, env={**os.environ, **address})
@@ -111,20 +137,41 @@ class Station:
     def publish(self, notice: Notice) -> None:
         if self._stand_in:
             self._stand_in.heed(notice)
-        self._systemd.publish(notice)
-        self.alerts.check()
+        for what, tend in (
+            ("notify systemd", partial(self._systemd.publish, notice)),
+            ("follow --on-report", self.alerts.check),
+            ("show the report", self._print_if_not_stored),
+            ("save the report", self.store.catch_up),
+        ):
+            with self.mishaps.contained(what):
+                tend()
 
     def give_up(self, report: Report, reason: str) -> None:
         self.observer.error(reason)
         report = replace(report, next_step=reason)
         self.save(report)
-        self._termination_log.write(report, self.store.folder / str(report.bundle))
+        with self.mishaps.contained("write the termination log"):
+            self._termination_log.write(report, self.store.folder / str(report.bundle))
 
     def close(self) -> None:
-        self._systemd.announce_stop()
-        if then := self._then:
-            children.kill_all(lambda: children.family_of(then))
-        self.store.close()
-        self.alerts.finish()
+        last_chance = partial(self._print_if_not_stored, may_wait=False)
+        for step in (self._systemd.announce_stop, self._end_then, self.store.close, last_chance, self.alerts.finish):
+            with self.mishaps.contained("tidy up"):
+                step()
         if self._stand_in:
             self._stand_in.close()
+
+    def _end_then(self) -> None:
+        if self._then:
+            children.kill_all(partial(children.family_of, self._then))
+
+    def _print_if_not_stored(self, may_wait: bool = True) -> None:
+        if self._unstored and not (may_wait and self.store.is_writing):
+            incident, self._unstored = self._unstored, None
+            if self.store.problem or self.store.is_writing:
+                self.observer.note(f"The report could not be stored, so here it is:\n{self._in_full(*incident)}")
+
+    def _in_full(self, report: Report, evidence: Evidence) -> str:
+        with self.mishaps.contained("render the report"):
+            return render_markdown(report, evidence)
+        return report.to_json()

@@ -14,7 +14,7 @@ from stallwatch.watchdog.supervision.observer import Observer
 from stallwatch.watchdog.supervision.recovery import Failed, GiveUp, Recovery
 from stallwatch.watchdog.supervision.signals import Signals
 from stallwatch.watchdog.supervision.station import Station
-from stallwatch.watchdog.supervision.vigil import EXIT_ENDED_BY_WATCHDOG, Vigil
+from stallwatch.watchdog.supervision.vigil import EXIT_ENDED_BY_WATCHDOG, Ending, Vigil
 
 _PAUSE_STEP_S = 0.1
 
@@ -39,7 +39,7 @@ class Supervisor:
         """Returns the exit status."""
         station = self._station
         children.adopt_orphans()
-        station.observer.note(f"Watching {title}. Reports go to {station.store.folder}")
+        station.introduce(title)
         try:
             status = None
             while status is None:
@@ -49,9 +49,15 @@ class Supervisor:
             station.close()
 
     def _try_once(self) -> int | None:
-        station = self._station
-        vigil = Vigil(self._launcher.launch(self._recovery.fixes), station)
+        vigil = Vigil(self._launcher.launch(self._recovery.fixes), self._station)
         ending = vigil.run()
+        with self._station.mishaps.contained("decide what follows the job's end"):
+            return self._after(vigil, ending)
+        return ending.status
+
+    def _after(self, vigil: Vigil, ending: Ending) -> int | None:
+        """None for another attempt."""
+        station = self._station
         report, evidence = vigil.incidents.report, vigil.incidents.evidence
         if not (ending.is_failure and report and evidence):
             if ending.status == 0 and not (vigil.stop_signal or report):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import signal
 import time
-import traceback
 from dataclasses import dataclass, replace
 
 from stallwatch.watchdog.bundles.redact import redact_for
@@ -20,6 +19,9 @@ EXIT_CRASHED = 1
 EXIT_BAD_INPUT = 2
 EXIT_ENDED_BY_WATCHDOG = 124
 _SAY_IT_IS_IDLE_AFTER_S = 10
+_AFTER_A_FAILED_TURN_S = 0.2
+_FAILED_TURNS_TO_GIVE_WAY = 3
+_UNWATCHED = "The watchdog has failed, and can't tell how the job is. Its output says why."
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Vigil:
         self.ready_at_s: float | None = None
         self.stop_signal: int | None = None
         self._stop_holds_until = math.inf
+        self._failed_at = -math.inf
         self._job = job
         self._station = station
         self._options = station.options
@@ -47,20 +50,42 @@ class Vigil:
 
     def run(self) -> Ending:
         """Returns once the job is gone."""
-        ending = None
-        try:
-            while ending is None:
+        station, contained = self._station, self._station.mishaps.contained
+        ending, num_failed_turns = None, 0
+        while ending is None:
+            with contained("follow the job"):
                 self._turn()
-                ending = self._decide()
+                ending, num_failed_turns = self._decide(), 0
+                continue
+            self._failed_at, num_failed_turns = time.monotonic(), num_failed_turns + 1
+            time.sleep(_AFTER_A_FAILED_TURN_S)
+            if num_failed_turns >= _FAILED_TURNS_TO_GIVE_WAY:
+                with contained("tend the job"):
+                    ending = self._turn_unwatched()
+        with contained("announce the job's end"):
             self._publish(ending=True)
-        except Exception:
-            self._station.observer.error(f"The watchdog has failed, which is a bug:\n{traceback.format_exc()}")
-            status = self._job.carry_on_alone(self._station.signals.take)
-            ending = Ending(EXIT_CRASHED, by_force=True) if status is None else Ending(status)
-        if survivors := self._job.end(ending.by_force, lambda: self._station.signals.take_fatal() is not None):
-            self._station.observer.error(f"Pids {survivors} outlast SIGKILL: they are stuck in the kernel or a driver.")
-            return replace(ending, is_failure=False)  # they still hold the GPUs
-        return ending
+        with contained("clear up after the job"):
+            if survivors := self._job.end(ending.by_force, lambda: station.signals.take_fatal() is not None):
+                station.observer.error(f"Pids {survivors} outlast SIGKILL: they are stuck in the kernel or a driver.")
+            else:
+                return ending
+        return replace(ending, is_failure=False)  # what is left of it still holds the GPUs
+
+    def _turn_unwatched(self) -> Ending | None:
+        """Nothing is judged. Signals, the port, `--then` and the exit status still work."""
+        station, job = self._station, self._job
+        for number in station.signals.take():
+            self.stop_signal = number if number in STOPS else self.stop_signal
+            job.pass_on(number)
+        if (status := job.exit_status_unwatched()) is not None:
+            return self._after_an_exit(status, has_crashed=False)
+        if (status := station.then_status()) is not None:
+            return Ending(status, by_force=True)
+        if not self.incidents.report:
+            station.save(Report(verdict="unknown", stage=None, summary=_UNWATCHED, processes=[], timeline=[]))
+        if job.tend_unwatched(station.mishaps, station.publish):
+            station.begin_then(job.url)
+        return None
 
     def _turn(self) -> None:
         progress = self.progress = self._job.turn()
@@ -71,7 +96,8 @@ class Vigil:
             self.incidents.update(progress)
         self._publish()
         if self.ready_at_s is None:
-            self._station.observer.starting(progress)
+            with self._station.mishaps.contained("show the stages"):
+                self._station.observer.starting(progress)
         elif progress.condition == "ready" and not progress.has_served:
             idle_s, patience_s = progress.elapsed_s - self.ready_at_s, self._options.patience.default_s
             if self._job.url and idle_s >= min(_SAY_IT_IS_IDLE_AFTER_S, patience_s):
@@ -96,11 +122,7 @@ class Vigil:
         if has_crashed and not (self.incidents.report and self.incidents.report.verdict == "crashed"):
             return None  # the evidence comes first
         if (status := self._job.exit_status(progress)) is not None:
-            if options.then and self.stop_signal:  # a command that was cut off didn't succeed
-                status = status or 128 + self.stop_signal
-            elif options.then and status == 0:
-                return self._after_a_quiet_exit()
-            return Ending(status, is_failure=has_crashed, by_force=has_crashed and options.on_stall != "report")
+            return self._after_an_exit(status, has_crashed)
         if (status := self._station.then_status()) is not None:
             return Ending(status, by_force=True)
         if options.on_stall != "report" and self._is_action_due():
@@ -113,6 +135,14 @@ class Vigil:
             observer.error(f"Not ready after {progress.elapsed_s:.0f} s, so the {noun} is ended (--ready-timeout).")
             return self._forced(EXIT_ENDED_BY_WATCHDOG)
         return None
+
+    def _after_an_exit(self, status: int, has_crashed: bool) -> Ending | None:
+        options = self._options
+        if options.then and self.stop_signal:  # a command that was cut off didn't succeed
+            status = status or 128 + self.stop_signal
+        elif options.then and status == 0:
+            return self._after_a_quiet_exit()
+        return Ending(status, is_failure=has_crashed, by_force=has_crashed and options.on_stall != "report")
 
     def _after_a_quiet_exit(self) -> Ending | None:
         """The status is still that of `--then`, which may itself have told the server to go."""
@@ -132,9 +162,9 @@ class Vigil:
             # A start that is cut short may have been a hang to whoever cut it.
             if progress.condition in ("silent", "stopped") or self.ready_at_s is None:
                 # If the signal went to the whole group, the processes that it ended didn't crash.
-                self.incidents.look_now(
-                    replace(progress, condition="stopping") if progress.condition == "dead" else progress
-                )
+                seen = replace(progress, condition="stopping") if progress.condition == "dead" else progress
+                with self._station.mishaps.contained("save the evidence"):
+                    self.incidents.look_now(seen)
         self._job.pass_on(number)
 
     def _is_action_due(self) -> bool:
@@ -142,7 +172,8 @@ class Vigil:
         if self.progress.condition == "dead":
             return True
         is_sure = report is not None and report.verdict in ("stalled", "crashed")
-        return is_sure and self.progress.quiet_s >= self._options.act_after_s
+        watched_s = time.monotonic() - self._failed_at  # a turn that failed may have missed progress
+        return is_sure and min(self.progress.quiet_s, watched_s) >= self._options.act_after_s
 
     def _publish(self, ending: bool = False) -> None:
         notice = self._station.notice(self.progress, self.report, self._is_action_due(), ending)

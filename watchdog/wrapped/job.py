@@ -9,18 +9,18 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import psutil
 
-from stallwatch.probes import children
+from stallwatch.probes import children, procfs
 from stallwatch.probes.tree import ray_relatives
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
 from stallwatch.watchdog.options import Patience, WrapOptions
-from stallwatch.watchdog.outlets.status import Notice
+from stallwatch.watchdog.outlets.status import Notice, unwatched_notice
 from stallwatch.watchdog.progress import Member, Progress
+from stallwatch.watchdog.supervision.mishaps import Mishaps
 from stallwatch.watchdog.supervision.observer import Observer
 from stallwatch.watchdog.supervision.signals import STOPS, SURVIVED_AFTER_S
 from stallwatch.watchdog.wrapped import preparation
@@ -52,10 +52,14 @@ class WrappedJob:
         self._observer = observer
         serving = Serving(options, patience.for_stage("serving"), observer.note)
         self._follower = Follower(patience, serving, self._pids)
-        self._folder = Path(self._follower.channel.address).parent
+        self._folder = self._follower.channel.folder
         self.environment = {**environment, ADDRESS_VARIABLE: self._follower.channel.address}
+        self.is_prepared = False
         if options.prepare:
-            self.environment = preparation.prepared(self.environment, self._folder)
+            try:
+                self.environment, self.is_prepared = preparation.prepared(self.environment, self._folder), True
+            except OSError:
+                observer.note("No temporary folder can be written, so the job isn't prepared. Set TMPDIR to one.")
         try:
             self._child = Child(command, self.environment)
         except CannotRun:
@@ -68,6 +72,8 @@ class WrappedJob:
         self._last_stage: str | None = None
         self._final: Progress | None = None
         self._lost: list[Member] = []
+        self._vetted: set[int] = set()
+        self._was_ready = False
 
     @property
     def url(self) -> str | None:
@@ -83,6 +89,10 @@ class WrappedJob:
             self._final = self._after_exit(code, exit_codes, now)
             return self._final
         progress = follower.turn(self._read(self._child.read()), exit_codes, now)
+        for pid in self._reused(set(follower.tracker.pids()) - self._vetted):  # a look is stale when it comes in
+            follower.tracker.forget(pid, now)
+        self._vetted = set(follower.tracker.pids())
+        self._was_ready |= progress.condition == "ready"
         if now - self._tidied_at >= _TIDY_EVERY_S:
             self._tidied_at = now
             preparation.tidy(self._folder)
@@ -92,8 +102,12 @@ class WrappedJob:
         return self._with_dead(progress, self._lost) if self._lost else progress
 
     def examine(self, progress: Progress) -> Callable[[], Evidence]:
-        follower = self._follower
-        return partial(examine, progress, follower.look, follower.transcript.logs(), follower.engine, self._folder)
+        follower, look = self._follower, self._follower.look
+        known = [*progress.members, *(each.member for each in look.processes)]
+        reused = self._reused({each.pid for each in known if each.pid and not each.is_dead})
+        progress = replace(progress, members=[m for m in progress.members if m.is_dead or m.pid not in reused])
+        look = replace(look, processes=[each for each in look.processes if each.member.pid not in reused])
+        return partial(examine, progress, look, follower.transcript.logs(), follower.engine, self._folder)
 
     def tell(self, notice: Notice) -> None:
         """It doesn't know of us."""
@@ -110,13 +124,15 @@ class WrappedJob:
             return None
         return children.shell_status(code) or int(bool(self._lost))
 
-    def carry_on_alone(self, take_signals: Callable[[], list[int]]) -> int:
-        while (code := self._child.process.poll()) is None:
-            for number in take_signals():
-                self._child.pass_on(number)
-            children.reap_orphans()
-            time.sleep(0.1)
-        return children.shell_status(code)
+    def tend_unwatched(self, mishaps: Mishaps, publish: Callable[[Notice], None]) -> bool:
+        children.reap_orphans()
+        publish(unwatched_notice(can_serve=self._was_ready))
+        self._child.read()  # which replaces a relay that was killed
+        return self._was_ready
+
+    def exit_status_unwatched(self) -> int | None:
+        code = self._child.process.poll()
+        return None if code is None else children.shell_status(code)
 
     def end(self, by_force: bool, is_interrupted: Callable[[], bool]) -> list[int]:
         """What a job leaves running on purpose stays. Ranks that a crash or a stop leaves behind hold GPUs, and go."""
@@ -127,6 +143,7 @@ class WrappedJob:
         self._child.drain(lambda: time.monotonic() < deadline if by_force else not is_interrupted())
         self._echo(self._nccl_logs.read())
         self._echoes.finish(1)
+        self._echoes.close()
         self._child.close()
         self._follower.channel.close(keep_folder=bool(self._child.processes()))
         return survivors
@@ -135,6 +152,13 @@ class WrappedJob:
         """Those to look at. Its Ray workers are among them, but not among those that we may end."""
         top, own = self._child.process.pid, [each.pid for each in self._child.processes()]
         return sorted([*own, *sorted(ray_relatives(own))], key=lambda pid: pid != top)
+
+    def _reused(self, pids: set[int]) -> set[int]:
+        """Those that have become a stranger's since the last look."""
+        channel = self._follower.channel
+        outside = {pid for pid in pids if not (children.is_ours(pid) or channel.is_connected(pid))}
+        outside = set(filter(procfs.name_of, outside))
+        return outside and outside - set(self._pids())
 
     def _read(self, chunks: list[bytes]) -> News:
         news, transcript, from_nccl = News(), self._follower.transcript, self._nccl_logs.read()

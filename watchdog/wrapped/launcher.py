@@ -46,14 +46,14 @@ class CommandLauncher:
     def launch(self, fixes: list[Fix]) -> WrappedJob:
         command, environment = command_with(fixes, self._command), environment_with(fixes, _users_environment())
         job = WrappedJob(command, environment, self._options, self._patience, self._observer)
-        self._stack_trial = self._stack_trial or abandonable(partial(self._try_stacks, job.environment))
+        self._stack_trial = self._stack_trial or abandonable(partial(self._try_stacks, job))
         return job
 
     def close(self) -> None:
         wait(filter(None, [self._stack_trial]), _STACK_TRIAL_WAIT_S)
 
-    def _try_stacks(self, environment: dict[str, str]) -> None:
-        if word := word_on_stacks(environment, self._options.prepare):
+    def _try_stacks(self, job: WrappedJob) -> None:
+        if word := word_on_stacks(job.environment, job.is_prepared):
             self._observer.note(word)
 
 

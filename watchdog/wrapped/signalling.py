@@ -6,7 +6,6 @@ import contextlib
 import resource
 import signal
 import subprocess
-from collections.abc import Iterator
 
 from stallwatch.probes import children
 
@@ -17,16 +16,6 @@ _DELIVERY_S = 0.1
 def signals_to_forward() -> list[int]:
     """One that is ignored, as under `nohup`, stays ignored, and the job inherits that."""
     return [number for number in FORWARDED if signal.getsignal(number) is not signal.SIG_IGN]
-
-
-@contextlib.contextmanager
-def blocked(*numbers: int) -> Iterator[None]:
-    """A child that is started meanwhile keeps them blocked."""
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Witness:

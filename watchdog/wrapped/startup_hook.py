@@ -38,6 +38,8 @@ def _offer_flight_recorder() -> None:
     """torch fails if it can't make this pipe, so it is named only here: on the watchdog's host, and for one process."""
     name = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
     if os.environ.get(name, _FOLDER).startswith(_FOLDER):
+        os.environ.pop(name, None)
+        os.stat(_FOLDER + "/stacks-" + str(os.getpid()))  # noqa: PTH116  # it shows that this user can make files there
         os.environ[name] = _FOLDER + "/recorder-" + str(os.getpid()) + "-"
 
 

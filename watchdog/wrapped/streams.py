@@ -13,8 +13,9 @@ import termios
 from collections.abc import Iterator
 
 from stallwatch.probes import children
+from stallwatch.watchdog.supervision.signals import blocked
 from stallwatch.watchdog.wrapped import relay
-from stallwatch.watchdog.wrapped.signalling import FORWARDED, blocked
+from stallwatch.watchdog.wrapped.signalling import FORWARDED
 
 _MAX_BYTES_A_TURN = 128 * 1024
 _OUTPUT_MODES = 1
@@ -86,13 +87,6 @@ class Stream:
         if self._source is not None:
             os.close(self._source)
             self._source = None
-
-
-def fill_closed_descriptors() -> None:
-    """Or the next files that we open would pass for stdin, stdout and stderr."""
-    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(fd, True)
-    os.close(fd)
 
 
 def open_streams() -> Iterator[Stream]:

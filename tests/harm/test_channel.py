@@ -1,0 +1,95 @@
+"""Garbage and floods on the heartbeat channel."""
+
+import contextlib
+import os
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from stallwatch.watchdog.tracking.channel import Channel
+from support.harm import channel_of, speaker
+from support.server import culprit_ranks
+from support.watched import python
+
+FEW_DESCRIPTORS = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh"]
+
+
+@contextlib.contextmanager
+def flooded(address):
+    """Gives a function that waits for so many more rounds."""
+    with subprocess.Popen([sys.executable, Path(__file__).with_name("flood.py"), address], stdout=-1) as flood:
+
+        def rounds(count):
+            os.set_blocking(flood.stdout.fileno(), False)
+            flood.stdout.read()
+            os.set_blocking(flood.stdout.fileno(), True)
+            assert flood.stdout.read(count) == b"\n" * count
+
+        try:
+            rounds(1)
+            yield rounds
+        finally:
+            flood.kill()
+
+
+def test_our_engine_is_heard_through_a_flood_and_no_sender_passes_for_a_rank(serve, tiny_model):
+    server = serve(tiny_model, "--on-stall", "exit", prefix=FEW_DESCRIPTORS).wait_ready()
+    watchdog = psutil.Process(server.process.pid)
+    before, until = watchdog.memory_info().rss, server.status()["elapsed_s"] + 2  # a death counts after 1 s
+    with flooded(channel_of(server)) as rounds:
+        rounds(20)
+        status = server.wait_until(lambda status: status["elapsed_s"] > until)
+        assert (status["verdict"], len(status["processes"]), server.bundles()) == ("ready", 2, [])
+        assert server.complete().usage.completion_tokens == 4
+        assert watchdog.memory_info().rss < before + (20 << 20)
+        server.member(0).kill()
+        assert culprit_ranks(server.wait_verdict("crashed")) == [0]
+    assert server.wait_exit() == 1
+
+
+def test_a_wrapped_job_is_heard_through_a_flood_and_after_descriptors_ran_out(watch):
+    code = """
+        while not os.path.exists("on"): time.sleep(0.02)
+        stage("serving", total=77).__enter__()
+    """
+    job = watch(speaker(code), "--on-stall", "exit", prefix=FEW_DESCRIPTORS).wait_ready()
+    with flooded(channel_of(job)) as rounds:
+        rounds(10)
+        job.touch("on")
+        job.wait_until(lambda status: 77 in [each["total"] for each in status["processes"]])
+    limits = resource.prlimit(job.process.pid, resource.RLIMIT_NOFILE, (3, 256))
+    job.wait_output("Too many open files")
+    resource.prlimit(job.process.pid, resource.RLIMIT_NOFILE, limits)
+    job.wait_until(lambda status: status["verdict"] == "ready")
+    job.touch("go")
+    assert (job.wait_exit(), job.bundles()) == (0, [])
+
+
+def test_a_flood_gets_a_small_share_of_a_core(tmp_path, monkeypatch):
+    """A loaded machine only lowers the share."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with contextlib.closing(Channel()) as channel, flooded(channel.address):
+        began, began_cpu = time.monotonic(), time.thread_time()
+        while time.thread_time() - began_cpu < 0.25:
+            channel.receive(0.1)
+        assert (time.thread_time() - began_cpu) / (time.monotonic() - began) < 0.4
+
+
+def test_mute_callers_of_many_pids_make_room_for_a_real_one(watch):
+    job = watch(speaker(), prefix=["sh", "-c", 'ulimit -n 128; exec "$@"', "sh"]).wait_ready()
+    code = f"""
+        import socket
+        held = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(201)]
+        for connection in held[:-1]:
+            os.wait() if os.fork() else os._exit(connection.connect_ex({channel_of(job)!r}))
+        held[-1].connect({channel_of(job)!r})
+        held[-1].send(b'{{"work": 1, "stages": []}}')
+        sys.stdin.read()
+    """
+    with subprocess.Popen(python(code), stdin=subprocess.PIPE) as caller:
+        job.wait_until(lambda status: caller.pid in [each["pid"] for each in status["processes"]])
+    assert "The watchdog has failed" not in job.output

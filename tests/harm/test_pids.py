@@ -1,0 +1,38 @@
+"""A pid of the job becomes a stranger's."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from stallwatch.probes import procfs, stacks
+from stallwatch.probes.deadline import Unavailable
+from support.harm import own_pids
+
+
+@pytest.mark.parametrize(("command", "status"), [("watch", 124), ("serve", 1)])
+def test_the_new_owner_is_never_blamed_signalled_or_killed(tmp_path, tiny_model, command, status):
+    if not Path("/proc/sys/kernel/ns_last_pid").exists():
+        pytest.skip("this kernel can't be told which pid to give next")
+    here = Path(__file__).parent
+    driver = [*own_pids(), sys.executable, here / "reuse_a_pid.py", command, tmp_path, tiny_model]
+    outcome = json.loads(
+        subprocess.check_output(driver, env=os.environ | {"PYTHONPATH": str(here.parent)}, timeout=300)
+    )
+    assert (outcome["status"], outcome["stranger_lives"], outcome["signals"]) == (status, True, 0)
+    assert "sleep 987" not in outcome["evidence"] and "process-stopped" not in outcome["causes"]
+
+
+def test_only_the_holder_of_a_dump_file_is_asked_for_its_stacks(tmp_path):
+    def keep_it_pending():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=keep_it_pending) as stranger:
+        (dump_file := tmp_path / f"stacks-{stranger.pid}").touch()
+        with pytest.raises(Unavailable):
+            stacks.read_stacks(stranger.pid, 60, str(dump_file))
+        assert int(procfs.status_field(stranger.pid, "ShdPnd")[0], 16) == 0
