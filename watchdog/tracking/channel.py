@@ -19,9 +19,8 @@ from stallwatch.watchdog.tracking.beats import Heartbeat, parse_heartbeat
 _MAX_CONNECTIONS = 4096
 _MAX_CONNECTIONS_A_PID = 4
 _MAX_ACCEPTS_A_TURN = 128
-_MAX_READS_A_TURN = 512  # more than a socket holds
+_MAX_READS_A_TURN = 64
 _MAX_BYTES_A_TURN = 256 * 1024
-_MAX_PARSED_A_TURN = 32  # the newest, since each is its sender's whole state
 _CPU_SHARE = 0.1
 _CPU_BURST_S = 0.1
 _CPU_A_ROUND_S = 0.01
@@ -141,8 +140,7 @@ class Channel:
             left_bytes, has_ended = left_bytes - len(message), not message
             if has_ended or left_bytes <= 0:
                 break
-        parsed = map(parse_heartbeat, messages[-_MAX_PARSED_A_TURN:])
-        beats = [beat for beat in parsed if beat and self.admits(pid, beat)]
+        beats = [beat for beat in map(parse_heartbeat, messages) if beat and self.admits(pid, beat)]
         if beats:
             source.has_spoken = True
             self._mute.pop(source, None)
