@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import types
 import typing
 from typing import Any, Literal
@@ -24,16 +23,16 @@ def load(kind: Any, data: Any, where: str = "record") -> Any:
     if origin is list and isinstance(data, list):
         return [load(arguments[0], item, f"{where}[]") for item in data]
     if origin is dict and isinstance(data, dict):
-        return {key: load(arguments[1], item, f"{where}[]") for key, item in data.items()}
+        return {load(str, key, where): load(arguments[1], item, f"{where}[]") for key, item in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
         fields = {
-            name: load(hint, data[name], f"{where}.{name}") for name, hint in _hints(kind).items() if name in data
+            name: load(hint, data[name], f"{where}.{name}") for name, hint in hints_of(kind).items() if name in data
         }
         try:
             return kind(**fields)
         except TypeError:
             raise RecordError(f"{where} lacks a field") from None
-    if kind is float and type(data) in (int, float) and abs(data) < 1e30 and math.isfinite(data):
+    if kind is float and type(data) in (int, float) and abs(data) < 1e30:  # which NaN is not
         return data
     if kind is str and isinstance(data, str):
         return data.encode(errors="replace").decode()  # JSON can hold half a surrogate pair; no output can
@@ -43,5 +42,5 @@ def load(kind: Any, data: Any, where: str = "record") -> Any:
 
 
 @functools.cache
-def _hints(kind: type) -> dict[str, Any]:
+def hints_of(kind: type) -> dict[str, Any]:
     return typing.get_type_hints(kind)

@@ -7,6 +7,7 @@ import getpass
 import ipaddress
 import re
 from collections import Counter
+from collections.abc import Callable
 
 from stallwatch.watchdog.bundles.redact import rewrite
 from stallwatch.watchdog.causes import vocabulary
@@ -23,6 +24,8 @@ _HOST = re.compile(
     r"|(?:HOSTNAME|MASTER_ADDR|master_addr|[Hh]ost(?:name)?) ?[=:] ?['\"]?([\w.-]+)"
     r"|\(([\w.-]+), \d{2,5}\)|\[([\w.-]+)\]:\d{2,5}"
 )
+_WORD = re.compile(r"[A-Za-z0-9]+")
+_MAX_NAME_LENGTH = 253
 # These say nothing about anyone, and rules and readers depend on them.
 _TELLING_NETWORKS = [ipaddress.ip_network(each) for each in ("169.254.0.0/16", "172.17.0.0/16")]
 _COMMON_NAMES = re.compile(
@@ -31,10 +34,8 @@ _COMMON_NAMES = re.compile(
 
 
 def anonymize(evidence: Evidence) -> Evidence:
-    stand_ins = _name_stand_ins(evidence)
+    with_stand_ins = _replacer(_name_stand_ins(evidence))
     addresses: dict[str, str] = {}
-    longest_first = "|".join(map(re.escape, sorted(stand_ins, key=len, reverse=True))) or r"(?!)"
-    names = re.compile(rf"(?<![A-Za-z0-9])(?:{longest_first})(?![A-Za-z0-9])")
 
     def for_address(found: re.Match[str]) -> str:
         is_hardware = re.fullmatch(r"(?:\w\w:){5}\w\w", found[0])
@@ -46,7 +47,27 @@ def anonymize(evidence: Evidence) -> Evidence:
         first = ipaddress.ip_address("2001:db8::" if ":" in found[0] else "198.18.0.0")
         return addresses.setdefault(found[0], str(first + number))
 
-    return rewrite(evidence, lambda text: names.sub(lambda name: stand_ins[name[0]], _ADDRESS.sub(for_address, text)))
+    return rewrite(evidence, lambda text: with_stand_ins(_ADDRESS.sub(for_address, text)))
+
+
+def _replacer(stand_ins: dict[str, str]) -> Callable[[str], str]:
+    """Replaces whole words, the longest name first. One pattern of all names would be tried name by name."""
+    lengths: dict[str, set[int]] = {}
+    for name in stand_ins:
+        lengths.setdefault(_WORD.findall(name)[0], set()).add(len(name))
+
+    def change(text: str) -> str:
+        parts, done = [], 0
+        for word in _WORD.finditer(text):
+            if word[0] in lengths and (start := word.start()) >= done:
+                ends = (start + length for length in lengths[word[0]])
+                whole = (end for end in ends if end <= len(text) and not _WORD.match(text, end, end + 1))
+                if end := max((end for end in whole if text[start:end] in stand_ins), default=0):
+                    parts += [text[done:start], stand_ins[text[start:end]]]
+                    done = end
+        return "".join(parts) + text[done:]
+
+    return change
 
 
 def _identifies(text: str) -> bool:
@@ -73,13 +94,14 @@ def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
     if evidence.source != "log":
         with contextlib.suppress(KeyError, OSError):
             users.append(getpass.getuser())
-    kinds = {name: kind for kind, found in (("user", users), ("host", hosts)) for name in found}
+    kinds = {name.strip("._-"): kind for kind, found in (("user", users), ("host", hosts)) for name in found}
     numbers: Counter[str] = Counter()
     stand_ins = {}
     for name, kind in kinds.items():
         is_plain_word = name.lower().encode() in vocabulary().words  # which tells of nobody, and rules need it
         if (
-            len(name) > 1
+            1 < len(name) <= _MAX_NAME_LENGTH
+            and _WORD.match(name)
             and not is_plain_word
             and not _COMMON_NAMES.fullmatch(name)
             and not re.fullmatch(r"(host|user)-\d+", name)

@@ -18,6 +18,7 @@ from stallwatch.watchdog.report import Report
 
 MAX_EVIDENCE_BYTES = 64 << 20
 _EVIDENCE = "evidence.json"
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, OverflowError, RuntimeError, TypeError, ValueError)
 
 
 class UnusableBundle(Exception):
@@ -46,18 +47,19 @@ def read_bundle(path: Path) -> Evidence:
         if type(version) is int and version > FORMAT:
             raise UnusableBundle(f"has format {version}, and this stallwatch reads up to {FORMAT}. Upgrade stallwatch.")
         return cast(Evidence, load(Evidence, data, "evidence"))
-    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except _DAMAGE as error:
         raise UnusableBundle(f"is damaged ({error}). Copy it again, or make a new one.") from None
 
 
 def _evidence_of(path: Path) -> bytes:
     too_large = UnusableBundle(f"holds over {MAX_EVIDENCE_BYTES >> 20} MB, more than any real one. Make a new one.")
-    if path.stat().st_size > MAX_EVIDENCE_BYTES:
-        raise too_large
     with path.open("rb") as file:
-        if file.read(2) != b"PK":
-            raise UnusableBundle("is not a zip file. If it is a log, use --log.")
-        bundle = zipfile.ZipFile(file)
+        packed = file.read(MAX_EVIDENCE_BYTES + 1)  # from here on, no error is the file system's
+    if len(packed) > MAX_EVIDENCE_BYTES:
+        raise too_large
+    if not packed.startswith(b"PK"):
+        raise UnusableBundle("is not a zip file. If it is a log, use --log.")
+    with zipfile.ZipFile(io.BytesIO(packed)) as bundle:
         if _EVIDENCE not in bundle.namelist():
             raise UnusableBundle(f"has no {_EVIDENCE}, so it is no stallwatch bundle. Unpack any logs and use --log.")
         if bundle.getinfo(_EVIDENCE).compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):

@@ -101,7 +101,7 @@ def _timeline(spans: list[Span], elapsed_s: float) -> str:
 def _table(table: Table) -> str:
     header = "".join(f"<th>{escape(cell)}</th>" for cell in table.header)
     rows = "".join("<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>" for row in table.rows)
-    return f"<h2>{table.title}</h2><table><tr>{header}</tr>{rows}</table>"
+    return f"<h2>{escape(table.title)}</h2><table><tr>{header}</tr>{rows}</table>"
 
 
 def _pre(lines: list[str]) -> str:

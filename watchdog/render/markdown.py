@@ -27,8 +27,7 @@ def render_summary(report: Report) -> str:
         blocks.append(f"**Next:** {report.next_step}")
     for finding in report.findings:
         blocks += _finding(finding, report)
-    for table in trial_tables(report):
-        blocks += [f"## {table.title}", _table(table)]
+    blocks += map(_table, trial_tables(report))
     return "\n\n".join(blocks) + "\n"
 
 
@@ -38,8 +37,7 @@ def render_markdown(report: Report, evidence: Evidence) -> str:
         blocks.append("## Stacks")
         for group in groups:
             blocks += [f"{_text(group.title)}:", _fenced("\n".join(group.frames[:_MAX_FRAMES]))]
-    for table in tables(evidence):
-        blocks += [f"## {table.title}", _table(table)]
+    blocks += map(_table, tables(evidence))
     for source, lines in last_lines(evidence).items():
         blocks += [f"## End of {_text(source)}", _fenced("\n".join(lines))]
     return "\n\n".join(blocks) + "\n"
@@ -66,7 +64,7 @@ def _finding(finding: Finding, report: Report) -> list[str]:
 
 def _table(table: Table) -> str:
     rows = [table.header, ["---"] * len(table.header), *([_text(cell) for cell in row] for row in table.rows)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"## {_text(table.title)}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _text(text: str) -> str:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
-from dataclasses import dataclass, field
-from typing import Any, cast
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from stallwatch.probes.records import RecordError, load
 from stallwatch.watchdog.progress import Failure
 
 _MAX_STAGES = 16
-_NONE = type(None)
+_MAX_COUNT = 1e20  # so that a rate made of counts is still a number that a bundle can hold
+_PIDS = range(1, 1 << 31)
 
 
 @dataclass(frozen=True)
@@ -58,54 +59,13 @@ def parse_heartbeat(message: bytes) -> Heartbeat | None:
 
 
 def heartbeat_from(raw: Any) -> Heartbeat | None:
+    """Checked as a bundle is when it is read, so that nothing heard here can spoil one."""
     try:
-        _only(raw, dict)
-        failure = _only(raw.get("failure"), dict, _NONE)
-        return Heartbeat(
-            work=_only(raw["work"], int),
-            stages=[_parse_stage(each) for each in _only(raw["stages"], list)[-_MAX_STAGES:]],
-            role=_only(raw.get("role", "process"), str)[:40],
-            rank=_only(raw.get("rank"), int, _NONE),
-            facts={name: _only(value, str) for name, value in _only(raw.get("facts", {}), dict).items()},
-            rank_pids=[_only(pid, int) for pid in _only(raw.get("rank_pids", []), list)],
-            answers_http=bool(raw.get("answers_http")),
-            has_requests=bool(raw.get("has_requests")),
-            stopping=bool(raw.get("stopping")),
-            failure=_parse_failure(failure) if failure else None,
-            outposts=[_parse_outpost(each) for each in _only(raw.get("outposts", []), list)],
-            secret=_only(raw.get("secret", ""), str),
-        )
-    except (LookupError, OverflowError, RecursionError, TypeError, ValueError):
+        beat: Heartbeat = load(Heartbeat, raw)
+    except RecordError:
         return None
-
-
-def _parse_stage(raw: Any) -> StageCount:
-    total = None if raw["total"] is None else _finite(raw["total"])
-    return StageCount(_only(raw["name"], str)[:40], _finite(raw["done"]), total, _only(raw["unit"], str)[:20])
-
-
-def _parse_outpost(raw: Any) -> Outpost:
-    port, num_ranks = _only(raw["port"], int), _only(raw["num_ranks"], int)
-    return Outpost(_only(raw["name"], str), _only(raw["address"], str), port, num_ranks)
-
-
-def _parse_failure(raw: dict[str, Any]) -> Failure:
-    return Failure(
-        message=_only(raw["message"], str),
-        traceback=_only(raw.get("traceback", ""), str),
-        rank=_only(raw.get("rank"), int, _NONE),
-        exit_code=_only(raw.get("exit_code"), int, _NONE),
-        is_bad_input=bool(raw.get("is_bad_input")),
-    )
-
-
-def _finite(value: Any) -> float:
-    if not math.isfinite(value):
-        raise ValueError(value)
-    return cast(float, value)
-
-
-def _only(value: Any, *kinds: type) -> Any:
-    if type(value) not in kinds:
-        raise TypeError(value)
-    return value
+    is_sound = all(abs(each.done) < _MAX_COUNT for each in beat.stages) and all(pid in _PIDS for pid in beat.rank_pids)
+    if not (is_sound and "work" in raw and "stages" in raw):
+        return None
+    stages = [StageCount(each.name[:40], each.done, each.total, each.unit[:20]) for each in beat.stages[-_MAX_STAGES:]]
+    return replace(beat, stages=stages, role=beat.role[:40])
