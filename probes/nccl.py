@@ -127,11 +127,11 @@ def parse_ras(status: str) -> list[CollectiveCount]:
     for line in status.splitlines():
         if heading := re.search(r"#\d+-\d+ \((\w+)\)|different (\w+) operation counts", line):
             group = heading[1] or f"{group.split()[0]} {heading[2]}"
-        elif one := re.search(r"Rank (\d+) has launched up to operation (\d+)", line):
+        elif one := re.search(r"Rank (\d{1,9}) has launched up to operation (\d{1,20})", line):
             counts.append(CollectiveCount(int(one[1]), int(one[2]), "NCCL RAS", group))
-        elif idle := re.search(r"Rank (\d+) has not launched any operations", line):
+        elif idle := re.search(r"Rank (\d{1,9}) has not launched any operations", line):
             counts.append(CollectiveCount(int(idle[1]), 0, "NCCL RAS", group))
-        elif many := re.search(r"\d+ ranks have launched up to operation (\d+)", line):
+        elif many := re.search(r"\d ranks have launched up to operation (\d{1,20})", line):
             counts.append(CollectiveCount(-1, int(many[1]), "NCCL RAS", group))  # the majority, unnamed
     return counts
 

@@ -8,12 +8,15 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
+from stallwatch.watchdog.logs.cutting import cut_in_two
+
 _BLOCK_BYTES = 1 << 20
+_SAMPLE_BYTES = 1 << 16
 _CONTROL_BYTES = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
 # Also as people paste them, and as JSON and journald escape them.
 _COLOUR = re.compile(rb"(?:\x1b|ESC|\^\[|\\u001b|\\x1b|\\033|#033|\xe2\x90\x9b|\xef\xbf\xbd)\[[0-9;?]{0,20}[A-Za-z]")
 _COLOUR_OPENINGS = (b"\x1b", b"ESC[", b"^[[", b"001b[", b"x1b[", b"033[", b"\xe2\x90\x9b", b"\xef\xbf\xbd[")
-_RESPELLINGS = ((b"\r\n", b"\n"), (b"\r", b"\n"), (b"^M", b"\n"), (b"\0", b""), ("\N{NBSP}".encode(), b" "))
+_LINE_ENDS = (b"\r\n", b"\r", b"^M")
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -26,30 +29,39 @@ class UnusableLog(Exception):
     """The message goes after the file's name, and names the remedy."""
 
 
+class LineBuffer:
+    """Makes whole lines of pieces that may end anywhere. A carriage return ends a line."""
+
+    def __init__(self, max_line_bytes: int) -> None:
+        self._max_line_bytes = max_line_bytes
+        self._rest = b""
+
+    @property
+    def unfinished(self) -> bytes:
+        return _plain(self._rest)
+
+    def add(self, piece: bytes) -> bytes:
+        """The lines that are whole now. One that has grown too long to wait for is cut up."""
+        text = self._rest + piece.replace(b"\0", b"")
+        for ending in _LINE_ENDS:
+            text = text.replace(ending, b"\n")
+        whole, _, self._rest = text.rpartition(b"\n")
+        if len(self._rest) > self._max_line_bytes:
+            part, self._rest = cut_in_two(self.unfinished)
+            whole += b"\n" + part
+        return _plain(whole)
+
+
 def text_blocks(file: IO[bytes]) -> Iterator[bytes]:
-    """Each block is whole lines, but that a line of over a megabyte is cut up. A carriage return ends a line."""
-    rest = b""
-    for block in _as_utf8(_unzipped(file)):
-        whole, newline, rest = _respelt(rest + block).rpartition(b"\n")
-        if not newline and len(rest) > _BLOCK_BYTES:
-            whole, rest = rest, b""
-        yield _without_colours(whole)
-    yield _without_colours(rest)
+    lines = LineBuffer(_BLOCK_BYTES)
+    yield from map(lines.add, _as_utf8(_unzipped(file)))
+    yield lines.unfinished
 
 
-def plain_lines(output: bytes) -> bytes:
-    """For a job's own output, which needs no unpacking."""
-    return _without_colours(_respelt(output))
-
-
-def _respelt(block: bytes) -> bytes:
-    for spelling, meaning in _RESPELLINGS:
-        block = block.replace(spelling, meaning)
-    return block
-
-
-def _without_colours(block: bytes) -> bytes:
-    return _COLOUR.sub(b"", block) if any(opening in block for opening in _COLOUR_OPENINGS) else block
+def _plain(text: bytes) -> bytes:
+    # Files that were joined have a byte order mark at each seam.
+    text = text.replace("\N{NBSP}".encode(), b" ").replace(codecs.BOM_UTF8, b"")
+    return _COLOUR.sub(b"", text) if any(opening in text for opening in _COLOUR_OPENINGS) else text
 
 
 def _unzipped(file: IO[bytes]) -> Iterator[bytes]:
@@ -75,13 +87,15 @@ def _unzipped(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(blocks, b"")
+    first = b""
+    while len(first) < _SAMPLE_BYTES and (block := next(blocks, None)) is not None:
+        first += block
     if first.startswith(b"PK\x03\x04"):
         raise UnusableLog("is a zip file. If it is a stallwatch bundle, use --bundle; else unpack it.")
     encoding = _wide_encoding(first)
     decoder = codecs.getincrementaldecoder(encoding or "latin-1")(errors="replace")
-    first = decoder.decode(first).encode(errors="replace") if encoding else first.removeprefix(codecs.BOM_UTF8)
-    sample = first[:65536].lstrip(b"\0")  # a log that was truncated in place begins with a hole
+    first = decoder.decode(first).encode(errors="replace") if encoding else first
+    sample = first[:_SAMPLE_BYTES].lstrip(b"\0")  # a log that was truncated in place begins with a hole
     if len(sample) - len(sample.translate(None, _CONTROL_BYTES + b"\0")) > len(sample) / 20:
         raise UnusableLog("is binary, not a log. Give the job's output as text, or packed with gzip.")
     yield first

@@ -13,10 +13,10 @@ _PY_SPY_THREAD = re.compile(r'\s*Thread (\w+) \((?:active|idle)[\w+]*\)(?:: "(.*
 _PY_SPY_FRAME = re.compile(
     r"\s+(?P<function>\S.{0,300}?) \((?P<file>[^()\s]+?|<frozen [\w.]+>)(?::(?P<line>\d{1,9}))?\)\s*$"
 )
-_INNERMOST_FIRST = re.compile(r"(?:[Tt]hread 0x\w+(?: \[.*\])?|Traceback|Stack) \(most recent call first\)")
+_INNERMOST_FIRST = re.compile(r"(?:[Tt]hread 0x\w+(?: \[.{0,80}\])?|Traceback|Stack) \(most recent call first\)")
 _PYTHON_FRAME = re.compile(r'\s*File "(?P<file>[^"]+)", line (?P<line>\d{1,9}),? in (?P<function>\S+)')
 _TRACE_FILE = re.compile(r"VLLM_TRACE_FUNCTION_for_process_(\d{1,9})")
-_TRACED = re.compile(r"(?P<event>Call to|Return from) (?P<function>\S+) in (?P<file>\S+):(?P<line>\d{1,9})")
+_TRACED = re.compile(r"\s*(?P<event>Call to|Return from) (?P<function>\S+) in (?P<file>\S+):(?P<line>\d{1,9})")
 
 
 @dataclass
@@ -75,7 +75,7 @@ def _interrupted(lines: list[Line]) -> list[Sighting]:
             frames[speaker] = []
         elif speaker in frames and (frame := _PYTHON_FRAME.match(line.message)):
             frames[speaker].append(_frame(frame))
-        elif line.message.startswith("KeyboardInterrupt") and frames.get(speaker):
+        elif line.message.lstrip().startswith("KeyboardInterrupt") and frames.get(speaker):
             stack = [frame for frame in reversed(frames.pop(speaker)) if "signal_handler" not in frame.function]
             sightings[speaker] = Sighting(*speaker, threads=[ThreadStack("interrupted", stack)])
     return list(sightings.values())

@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 
 _CLOCK = r"(?P<clock>\d\d:\d\d:\d\d(?:[.,]\d+)?)"
+_ISO_TIME = rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
+_SYSLOG_TIME = rf"[A-Z][a-z]{{2}} +\d+ {_CLOCK}"
 # Layers wrap each other in any order, so these are tried again and again at the start of what is left.
 _PREFIXES = [
     re.compile(pattern)
@@ -15,11 +17,11 @@ _PREFIXES = [
         r"std(?:out|err) [FP] ",  # containerd
         r"> ",  # quoted in a bug report
         rf"\[\d{{4}}-\d\d-\d\d {_CLOCK}(?P<name>(?: [A-Z_]+\d+)+)\] ?",  # SGLang
-        rf"\[?\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?\]?:?(?:\s|$)",
-        rf"[A-Z][a-z]{{2}} +\d+ {_CLOCK} (?P<host>\S+) [^\s:]+: ",  # journald
+        *(rf"{time} (?P<host>[\w.-]+) (?:[\w./@-]+\[\d+\]|kernel): " for time in (_ISO_TIME, _SYSLOG_TIME)),  # journald
+        rf"{_SYSLOG_TIME} (?P<host>[a-z][\w.-]*) [a-z][\w./@-]*: ",
+        *(rf"\[?{time}\]?:?(?:\s|$)" for time in (_ISO_TIME, _SYSLOG_TIME, _CLOCK)),
         r"(?: +|\[ *)(?P<elapsed>\d{1,10}\.\d+)\]?(?: |$)",  # dmesg, `ts -s`
         r"(?P<elapsed>\d{1,10}\.\d+) (?=\S*[^\d\s./])",
-        r" *\d{1,4}: ",  # srun --label
         r"\[\d+,(?P<rank>\d{1,9})\]<std(?:out|err)>:",  # mpirun
         r"\[(?:rank|default)(?P<rank>\d{1,9})\]: ?",  # torch, torchrun
         r"\((?P<name>[^()]{1,80}) pid=(?P<pid>\d{1,9})[^()]{0,80}\) ?",  # vLLM, Ray
@@ -27,12 +29,14 @@ _PREFIXES = [
         r"(?P<level>DEBUG|INFO|WARNING|ERROR): +",
         rf"\[(?P<level>[IWE])\d{{3,4}} {_CLOCK} \S+\] ",  # c10
         r"(?P<host>[\w.-]{1,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] (?P<level>)",  # NCCL
+        r"\d{1,9}(?:: ?|\t)",  # srun --label, and line numbers
     )
 ]
 _RANK_IN_NAME = re.compile(r"(?<![A-Z])TP(\d+)|rank=(\d+)|Worker-(\d+)")
-_RANK_IN_MESSAGE = re.compile(r"world_size=\d+ rank=(\d+)|\brank (\d+) n[Rr]anks|\[(?:PG [^\]]*)?Rank (\d+)\]")
+_RANK_IN_MESSAGE = re.compile(r"world_size=\d+ rank=(\d+)|\brank (\d+) n[Rr]anks|\[(?:PG [^\[\]]*)?Rank (\d+)\]")
 _VICTIM = re.compile(r"(?:VllmWorker-|Rank |local_rank: |process )(\d{1,5})\b")
 _MAX_LAYERS = 8
+_MAX_LENGTH = 8000  # more than sifting leaves of a line, but a bundle may hold anything
 
 
 @dataclass(frozen=True)
@@ -52,8 +56,10 @@ class Line:
 
 def parse_line(text: str, source: str) -> Line:
     found: dict[str, str] = {}
+    text = text[:_MAX_LENGTH]
     for _ in range(_MAX_LAYERS):
-        prefix = next(filter(None, (pattern.match(text) for pattern in _PREFIXES)), None)
+        starts = dict.fromkeys([0, len(text) - len(text.lstrip())])  # pasted logs are often indented
+        prefix = next(filter(None, (pattern.match(text, at) for at in starts for pattern in _PREFIXES)), None)
         if prefix is None:
             break
         found |= {key: value for key, value in prefix.groupdict().items() if value is not None}

@@ -17,7 +17,7 @@ from stallwatch.probes.processes import ProcessState
 from stallwatch.watchdog.causes import vocabulary
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.logs import signs
-from stallwatch.watchdog.logs.decoding import UnusableLog, text_blocks
+from stallwatch.watchdog.logs.decoding import LineBuffer, UnusableLog, text_blocks
 from stallwatch.watchdog.logs.dumps import Sighting, find_sightings
 from stallwatch.watchdog.logs.prefixes import rank_in_name
 from stallwatch.watchdog.logs.sifting import sift
@@ -44,14 +44,17 @@ def read_log(file: IO[bytes]) -> list[str]:
 
 
 def read_text(text: str) -> list[str]:
-    return sift([text.encode(errors="replace")], vocabulary())
+    return sift([LineBuffer(0).add(text.encode(errors="replace") + b"\n")], vocabulary())
 
 
 def read_end_of(path: Path) -> list[str]:
     """For the log of a running job, where there is no time to read it all."""
     with path.open("rb") as file:
-        file.seek(max(file.seek(0, io.SEEK_END) - _END_OF_A_LIVE_LOG_BYTES, 0))
-        return sift(text_blocks(file), vocabulary())
+        start = file.seek(max(file.seek(0, io.SEEK_END) - _END_OF_A_LIVE_LOG_BYTES, 0))
+        end = file.read(_END_OF_A_LIVE_LOG_BYTES)
+    if start:  # half a line may be half a prompt, or a secret without its name
+        end = b"".join(re.split(rb"[\r\n]", end, maxsplit=1)[1:])
+    return sift(text_blocks(io.BytesIO(end)), vocabulary())
 
 
 def evidence_from_logs(logs: Mapping[str, list[str]]) -> Evidence:

@@ -6,21 +6,17 @@ import itertools
 import json
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from stallwatch.watchdog.logs.phrases import TO_WORDS, Vocabulary, anchor_of
+from stallwatch.watchdog.logs.cutting import shortened, split_at_prompt
+from stallwatch.watchdog.logs.phrases import TO_WORDS, Vocabulary
 
 _TAIL_LINES = 1000
 _FIRST_OF_A_PHRASE = 8
 _LAST_OF_A_PHRASE = 64
-_MAX_LINE_BYTES = 3000
 _MESSAGE_KEYS = ("log", "message", "msg", "MESSAGE", "text", "textPayload", "event")
-# From here on a line holds a user's words. They are private, and an error quoted in them is no error of ours.
-_PROMPT = re.compile(
-    r"""\b(?:[Pp]rompt|prompt_token_ids|Generated text|[Oo]utput|inputs?|Input|messages|content)"""
-    r"""\\?["']?[:=] ?\\?["'\[]"""
-    r"|\b(?:GenerateReqInput|ChatCompletionRequest|CompletionRequest)\("
-)
+_JSON_OPENING = re.compile(r'\{ ?"')
+_JSON_ESCAPE = re.compile(rb"\\(?:[nrt]|u[0-9a-f]{4})")  # its letters would stick to the next word
 
 _Numbered = tuple[int, bytes]
 
@@ -47,14 +43,13 @@ class Sieve:
         lines, found = list(filter(None, block.split(b"\n"))), []
         has_no_anchor = self._vocabulary.anchors.isdisjoint
         for place in _worth_reading(lines):
-            # Within JSON a line end is spelt \n, and its letter would stick to the next word.
-            words = lines[place].replace(b"\\n", b"  ").translate(TO_WORDS).split()
+            words = _JSON_ESCAPE.sub(b" ", lines[place]).translate(TO_WORDS).split()
             if not has_no_anchor(words) and (phrases := self._vocabulary.found_in(words)):
-                found.append(_shortened(lines[place], phrases))
+                found.append(shortened(lines[place], phrases))
                 self._keep((self._count + place, found[-1]), phrases)
         self._count += len(lines)
         last = lines[-_TAIL_LINES:]
-        self._tail.extend(enumerate(map(_shortened, last), self._count - len(last)))
+        self._tail.extend(enumerate(map(shortened, last), self._count - len(last)))
         return found
 
     def lines(self) -> list[str]:
@@ -85,33 +80,19 @@ def _worth_reading(lines: list[bytes]) -> list[int]:
     return sorted(itertools.chain.from_iterable(places.values()))
 
 
-def _shortened(line: bytes, phrases: Sequence[str] = ()) -> bytes:
-    """A long line's beginning and end, and the parts with the phrases. Cuts fall between words."""
-    if len(line) <= _MAX_LINE_BYTES:
-        return line
-    third = _MAX_LINE_BYTES // 3
-    opening = line[:third].rpartition(b" ")[0]
-    if prompt := _PROMPT.search(line[: 4 * _MAX_LINE_BYTES].decode(errors="replace")):
-        return opening + b" ... " + prompt[0].encode()
-    in_words = line.translate(TO_WORDS)
-    places = sorted({in_words.find(anchor_of(phrase), third // 2) for phrase in phrases} - {-1})
-    parts = [line[at - third // 2 : at + third // 2] for at in places[:4]]
-    # The first words go, in case they are a secret that has been cut off from its name.
-    return b" ... ".join([opening, *(b"".join(part.split(b" ", 2)[2:]) for part in (*parts, line[-third:]))])
-
-
 def _texts(line: bytes) -> list[str]:
-    text = line.decode(errors="replace")
-    return [_without_prompt(each) for each in (_json_message(text) or text).replace("\r", "\n").split("\n")]
+    message = _json_message(line.decode(errors="replace"))
+    parts = map(split_at_prompt, message.encode(errors="replace").splitlines() if message else [line])
+    return [before.decode(errors="replace") + "[prompt removed]" * bool(prompt) for before, prompt in parts]
 
 
 def _json_message(text: str) -> str | None:
-    prefix, brace, body = text.partition('{"')
-    try:
-        record = json.loads(brace + body) if brace and len(prefix) < 120 else None
-    except (RecursionError, ValueError):
+    opening = _JSON_OPENING.search(text, 0, 120)
+    if opening is None:
         return None
-    if not isinstance(record, dict):
+    try:
+        record = json.loads(text[opening.start() :])
+    except (RecursionError, ValueError):
         return None
     fields = {**record, **record["fields"]} if isinstance(record.get("fields"), dict) else record
     message: str | None = next((fields[key] for key in _MESSAGE_KEYS if isinstance(fields.get(key), str)), None)
@@ -119,9 +100,4 @@ def _json_message(text: str) -> str | None:
         return None
     origin = "".join(f" ({fields[key]})" for key in ("target", "filename") if isinstance(fields.get(key), str))
     trace = "".join(f"\n{fields[key]}" for key in ("exc_info", "exception") if isinstance(fields.get(key), str))
-    return (prefix + message.rstrip("\n") + origin + trace).encode(errors="replace").decode()
-
-
-def _without_prompt(text: str) -> str:
-    found = _PROMPT.search(text)
-    return f"{text[: found.start()]}[prompt removed]" if found else text
+    return text[: opening.start()] + message.rstrip("\n") + origin + trace

@@ -15,7 +15,7 @@ _STAGE_ORDER = list(signs.STAGES)
 _STAGE_OF = {phrase: stage for stage, phrases in signs.STAGES.items() for phrase in phrases}
 _MIN_WRAP_WIDTH = 40
 _MAX_WRAPS = 5
-_NUMBER = r"(\d{1,12}(?:\.\d+)?)"
+_NUMBER = r"(\d{1,12}(?:\.\d{1,20})?)"
 _THROUGHPUT = re.compile(
     rf"prompt throughput: ?{_NUMBER}.{{0,40}}?throughput: ?{_NUMBER}.{{0,40}}?Running: ?{_NUMBER}"
     rf"(?:.{{0,60}}?(?:Waiting|Pending): ?{_NUMBER})?(?:.{{0,80}}?cache usage: ?{_NUMBER})?"
@@ -176,10 +176,11 @@ def _entries(lines: list[Line], vocabulary: Vocabulary, first_place: int) -> lis
         return frozenset(vocabulary.found_in(words)), spaced(words)
 
     singles = [read(line) for line in lines]
+    margin = min((len(line.message) - len(line.message.lstrip()) for line in lines), default=0)
     entries: list[Entry] = []
     for index, line in enumerate(lines):
         entries.append(Entry(first_place + len(entries), line, *singles[index]))
-        count = _count_continuations(lines, index)
+        count = _count_continuations(lines, index, margin)
         # A wrap may fall between words or within one. A join counts only for a phrase that no later part has.
         for joint in (" ", "") if count else ():
             parts = [each.message for each in lines[index : index + count + 1]]
@@ -192,12 +193,13 @@ def _entries(lines: list[Line], vocabulary: Vocabulary, first_place: int) -> lis
     return entries
 
 
-def _count_continuations(lines: list[Line], index: int) -> int:
+def _count_continuations(lines: list[Line], index: int, margin: int) -> int:
     count = 0
     while count < _MAX_WRAPS and index + count + 1 < len(lines):
         line, following = lines[index + count], lines[index + count + 1]
-        is_full = len(line.message) >= _MIN_WRAP_WIDTH or line.level is not None or line.time_s is not None
-        if not is_full or following.level is not None or following.message.startswith("  "):
+        has_header = line.level is not None or (line.time_s is not None and following.time_s is None)
+        is_full = has_header or len(line.message.strip()) >= _MIN_WRAP_WIDTH
+        if not is_full or following.level is not None or following.message.startswith("  ", margin):
             break
         count += 1
     return count

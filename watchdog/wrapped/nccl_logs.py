@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 from pathlib import Path
 
 _CAP_BYTES = 1 << 20
-_WARNING = re.compile(rb"^.*NCCL WARN.*\n", re.MULTILINE)
 
 
 class NcclLogs:
@@ -42,4 +40,4 @@ class NcclLogs:
 
 
 def warnings_in(text: bytes) -> bytes:
-    return b"".join(_WARNING.findall(text)) if b"NCCL WARN" in text else b""
+    return b"".join(line + b"\n" for line in text.split(b"\n")[:-1] if b"NCCL WARN" in line)

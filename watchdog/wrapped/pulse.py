@@ -20,6 +20,8 @@ _TIMEOUT_S = 4
 _CANARY_TIMEOUT_S = 3600
 _NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
 _SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(\{.*\})? +([-+.\deE]+)", re.MULTILINE)
+_IN_FLIGHT = {name for profile in PROFILES.values() for name in profile.in_flight}
+_WORK = {name for profile in PROFILES.values() for name in profile.work}
 
 
 @dataclass(frozen=True)
@@ -71,12 +73,12 @@ class Pulse:
         """The names tell the engine, also behind a launcher that hides it."""
         code, body = ask(f"{endpoint.url}/metrics", _TIMEOUT_S, verify=False)
         samples = _SAMPLE.findall(body.decode(errors="replace")) if code == 200 else []
-        in_flight = [value for name, _, value in samples if any(name in p.in_flight for p in PROFILES.values())]
+        in_flight = [value for name, _, value in samples if name in _IN_FLIGHT]
         if code in _NO_SUCH_ROUTE:
             self._has_metrics = False
         if not in_flight:  # some engines show them only after the first request
             return None
-        work = [each for each in samples if any(each[0] in profile.work for profile in PROFILES.values())]
+        work = [each for each in samples if each[0] in _WORK]
         before, self._work = self._work, work
         is_loaded = any(value.strip("0.") for value in in_flight)
         return Beat(endpoint, True, is_loaded, has_worked=before is not None and work != before)

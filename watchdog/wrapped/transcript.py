@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from stallwatch.watchdog.causes import vocabulary
 from stallwatch.watchdog.logs import signs
-from stallwatch.watchdog.logs.decoding import plain_lines
+from stallwatch.watchdog.logs.decoding import LineBuffer
 from stallwatch.watchdog.logs.prefixes import parse_line
 from stallwatch.watchdog.logs.sifting import Sieve, as_texts, sift
 from stallwatch.watchdog.logs.story import Entry, Story, shows_tokens
@@ -23,8 +23,13 @@ _WAITING = re.compile(
 )
 _GAUGES = re.compile(r"(?i)\bthroughput\b")  # engines print theirs on a timer
 _STEP = r"\b(step|epoch|iter\w*|batch|shard|layer)\W{0,12}\d+"
-_TIME = re.compile(r"[\d:.,-]*\d:\d[\d:.,]*|\d[\d.]* ?(m?s|secs?|seconds?|min\w*)\b|[\d.?]+ ?\w*/(s|it)\b")
-_COUNT = re.compile(rf"(?i)\d+ ?(/|of) ?\d+|\d ?%|{_STEP}")
+# A number is tried from its start alone, or a long one would take cubic time.
+_TIME = re.compile(
+    r"(?<![\d:.,-])[\d:.,-]*\d:\d[\d:.,]*"
+    r"|(?<!\d)\d[\d.]{0,30} ?(m?s|secs?|seconds?|min\w*)\b"
+    r"|(?<![\d.?])[\d.?]+ ?([^\W\d]\w{0,20})?/(s|it)\b"
+)
+_COUNT = re.compile(rf"(?i)\d ?(/|of) ?\d|\d ?%|{_STEP}")
 _DEATHS = tuple(sign for sign in signs.DEATHS + signs.ENGINE_DEATHS if sign not in signs.ANYBODYS_DEATHS)
 _OWN_ADDRESS = re.compile(r"(?i)\b(running|listening|serving|server|started)\b.{0,60}?https?://\S{1,100}?:(\d{2,5})\b")
 
@@ -49,26 +54,24 @@ class Transcript:
         self.death: Entry | None = None
         self.is_shutting_down = False
         self._sieves: dict[str, Sieve] = {}
-        self._unfinished: dict[tuple[str, int], bytes] = {}
+        self._buffers: dict[tuple[str, int], LineBuffer] = {}
         self._said: OrderedDict[int, None] = OrderedDict()
 
     def logs(self) -> dict[str, list[str]]:
         logs = {source: sieve.lines() for source, sieve in self._sieves.items()}
-        for (source, _), rest in self._unfinished.items():
-            logs[source] += sift([rest], vocabulary())
+        for (source, _), buffer in self._buffers.items():
+            logs[source] += sift([buffer.unfinished], vocabulary())
         return logs
 
     def take(self, source: str, stream: int, data: bytes, news: News) -> None:
         if not data:
             return
         sieve = self._sieves.setdefault(source, Sieve(vocabulary()))
-        whole, _, rest = plain_lines(self._unfinished.get((source, stream), b"") + data).rpartition(b"\n")
-        if len(rest) > _MAX_LINE_BYTES:
-            whole, rest = whole + b"\n" + rest, b""
-        self._unfinished[source, stream] = rest
+        buffer = self._buffers.setdefault((source, stream), LineBuffer(_MAX_LINE_BYTES))
+        whole = buffer.add(data)
         telling = sieve.add(whole)
         # A progress bar's newest state has no line end yet.
-        last_lines = sift([b"\n".join(whole.rsplit(b"\n", 8)[-8:]) + b"\n" + rest], vocabulary())
+        last_lines = sift([b"\n".join(whole.rsplit(b"\n", 8)[-8:]) + b"\n" + buffer.unfinished], vocabulary())
         for text in last_lines:
             self._weigh(parse_line(text, source).message[:500], news)
         half = _MAX_LINES_A_TURN // 2
