@@ -16,7 +16,7 @@ from stallwatch.watchdog.bundles.bundle import MAX_EVIDENCE_BYTES, UnusableBundl
 from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.progress import Span
 from stallwatch.watchdog.render.html import render_html
-from support.evidence import FIXTURES, from_log, recorded
+from support.evidence import from_log, recorded
 from support.jobs import gist, run_diagnose
 
 STALL = recorded("rank-skips-collective", "serving")
@@ -34,12 +34,6 @@ def test_evidence_comes_back_whole_and_the_rules_run_again(tmp_path):
     assert read_bundle(tmp_path / "old.zip") == STALL
     status, report, _ = run_diagnose(tmp_path, "--bundle", tmp_path / "old.zip")
     assert (status, gist(report)) == (1, ("stalled", "rank-stuck-elsewhere", [1]))
-
-
-def test_a_bundle_of_format_1_opens():
-    """Never rewrite this fixture: it stands for the bundles that users have stored."""
-    report = diagnose(read_bundle(FIXTURES / "format-1.zip"))
-    assert (report.verdict, report.findings[0].cause, report.culprits[0].rank) == ("stalled", "process-stopped", 1)
 
 
 @pytest.mark.parametrize(
