@@ -1,5 +1,10 @@
-"""Time and peak memory of `diagnose`: on large logs of several kinds, and on a live job of 8 gloo ranks."""
+"""Time and peak memory of `diagnose`: on a live job of 8 gloo ranks, and on large logs of several kinds.
 
+Also the time that each reader of outside text takes over one line of 10 MB, made of a repetition that tempts a pattern
+to backtrack. Name any of `ranks`, `logs` and `lines` to run only those.
+"""
+
+import io
 import json
 import os
 import random
@@ -9,7 +14,19 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
+
+from stallwatch.probes.nccl import parse_ras
+from stallwatch.watchdog.bundles.anonymize import anonymize
+from stallwatch.watchdog.bundles.bundle import pack_bundle
+from stallwatch.watchdog.bundles.redact import redact_for
+from stallwatch.watchdog.judging.conclusion import conclude
+from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
+from stallwatch.watchdog.wrapped import pulse
+from stallwatch.watchdog.wrapped.nccl_logs import warnings_in
+from stallwatch.watchdog.wrapped.transcript import News, Transcript
 
 HEADER = "(Worker_TP0 pid=50) INFO 01-02 03:04:05 [loggers.py:9]"
 WORDS = ["".join(random.choices("ghijklmnopqrstuvwxyz", k=6)) for _ in range(5000)]
@@ -22,6 +39,11 @@ LINES = {
     "NCCL debug": lambda n: f"gpu1:7:7 [0] NCCL INFO AllReduce: opCount {n:x} sendbuff 0x7f{n:x} count 4096 datatype 9",
     "coloured, no repeats": lambda n: f"\x1b[36m{HEADER}\x1b[0m {' '.join(random.choices(WORDS, k=9))}",
 }
+LINE_BYTES = 10_000_000
+REPETITIONS = [  # a `#` counts up
+    *("1", "1.", "1:", "a", " x", "-", "--a", "[PG ", "\x1b[", "Thread 0xa [", "NCCL WARN ", "Xid (", "a{} ", "a.a@"),
+    *("://a:", "token=", 'token="\\', "token=secret-# ", "/home/u# ", "10.0.0.1 ", "CUDA out of memory "),
+]
 RANK = """
 import ctypes, os, sys, time, torch, torch.distributed as dist
 ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(-1), 0, 0, 0)  # PR_SET_PTRACER, for Yama
@@ -73,7 +95,55 @@ def eight_ranks(folder: str) -> None:
             rank.wait()
 
 
+def judge(lines: list[str]) -> None:
+    evidence = redact_for(evidence_from_logs({"job.log": lines}))
+    pack_bundle(conclude(evidence), evidence)
+
+
+def follow(line: str) -> None:
+    transcript, output = Transcript(), line.encode()
+    for at in range(0, len(output), 1 << 16):  # as a pipe hands it over
+        transcript.take("output", 0, output[at : at + (1 << 16)], News())
+
+
+def read_metrics(line: str) -> None:
+    with mock.patch.object(pulse, "ask", return_value=(200, line.encode())):
+        pulse.Pulse(None).take(mock.Mock(), pulse.PROFILES["vllm"])
+
+
+READERS = {
+    "a log file": lambda line: judge(read_log(io.BytesIO(line.encode() + b" end"))),
+    "a job's output": follow,
+    "a log in a bundle": lambda line: judge([line]),
+    "redaction": lambda line: redact_for(f"{line} token"),
+    "anonymizing": lambda line: anonymize(replace(evidence_from_logs({}), gaps={"reason": line})),
+    "/metrics": read_metrics,
+    "NCCL's log": lambda line: warnings_in(line.encode()),
+    "NCCL's RAS": parse_ras,
+}
+
+
+def long_lines(_: str) -> None:
+    """CPU seconds. Linear time shows as about 10 times that of a tenth of the line."""
+
+    def seconds(read, unit: str, size: int) -> float:
+        count = size // len(unit) + 1
+        line = "".join(unit.replace("#", str(n)) for n in range(count)) if "#" in unit else unit * count
+        began = time.process_time()
+        read(line[:size])
+        return time.process_time() - began
+
+    for name, read in READERS.items():
+        tenths = {unit: seconds(read, unit, LINE_BYTES // 10) for unit in REPETITIONS}
+        worst = max(tenths, key=tenths.get)
+        whole = seconds(read, worst, LINE_BYTES)
+        print(f"{name:>20}: {whole:5.2f} s at 10 MB, {tenths[worst]:5.2f} s at 1 MB; worst: {worst!r}", flush=True)
+
+
 if __name__ == "__main__":
+    parts = {"ranks": eight_ranks, "logs": logs, "lines": long_lines}
+    if not set(sys.argv[1:]) <= set(parts):
+        sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:
-        eight_ranks(scratch)
-        logs(scratch)
+        for part in sys.argv[1:] or parts:
+            parts[part](scratch)
