@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import functools
 import logging
 import threading
@@ -18,8 +17,9 @@ from tqdm import tqdm
 
 from stallwatch.engine.background import in_background
 from stallwatch.engine.config import EngineConfig
-from stallwatch.engine.errors import EngineCrashed, EngineError, SetupError
+from stallwatch.engine.errors import EngineError
 from stallwatch.engine.loading.checkpoint import CONFIG_FILE, INDEX_FILE, weight_file_names
+from stallwatch.engine.loading.hub_errors import explain, not_found
 from stallwatch.watchdog import heartbeat
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
@@ -56,7 +56,7 @@ class HubSource:
                 return Path(cached).parent
             with heartbeat.stage("download", unit="B") as progress:
                 if self._size_of(CONFIG_FILE, self._revision, _ANSWER_TIMEOUT_S) is None:
-                    raise self._not_found()
+                    raise not_found(self._repo, self._revision)
                 return self._download(CONFIG_FILE, self._revision, progress).parent
 
     def fetch_rest(self, folder: Path) -> None:
@@ -124,39 +124,7 @@ class HubSource:
         except EngineError:
             raise
         except Exception as error:
-            raise self._explain(error) from None
-
-    def _explain(self, error: BaseException) -> EngineError:
-        if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
-            error = error.__cause__
-        repo, hub = self._repo, constants.ENDPOINT
-        if isinstance(error, errors.HFValidationError):
-            return SetupError(f"{repo!r} is neither a folder nor a hub id. Name one, such as org/name.")
-        if isinstance(error, errors.GatedRepoError):
-            return SetupError(f"{repo} is gated. Ask for access at {hub}/{repo}, and set HF_TOKEN.")
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-            return self._not_found()
-        if isinstance(error, errors.OfflineModeIsEnabled):
-            return SetupError(f"{repo} is not wholly in {self._cache}. Unset HF_HUB_OFFLINE to download it.")
-        if isinstance(error, OSError) and error.errno in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-            errno.EACCES,
-            errno.EROFS,
-        ):
-            return SetupError(f"Can't write to {self._cache} ({error.strerror}). Use another --download-dir.")
-        remedy = "Check the network, the proxy variables and HF_ENDPOINT, or name a folder that holds the model."
-        # By name, because the hub client's HTTP library differs between its versions.
-        if type(error).__name__ == "ConnectError":
-            return SetupError(f"{repo} is not wholly in {self._cache}, and {hub} is unreachable ({error}). {remedy}")
-        return EngineCrashed(f"The download of {repo} from {hub} failed ({type(error).__name__}: {error}). {remedy}")
-
-    def _not_found(self) -> SetupError:
-        revision = f" at revision {self._revision}" if self._revision else ""
-        return SetupError(
-            f"The model {self._repo}{revision} was not found as a folder, nor with a {CONFIG_FILE} on "
-            f"{constants.ENDPOINT}. Check the spelling; for a private model, set HF_TOKEN."
-        )
+            raise explain(error, self._repo, self._revision, self._cache) from None
 
 
 def _bar_feeding(progress: heartbeat.Stage) -> type[Any]:

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from stallwatch.watchdog.checks.ledger import Ledger
 from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.trials.launching import orders_of
 from stallwatch.watchdog.trials.proof import proved_findings, suggestions_for
-from stallwatch.watchdog.trials.runner import orders_of
 from stallwatch.watchdog.trials.search import MAX_SINGLE_TRIES, search
 from stallwatch.watchdog.trials.trial import Outcome
 from support.evidence import IN_ALL_REDUCE, process, silent

@@ -15,7 +15,7 @@ from stallwatch.probes.deadline import abandonable
 from stallwatch.probes.records import RecordError, load
 from stallwatch.watchdog.checks.cluster import Cluster
 from stallwatch.watchdog.trials.children import Children
-from stallwatch.watchdog.trials.runner import body_command, prepare
+from stallwatch.watchdog.trials.launching import body_command, prepare
 from stallwatch.watchdog.trials.trial import Bench
 
 Data = TypeVar("Data")

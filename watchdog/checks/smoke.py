@@ -27,7 +27,7 @@ from stallwatch.watchdog.trials.trial import Bench, Deadline, Outcome, Trial, de
 GROUP_ROWS = ("rendezvous", "collectives", "cuda-graph")
 _FACTS_S = 20
 _RANKS_ON_THE_CPU = 2
-_NOT_CHOSEN = "Left out by --only."
+NOT_CHOSEN = "Left out by --only."
 
 
 class Smoke:
@@ -139,7 +139,7 @@ class Smoke:
 
     def _is_chosen(self, name: str, rows: Sequence[str] = ()) -> bool:
         if name not in self._options.only:
-            self._ledger.skip(rows or [name], _NOT_CHOSEN)
+            self._ledger.skip(rows or [name], NOT_CHOSEN)
         return name in self._options.only
 
     def _search(self, trial: Trial, suggest: Suggest = suggestions_for) -> Search:

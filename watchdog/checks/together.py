@@ -14,7 +14,7 @@ from stallwatch.watchdog.checks.ledger import Ledger
 from stallwatch.watchdog.checks.nodes import Node, compare, describe_this_node, for_node
 from stallwatch.watchdog.checks.options import CheckOptions
 from stallwatch.watchdog.checks.peers import SECRET_VARIABLE, Peers
-from stallwatch.watchdog.checks.smoke import GROUP_ROWS, Smoke, group_passes
+from stallwatch.watchdog.checks.smoke import GROUP_ROWS, NOT_CHOSEN, Smoke, group_passes
 from stallwatch.watchdog.checks.spanning import Spanning
 from stallwatch.watchdog.report import Attempt, Check, ProcessId
 from stallwatch.watchdog.trials.trial import Deadline
@@ -58,7 +58,7 @@ class SmokeTogether(Smoke):
                 return None
             ledger.add(compare(self._nodes))
             if not all(node.wants_collectives for node in self._nodes):
-                ledger.skip(GROUP_ROWS, "Left out by --only.")
+                ledger.skip(GROUP_ROWS, NOT_CHOSEN)
                 return None
             self._cures = []  # all hosts must try the same, whatever has helped on one
             spanning = Spanning(self._peers, self._nodes, self._bench)

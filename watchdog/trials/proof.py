@@ -10,7 +10,7 @@ from stallwatch.watchdog.causes.cause import Cause
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.report import Attempt, Confidence, Finding, Fix
 from stallwatch.watchdog.trials.candidates import candidates_for, candidates_of, distinct, is_allowed, nccl_ladder
-from stallwatch.watchdog.trials.runner import orders_of
+from stallwatch.watchdog.trials.launching import orders_of
 from stallwatch.watchdog.trials.search import Run, Search
 from stallwatch.watchdog.trials.trial import Outcome
 from stallwatch.watchdog.waits import uses_nccl

@@ -1,0 +1,56 @@
+"""Starts a trial's bodies under the bench's Python, with the remedies applied."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from stallwatch.probes import trials as bodies
+from stallwatch.watchdog.causes import remedy
+from stallwatch.watchdog.progress import label_of
+from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.tracking.tracker import Tracker
+from stallwatch.watchdog.trials.children import Children
+from stallwatch.watchdog.trials.trial import Bench, Trial
+
+_PACKAGE = "stallwatch_trial"
+# The current folder mustn't shadow any import.
+_LAUNCH = "import sys; sys.path[:] = [{folder!r}, *filter(None, sys.path)]; import {package}.telling as t; t.main()"
+# NCCL's own warnings name the cause, and its RAS port may be a running job's.
+_QUIET_NEIGHBOUR = {"NCCL_RAS_ENABLE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+
+def orders_of(fixes: Sequence[Fix]) -> dict[str, object]:
+    """What the engines' flags come to in a trial."""
+    methods = {remedy.SPAWN: "spawn", remedy.SPAWN_IN_CODE: "spawn", remedy.FORK: "fork"}
+    method = next((name for each, name in methods.items() if any(map(each.is_behind, fixes))), None)
+    orders = {"start_method": method, "is_eager": any(map(remedy.EAGER.is_behind, fixes))}
+    return {name: value for name, value in orders.items() if value}
+
+
+def prepare(folder: Path, bench: Bench) -> Path:
+    """Returns the file for events. The bodies are copied, since the job's user may not get at our installation."""
+    shutil.copytree(Path(bodies.__file__).parent, folder / _PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
+    (folder / _PACKAGE).chmod(0o700)
+    (folder / "events").touch()
+    for path in [*folder.rglob("*"), folder] if bench.owner else []:
+        os.chown(path, *(bench.owner or (-1, -1))[:2])
+    return folder / "events"
+
+
+def body_command(body: str, orders: Mapping[str, object], children: Children, bench: Bench) -> list[str]:
+    common = {"body": body, "folder": str(children.folder), "watchdog_pid": os.getpid()}
+    launch = _LAUNCH.format(folder=str(children.folder), package=_PACKAGE)
+    return [bench.python, "-c", launch, json.dumps({**orders, **common})]
+
+
+def start_bodies(trial: Trial, bench: Bench, fixes: Sequence[Fix], children: Children, tracker: Tracker) -> None:
+    environment = {"NCCL_DEBUG": "WARN", **bench.environment_with(fixes), **_QUIET_NEIGHBOUR}
+    for place, orders in enumerate(trial.processes):
+        rank, role = orders.get("rank"), "rank" if "rank" in orders else "process"
+        command = body_command(trial.body, {**orders, **orders_of(fixes)}, children, bench)
+        own = trial.environments[place] if trial.environments else {}
+        tracker.expect(children.start(label_of(role, rank), command, {**environment, **own}).pid, role, rank, 0)
