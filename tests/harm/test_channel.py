@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import signal
 import subprocess
 import sys
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from stallwatch.watchdog.tracking.channel import Channel
+from support import faults
 from support.harm import channel_of, speaker
 from support.server import culprit_ranks
 from support.watched import python
@@ -36,8 +38,16 @@ def flooded(address):
             flood.kill()
 
 
-def test_our_engine_is_heard_through_a_flood_and_no_sender_passes_for_a_rank(serve, tiny_model):
-    server = serve(tiny_model, "--on-stall", "exit", prefix=FEW_DESCRIPTORS).wait_ready()
+def test_our_engine_serves_through_a_flood_with_no_terminal_and_blocked_output(serve, tiny_model, tmp_path, full_pipe):
+    screen, terminal = os.openpty()
+    noise = "for _ in range(5000): os.write(1, b'x' * 99 + b'\\n')"
+    env = faults.on_entering(tmp_path / "fault", "warmup", 0, noise) | {"TERM": "xterm"}
+    blocked = ["sh", "-c", f'exec "$@" >/proc/{os.getpid()}/fd/{full_pipe} <&-', "sh"]
+    server = serve(tiny_model, "--on-stall", "exit", env=env, stderr=terminal, prefix=[*FEW_DESCRIPTORS, *blocked])
+    server.wait_until(lambda status: len(status["processes"]) == 2)
+    os.close(terminal), os.close(screen)
+    os.killpg(server.process.pid, signal.SIGHUP)
+    server.wait_ready()
     watchdog = psutil.Process(server.process.pid)
     before, until = watchdog.memory_info().rss, server.status()["elapsed_s"] + 2  # a death counts after 1 s
     with flooded(channel_of(server)) as rounds:
@@ -59,6 +69,7 @@ def test_a_wrapped_job_is_heard_through_a_flood_and_after_descriptors_ran_out(wa
     job = watch(speaker(code), "--on-stall", "exit", prefix=FEW_DESCRIPTORS).wait_ready()
     with flooded(channel_of(job)) as rounds:
         rounds(10)
+        assert job.outlast(0.5) == {"ready"}
         job.touch("on")
         job.wait_until(lambda status: 77 in [each["total"] for each in status["processes"]])
     limits = resource.prlimit(job.process.pid, resource.RLIMIT_NOFILE, (3, 256))
@@ -80,7 +91,7 @@ def test_a_flood_gets_a_small_share_of_a_core(tmp_path, monkeypatch):
 
 
 def test_mute_callers_of_many_pids_make_room_for_a_real_one(watch):
-    job = watch(speaker(), prefix=["sh", "-c", 'ulimit -n 128; exec "$@"', "sh"]).wait_ready()
+    job = watch(["sleep", "1000"], prefix=FEW_DESCRIPTORS)
     code = f"""
         import socket
         held = [socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(201)]

@@ -8,6 +8,7 @@ import signal
 import psutil
 import pytest
 
+from stallwatch.probes import stacks
 from stallwatch.probes.deadline import Unavailable, run_tool
 from support import faults
 from support.harm import NAP, unprivileged, with_tools
@@ -19,16 +20,27 @@ def gaps(run):
     return json.loads(run.bundle_files()["evidence.json"])["gaps"]
 
 
-@pytest.mark.parametrize(("py_spy", "reason"), [(None, "pip install py-spy"), ("echo '[1]'", "no stack dump")])
-def test_without_any_stacks_the_stall_is_reported_with_the_reason(watch, tmp_path, py_spy, reason):
-    job = watch(python(NAP), "--stall-after", 1, "--no-prepare", env=with_tools(tmp_path, "watch", py_spy))
+def test_without_py_spy_and_with_nvml_hung_the_stall_is_reported_with_the_reasons(watch, tmp_path):
+    job = watch(python(NAP), "--stall-after", 1, "--no-prepare", env=with_tools(tmp_path, "watch", None))
     job.wait_verdict("stalled")
-    assert reason in job.bundle_files()["report.md"] and "no answer" in gaps(job)["GPUs"]
+    assert "pip install py-spy" in job.bundle_files()["report.md"] and "no answer" in gaps(job)["GPUs"]
+
+
+def test_output_that_is_no_dump_is_a_reason_too(monkeypatch):
+    monkeypatch.setattr(stacks, "_py_spy", lambda: "echo")
+    with pytest.raises(Unavailable, match="no stack dump"):
+        stacks.read_stacks(os.getpid(), 60)
 
 
 def test_hung_tools_leave_the_stacks_to_faulthandler_and_die_with_a_killed_watchdog(watch, tmp_path):
-    job = watch(python(NAP), "--stall-after", 1, env=with_tools(tmp_path, "watch", "sleep 1000 & echo $! >>pids; wait"))
-    job.wait_output("nap_for_good (")
+    code = """
+        def nap_a_while(): time.sleep(8)
+        for step in range(1, 99):  # on a loaded machine a dump can be late, and then the next stall has it
+            print("step", step, "of 99"), nap_a_while()
+    """
+    env = with_tools(tmp_path, "watch", "sleep 1000 & echo $! >>pids; wait")
+    job = watch(python(code), "--stall-after", 1, env=env)
+    job.wait_output("nap_a_while (")
 
     def hung():
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -15,10 +15,8 @@ from stallwatch.watchdog.outlets.status import notice_for
 from stallwatch.watchdog.report import report_at_a_glance
 from stallwatch.watchdog.served.front import Front
 from stallwatch.watchdog.served.lookout import Lookout
-from stallwatch.watchdog.supervision.mishaps import Mishaps
+from stallwatch.watchdog.supervision.mishaps import AFTER_A_FAILED_TURN_S, Mishaps
 from stallwatch.watchdog.supervision.observer import Observer
-
-_AFTER_A_FAILED_TURN_S = 0.2
 
 
 @contextlib.contextmanager
@@ -52,7 +50,7 @@ class _Narrator:
             with self._mishaps.contained("follow the job"):
                 self._turn()
                 continue
-            self.over.wait(_AFTER_A_FAILED_TURN_S)
+            self.over.wait(AFTER_A_FAILED_TURN_S)
             self._front.tend_unwatched(self._mishaps, self.stand_in.heed)
 
     def _turn(self) -> None:

@@ -9,6 +9,8 @@ from functools import partial
 
 from stallwatch.watchdog.bundles.redact import redact_for
 
+AFTER_A_FAILED_TURN_S = 0.2
+
 
 class Mishaps:
     def __init__(self, say: Callable[[str], None]) -> None:

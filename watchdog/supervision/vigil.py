@@ -12,6 +12,7 @@ from stallwatch.watchdog.progress import Progress
 from stallwatch.watchdog.report import Report, report_at_a_glance
 from stallwatch.watchdog.supervision.incidents import Incidents
 from stallwatch.watchdog.supervision.job import Job
+from stallwatch.watchdog.supervision.mishaps import AFTER_A_FAILED_TURN_S
 from stallwatch.watchdog.supervision.signals import STOPS, SURVIVED_AFTER_S
 from stallwatch.watchdog.supervision.station import Station
 
@@ -19,7 +20,6 @@ EXIT_CRASHED = 1
 EXIT_BAD_INPUT = 2
 EXIT_ENDED_BY_WATCHDOG = 124
 _SAY_IT_IS_IDLE_AFTER_S = 10
-_AFTER_A_FAILED_TURN_S = 0.2
 _FAILED_TURNS_TO_GIVE_WAY = 3
 _UNWATCHED = "The watchdog has failed, and can't tell how the job is. Its output says why."
 
@@ -58,7 +58,7 @@ class Vigil:
                 ending, num_failed_turns = self._decide(), 0
                 continue
             self._failed_at, num_failed_turns = time.monotonic(), num_failed_turns + 1
-            time.sleep(_AFTER_A_FAILED_TURN_S)
+            time.sleep(AFTER_A_FAILED_TURN_S)
             if num_failed_turns >= _FAILED_TURNS_TO_GIVE_WAY:
                 with contained("tend the job"):
                     ending = self._turn_unwatched()

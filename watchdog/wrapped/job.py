@@ -23,6 +23,7 @@ from stallwatch.watchdog.progress import Member, Progress
 from stallwatch.watchdog.supervision.mishaps import Mishaps
 from stallwatch.watchdog.supervision.observer import Observer
 from stallwatch.watchdog.supervision.signals import STOPS, SURVIVED_AFTER_S
+from stallwatch.watchdog.tracking.beats import Heartbeat
 from stallwatch.watchdog.wrapped import preparation
 from stallwatch.watchdog.wrapped.child import CannotRun, Child
 from stallwatch.watchdog.wrapped.examination import examine
@@ -74,6 +75,7 @@ class WrappedJob:
         self._lost: list[Member] = []
         self._vetted: set[int] = set()
         self._was_ready = False
+        self._follower.channel.admits = self._admits
 
     @property
     def url(self) -> str | None:
@@ -152,6 +154,10 @@ class WrappedJob:
         """Those to look at. Its Ray workers are among them, but not among those that we may end."""
         top, own = self._child.process.pid, [each.pid for each in self._child.processes()]
         return sorted([*own, *sorted(ray_relatives(own))], key=lambda pid: pid != top)
+
+    def _admits(self, pid: int, beat: Heartbeat) -> bool:
+        """A sender from outside the job must not take its readiness away."""
+        return not self._was_ready or pid in self._vetted or children.is_ours(pid)
 
     def _reused(self, pids: set[int]) -> set[int]:
         """Those that have become a stranger's since the last look."""
