@@ -8,9 +8,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 demo: $(INSTALLED)
 	$(BIN)/stallwatch serve $(MODEL) --watch -tp 2 --device cpu --port 0 --then '$(BIN)/python examples/ask.py'
 
-# 124 says that the watchdog ended a stalled job.
+# 124 says that the watchdog ended a stalled job. torchrun's traceback on that would push the report off the screen.
 hang: $(INSTALLED)
-	$(BIN)/stallwatch watch --on-stall exit --act-after 20 -- $(BIN)/torchrun --nproc-per-node 3 examples/hang.py; test $$? = 124
+	$(BIN)/stallwatch watch --on-stall exit --act-after 20 \
+		-- sh -c 'exec $(BIN)/torchrun --nproc-per-node 3 examples/hang.py 2>/dev/null'; test $$? = 124
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 import typer
 
@@ -28,10 +30,8 @@ def from_logs(names: list[str]) -> Evidence:
     logs, complaints = {}, {}
     for name in names:
         source = "standard input" if name == "-" else os.fsencode(name).decode(errors="replace")
-        if name == "-" and os.isatty(0):
-            typer.echo("stallwatch: Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", err=True)
         try:
-            with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
+            with _standard_input() if name == "-" else Path(name).open("rb") as file:
                 logs[source] = read_log(file)
         except UnusableLog as error:
             complaints[f"log {source}"] = f"{source} {error}"
@@ -40,6 +40,15 @@ def from_logs(names: list[str]) -> Evidence:
     if not logs:  # among several, a rank that printed nothing is a fact
         refuse(next(iter(complaints.values())))
     return redact_for(replace(evidence_from_logs(logs), gaps=complaints))
+
+
+def _standard_input() -> BinaryIO:
+    if sys.stdin is None:
+        refuse("Standard input is closed. Name a log file.")
+    if not sys.stdin.isatty():
+        return sys.stdin.buffer
+    typer.echo("stallwatch: Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).", err=True)
+    return io.BytesIO(sys.stdin.buffer.read())  # in one go, since each further read would want another Ctrl-D
 
 
 def from_bundle(names: list[str]) -> Evidence:

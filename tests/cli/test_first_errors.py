@@ -1,5 +1,10 @@
 """What a new user types first."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 from typer.testing import CliRunner
 
@@ -24,3 +29,12 @@ def test_a_slip_is_told_its_remedy(line, remedy):
 def test_a_cause_is_explained_in_any_case_and_keeps_its_backticks_in_a_pipe():
     text = CliRunner().invoke(app, ["explain", "P2P_BROKEN"]).output
     assert "`stallwatch check`" in text and "NCCL_P2P_DISABLE=1" in text and " \n" not in text
+
+
+def test_a_pasted_log_ends_with_one_ctrl_d(tmp_path):
+    keyboard, terminal = os.openpty()
+    with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal, "rb") as stdin:
+        keys.write(b"torch.OutOfMemoryError: CUDA out of memory.\n\x04")
+        command = [sys.executable, "-m", "stallwatch.cli", "diagnose", "--log", "-", "--json", "-o", tmp_path / "a.zip"]
+        done = subprocess.run(command, stdin=stdin, capture_output=True, text=True, timeout=60)
+    assert "Paste the log" in done.stderr and json.loads(done.stdout)["findings"][0]["cause"] == "cuda-oom"
