@@ -53,6 +53,9 @@ class Checklist:
         sections = {"Checks": [plain(report.summary.partition(". ")[0].rstrip("."))]}
         sections["Failed"] = [plain(", ".join(failed))] if (failed := _names(report, "fail")) else []
         sections["Warned"] = [plain(", ".join(warned))] if (warned := _names(report, "warn")) else []
+        causes = {finding.cause for finding in report.findings}
+        unexplained = [check for check in report.checks if check.status == "fail" and check.cause not in causes]
+        sections["Why"] = [plain(check.detail[:_MAX_DETAIL]) for check in unexplained[:1]]  # its row has scrolled away
         blamed = [check.cause for check in report.checks if check.status == "fail"]
         self._say(Text.assemble("\n", title))
         self._print(labelled(sections))
