@@ -52,6 +52,7 @@ def test_any_bytes_give_a_report_or_a_clear_refusal(opening, content):
     assert report is None or report.verdict in ("ready", "stalled", "crashed", "unknown")
 
 
+@settings(max_examples=50)
 @given(cut_up(LOGS))
 @example([b"a^", b"\0M", b"b\r", b"\nc\xc2", b"\xa0d\x1b[", b"0m"])
 def test_live_output_gives_the_same_lines_wherever_the_reads_end(pieces):

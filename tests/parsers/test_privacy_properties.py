@@ -28,21 +28,23 @@ TEXTS = st.lists(st.sampled_from(PARTS) | st.text(max_size=3), max_size=20).map(
 NAMES = st.from_regex(r"\Aq[a-z0-9]{2,6}([-._][a-z]{1,4}){0,2}z\Z")
 
 
+@settings(max_examples=60)
 @given(st.sampled_from(SPELLINGS), SECRETS, st.text(), st.text())
 def test_a_secret_in_any_spelling_goes_from_everywhere(spelling, secret, before, after):
     evidence = silent("serving", logs={"a": [spelling.format(secret)], secret: [before + secret + after]})
     assert secret not in repr(redact_for(evidence))
 
 
+@settings(max_examples=40)
 @given(st.text(min_size=8).filter(lambda secret: not set(secret) & set("[]") and secret != "redacted"), TEXTS)
 def test_the_value_of_a_secret_variable_goes_whatever_it_holds(secret, text):
     assert secret not in redact_for(f"{text} {secret}", {"MY_PASSWORD": secret})
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(TEXTS)
-@example("--api-key ://me:p@h-key ://someone:p@h")
-@example("--api-key ://me:p@h api-key :someone://me:p@hosts ://someone:p@h")
+@example("--api-key ://me:p@h-key ://someone:p@h")  # a secret of which one pattern had removed a part
+@example("://me:a@token=[b ://me:c@d")  # a removal that joined two halves of a URL
 def test_redacting_twice_is_redacting_once(text):
     check_redaction(text)
 

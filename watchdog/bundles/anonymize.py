@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import getpass
 import ipaddress
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -26,6 +28,7 @@ _HOST = re.compile(
 )
 _WORD = re.compile(r"[A-Za-z0-9]+")
 _MAX_NAME_LENGTH = 253
+_FIRST_IPV4, _FIRST_IPV6 = ipaddress.ip_address("198.18.0.0"), ipaddress.ip_address("2001:db8::")
 # These say nothing about anyone, and rules and readers depend on them.
 _TELLING_NETWORKS = [ipaddress.ip_network(each) for each in ("169.254.0.0/16", "172.17.0.0/16")]
 _COMMON_NAMES = re.compile(
@@ -35,19 +38,17 @@ _COMMON_NAMES = re.compile(
 
 def anonymize(evidence: Evidence) -> Evidence:
     with_stand_ins = _replacer(_name_stand_ins(evidence))
-    addresses: dict[str, str] = {}
+    numbers = itertools.count(1)
 
-    def for_address(found: re.Match[str]) -> str:
-        is_hardware = re.fullmatch(r"(?:\w\w:){5}\w\w", found[0])
-        if not (is_hardware or _identifies(found[0])):
-            return found[0]
-        number = len(addresses) + 1  # from ranges that are set aside for tests and documentation
-        if is_hardware:
-            return addresses.setdefault(found[0], f"02:00:00:00:{number >> 8 & 255:02x}:{number & 255:02x}")
-        first = ipaddress.ip_address("2001:db8::" if ":" in found[0] else "198.18.0.0")
-        return addresses.setdefault(found[0], str(first + number))
+    @functools.cache
+    def for_address(text: str) -> str:
+        """From ranges that are set aside for tests and documentation."""
+        if re.fullmatch(r"(?:\w\w:){5}\w\w", text):
+            number = next(numbers)
+            return f"02:00:00:00:{number >> 8 & 255:02x}:{number & 255:02x}"
+        return str((_FIRST_IPV6 if ":" in text else _FIRST_IPV4) + next(numbers)) if _identifies(text) else text
 
-    return rewrite(evidence, lambda text: with_stand_ins(_ADDRESS.sub(for_address, text)))
+    return rewrite(evidence, lambda text: with_stand_ins(_ADDRESS.sub(lambda found: for_address(found[0]), text)))
 
 
 def _replacer(stand_ins: dict[str, str]) -> Callable[[str], str]:

@@ -16,6 +16,7 @@ Record = TypeVar("Record")
 REDACTED = "[redacted]"
 _MIN_SECRET_LENGTH = 8  # a shorter value, such as "1", would match all over
 _MAX_KNOWN_SECRETS = 200
+_MAX_ROUNDS = 4
 _OUR_OWN_WORDS = ("engine", "kind", "role", "stage", "cause")  # rules depend on these being intact
 _ANY_SIGN = re.compile(
     "://|key|token|secret|pass|credential|signature|bearer|authorization|hf_|sk-|gh._|aiza|akia|asia|eyj"
@@ -23,6 +24,7 @@ _ANY_SIGN = re.compile(
 
 # The end of a name that holds a secret. `max_tokens` and `tokenizer` don't end this way.
 _SECRET_NAME = (
+    r"(?=[acpst])"  # their first letters, which makes a search several times faster
     r"(?:(?:api|access|account|auth|private|secret)[-_ ]?keys?|token|secret|passw(?:or)?d|passphrase"
     r"|credentials?|signature)"
 )
@@ -30,7 +32,7 @@ _VALUE = (
     r"(?!(?:None|null|[Tt]rue|[Ff]alse)\b)"
     r"""(?:(?<!\\)"[^"\\\n]*(?:\\.[^"\\\n]*){0,100}"?|"[^"\n]*"?|'[^'\n]*'?|\[[^\]\n]*\]?|[^\s"'&,;)}]+)"""
 )
-_FLAG = r"--(?:\w|-(?!-)){0,40}"  # it holds no second `--`, so no text is tried twice
+_FLAG = r"--(?!-)(?:\w|-(?!-)){0,40}"  # it holds no second `--`, so no text is tried twice
 _IS_SECRET_NAME = re.compile(rf"(?:{_SECRET_NAME}|_key|_pass)$", re.IGNORECASE)
 _NAMES_A_SECRET = re.compile(rf"(?:{_SECRET_NAME}|bearer|authorization)\b", re.IGNORECASE)
 _BETWEEN_SECRETS = re.compile(rf"""["'], ?\\?["']|{re.escape(REDACTED)}""")  # a list, or one that is partly gone
@@ -60,18 +62,23 @@ def redact_for(record: Record, *environments: Mapping[str, str]) -> Record:
         return found[1] + REDACTED
 
     def by_pattern(text: str) -> str:
-        if _ANY_SIGN.search(text.lower()):
+        """Again if anything went, as the texts on both sides of the gap may make a new match."""
+        for _ in range(_MAX_ROUNDS if _ANY_SIGN.search(text.lower()) else 0):
+            before = text
             for pattern in _PATTERNS:
                 text = pattern.sub(strip, text)
+            if text == before:
+                break
         return text
 
     record = rewrite(record, by_pattern)
     known = _longest_first(given.union(_longest_first(seen)[:_MAX_KNOWN_SECRETS]))
 
     def by_value(text: str) -> str:
+        before = text
         for secret in known:
             text = text.replace(secret, REDACTED)
-        return text
+        return text if text == before else by_pattern(text)
 
     return rewrite(record, by_value) if known else record
 
