@@ -49,11 +49,15 @@ def read_hub_cache(pid: int, cache: str, repos: Sequence[str] = ()) -> HubCache:
     patterns = [f"{repo}/blobs/*.incomplete" for repo in repos or ["models--*"]]
     paths = [path for pattern in patterns for path in procfs.inside(pid, cache).glob(pattern)]
     for owner in {pid, *(lock.holder_pid for lock in locks)}:
-        paths += [procfs.inside(owner, p) for p in procfs.open_files(owner).values() if p.endswith(".incomplete")]
+        paths += [procfs.inside(owner, p) for p in partial_files_of(owner)]
     for path in paths:
         with contextlib.suppress(OSError):
             partial_files[procfs.as_seen_inside(path)] = path.stat().st_size
     return HubCache(locks, partial_files)
+
+
+def partial_files_of(pid: int) -> list[str]:
+    return [path for path in procfs.open_files(pid).values() if path.endswith(".incomplete")]
 
 
 def _held_locks() -> list[HeldLock]:

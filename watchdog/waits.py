@@ -121,6 +121,7 @@ _STAGES = (
     ("compile", _anywhere("/torch/_inductor/compile_fx.py")),
     ("compile", _anywhere("/triton/compiler/", "compile")),
     ("import", _anywhere("importlib._bootstrap", "_find_and_load")),
+    ("spawn", _anywhere("/multiprocessing/spawn.py", "_check_not_importing_main")),
     ("graph_capture", _anywhere("", "capture_model", "init_cuda_graphs", "capture_graphs")),
     ("weight_load", _anywhere("/model_loader/")),
     ("weight_load", _anywhere("/safetensors/")),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import sys
 
 import hardships
 from case import Answer, Cases
@@ -32,9 +33,10 @@ def out_of_memory(rig: Rig) -> None:
 def compiler_out_of_memory(rig: Rig) -> None:
     """Only the compiler has the limit, so that it is the kernel's victim."""
     compiler = rig.folder / "c++"
-    compiler.write_text(f'#!/bin/sh\nexec {shlex.join(_memory_limit(rig, "150M"))} g++ "$@"')
+    note = shlex.join([sys.executable, "-Sc", f"import time; {rig.striking}"])
+    compiler.write_text(f'#!/bin/sh\n{shlex.join(_memory_limit(rig, "150M"))} g++ "$@" || {{ {note}; exit 1; }}')
     compiler.chmod(0o755)
-    statement = f"from torch.utils.cpp_extension import load_inline; {rig.striking}; load_inline('rotary', '')"
+    statement = "from torch.utils.cpp_extension import load_inline; load_inline('rotary', '')"
     env = {"CXX": str(compiler), "TORCH_EXTENSIONS_DIR": str(rig.folder / "extensions")}
     if rig.way == "serve":
         rig.engine(env=env | on_entering(rig.folder / "hooks", "warmup", 1, statement))

@@ -74,7 +74,7 @@ def only_rank_hangs_in_a_step(rig: Rig) -> None:
 
 
 @CASES.add(
-    serve=Answer("fork-thread-deadlock", ("import", "weight_load", "kv_cache", "warmup"), 0),
+    serve=Answer("fork-thread-deadlock", ("rendezvous",), 0),
     watch=Answer("fork-thread-deadlock", (None, "spawn")),
 )
 def fork_after_openmp(rig: Rig) -> None:
@@ -146,8 +146,8 @@ def rank_never_started(rig: Rig) -> None:
 
 @CASES.add(Answer("wrong-host-ip", ("rendezvous",)), WATCH_ONLY)
 def master_unreachable(rig: Rig) -> None:
-    route = "ip link add a type veth peer name b && ip addr add 10.9.0.1/24 dev a && ip link set a up"
-    neighbour = "ip link set b up && ip neigh add 10.9.0.2 lladdr 02:00:00:00:00:02 dev a"
+    route = "ip link add near type veth peer name far && ip addr add 10.9.0.1/24 dev near && ip link set near up"
+    neighbour = "ip link set far up && ip neigh add 10.9.0.2 lladdr 02:00:00:00:00:02 dev near"
     _lone_rank(
         rig, "10.9.0.2", 29500, 1, prefix=hardships.in_shell(f"ip link set lo up && {route} && {neighbour}", "--net")
     )

@@ -116,6 +116,7 @@ class Rig(contextlib.ExitStack):
 
     def keep_evidence(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
+        self.job.report_dir.mkdir(exist_ok=True)
         shutil.copytree(self.job.report_dir, folder, ignore=shutil.ignore_patterns(".*"))
         (folder / "output").write_text(self.job.output)
 
@@ -137,8 +138,8 @@ def run_case(case: Case, cores: threading.Lock, logs: Path | None) -> Outcome:
                 outcome.remark = rig.afterwards()
         except Skipped as lack:
             outcome.is_skipped, outcome.remark = True, str(lack)
-        except (AssertionError, Missed) as error:
-            outcome.errors = [str(error).partition("\n")[0][:200]]
+        except Exception as error:  # one case's failure mustn't cost the others' results
+            outcome.errors = [(str(error) if isinstance(error, Missed) else repr(error)).partition("\n")[0][:200]]
         if logs and hasattr(rig, "job"):
             rig.keep_evidence(logs / case.title.replace("/", "-"))
     return outcome

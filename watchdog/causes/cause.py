@@ -103,6 +103,8 @@ class Cause:
     """Stages, or phrases of stage markers. It is a candidate when a log ends there with no other clue."""
     cleared_by: Sequence[str] = ()
     """Phrases that lift that suspicion."""
+    is_cleared_at: Callable[[Entry], bool] = lambda _: False
+    """Whether the last marker itself lifts it."""
     circumstances: Callable[[Evidence], list[str]] = lambda _: []
     """Facts that prove nothing, but are worth stating beside any match."""
     next_step: str = LOOK_LIVE

@@ -6,7 +6,7 @@ from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, na
 from stallwatch.watchdog.causes.processes import failed_processes
 from stallwatch.watchdog.causes.remedy import NO_XET, OFFLINE, PRE_DOWNLOAD, Remedy
 from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.logs.story import Story
+from stallwatch.watchdog.logs.story import Entry, Story
 from stallwatch.watchdog.report import Confidence
 from stallwatch.watchdog.waits import Wait, short_name, telling_frames, wait_shown_by, waiting
 
@@ -16,7 +16,13 @@ _CHECK_THE_WAY = Remedy(
 )
 _A_DOWNLOAD_MAY_FOLLOW = ("download", "Starting to load model", "Loading model from scratch", "Load weight begin")
 _OTHER_DOWNLOADERS = ("/tiktoken", "/openai_harmony/", "/flashinfer/", "/nltk/")
+_BACKING_OFF = "_http_backoff_base"
+_RATE_LIMITED = ("Rate limited. Waiting ... before retry", "HTTP Error 429 thrown while requesting")
 _NETWORK_MOUNTS = ("nfs", "lustre", "cifs", "smb", "fuse", "9p")
+
+
+def _names_a_folder(marker: Entry) -> bool:
+    return "Starting to load model /" in marker.message
 
 
 def _slow_download(evidence: Evidence, story: Story) -> Match | None:
@@ -45,6 +51,7 @@ download_slow = Cause(
     action="wait",
     inspect=_slow_download,
     suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
+    is_cleared_at=_names_a_folder,
 )
 
 
@@ -66,7 +73,7 @@ def _stalled(evidence: Evidence, story: Story) -> Match | None:
         return Match("confirmed", facts, summary, gave_up, [_CHECK_THE_WAY, PRE_DOWNLOAD]) if gave_up else None
     at_hub = _in_any_thread(evidence, Wait.HUB)
     waiters = at_hub or waiting(evidence, Wait.HTTP)
-    if not waiters:
+    if not waiters or _told_to_wait(evidence, story):
         return None
     member, sockets = waiters[0].member, waiters[0].sockets
     facts = [f"{names(waiters)} waits in {'the hub' if at_hub else 'an HTTP'} client (stack)."]
@@ -113,6 +120,7 @@ download_stalled = Cause(
     ],
     inspect=_stalled,
     suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
+    is_cleared_at=_names_a_folder,
 )
 
 
@@ -172,6 +180,7 @@ hub_lock_held = Cause(
     ],
     inspect=_lock_held,
     suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
+    is_cleared_at=_names_a_folder,
     next_step="Run `lslocks` on the host, or `stallwatch diagnose --pid PID`, which names the holder.",
     blames_speaker=False,
 )
@@ -215,8 +224,10 @@ def _unreachable(evidence: Evidence, story: Story) -> Match | None:
         for each in process.sockets or []
         if each.state == "connecting"
     ]
+    if _told_to_wait(evidence, story):
+        return None
     functions = {short_name(frame) for process in waiters for frame in telling_frames(process)[:3]}
-    if not facts and not functions.isdisjoint(("getaddrinfo", "create_connection", "_http_backoff_base")):
+    if not facts and not functions.isdisjoint(("getaddrinfo", "create_connection", _BACKING_OFF)):
         facts = ["It is looking up the hub's name, connecting, or waiting to try again (stack)."]
     return (
         Match("likely", [f"{names(waiters)} waits in the hub client (stack).", *facts[:2]], culprits=waiters)
@@ -254,6 +265,20 @@ hub_unreachable = Cause(
     blames_speaker=False,
 )
 
+
+def _told_to_wait(evidence: Evidence, story: Story) -> Match | None:
+    """The hub client rests between two tries, and has logged status 429."""
+    resting = [
+        process
+        for process in _in_any_thread(evidence, Wait.HUB)
+        if any(short_name(top) == _BACKING_OFF for thread in process.threads for top in thread.frames[:1])
+    ]
+    if not (resting and (told := story.find(*_RATE_LIMITED))):
+        return None
+    facts = [f"{names(resting)} rests between two tries (stack).", f"The log says {told[-1].quote}."]
+    return Match("confirmed", facts, culprits=resting, stage="download")
+
+
 hub_rate_limit = Cause(
     "hub-rate-limit",
     "The hub is refusing requests, because many workers behind one address have used up the quota.",
@@ -264,11 +289,11 @@ hub_rate_limit = Cause(
     tells=[
         confirmed(
             "429 ... Too Many Requests ... huggingface.co",
-            "Rate limited. Waiting ... before retry",
-            "HTTP Error 429 thrown while requesting",
+            *_RATE_LIMITED,
         ),
         likely("429 ... Too Many Requests", given=["huggingface_hub", "HfHubHTTPError"]),
     ],
+    inspect=_told_to_wait,
     blames_speaker=False,
 )
 
@@ -302,7 +327,12 @@ def _other_download(evidence: Evidence, story: Story) -> Match | None:
         if any(part in frame.file for frame in each.main_frames for part in _OTHER_DOWNLOADERS)
     ]
     return (
-        Match("confirmed", [f"{names(waiters)} fetches a library's own files (stack)."], culprits=waiters)
+        Match(
+            "confirmed",
+            [f"{names(waiters)} fetches a library's own files (stack)."],
+            culprits=waiters,
+            stage="download",
+        )
         if waiters
         else None
     )

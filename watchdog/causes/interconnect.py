@@ -146,7 +146,10 @@ shm_too_small = Cause(
     tells=[
         confirmed("Error while creating shared memory segment", "failed to extend /dev/shm", "posix_fallocate failed"),
         likely(
-            "/dev/shm ... No space left on device", "insufficient shared memory (shm)", "Insufficient space in /dev/shm"
+            "/dev/shm ... No space left on device",
+            "shared memory (shm) ... No space left on device",
+            "insufficient shared memory (shm)",
+            "Insufficient space in /dev/shm",
         ),
         likely("Bus error", "signal 7 (SIGBUS)", "Signal 7 ... SIGBUS"),
         possible("/dev/shm has only ... bytes available"),

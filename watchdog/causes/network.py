@@ -265,7 +265,7 @@ def _absent(evidence: Evidence, story: Story) -> Match | None:
         return None
     facts = [f"{names(waiters)} waits at the rendezvous (stack)."]
     absent = [
-        each for each in evidence.workers if each.member.pid is None and not each.threads and evidence.source == "pid"
+        each for each in evidence.workers if each.member.pid is None and not each.threads and evidence.source != "log"
     ]
     if absent:
         facts.append(f"WORLD_SIZE is {evidence.variable('WORLD_SIZE')}, and no process here is {names(absent)}.")

@@ -56,8 +56,6 @@ def _guess(cause: Cause, evidence: Evidence, story: Story) -> Match | None:
     # A bar at its end, or one that has moved in a batch run, says that this part went well.
     if not is_here or "100%" in last.message or (story.ready and not says(last.words, "prompts: 0")):
         return None
-    if any(entry.has(cause.cleared_by) for entry in story.this_run):
-        return None
-    if cause.stage == "download" and "Starting to load model /" in last.message:  # a folder
+    if cause.is_cleared_at(last) or any(entry.has(cause.cleared_by) for entry in story.this_run):
         return None
     return Match("possible", [f"The log's last sign of progress is {last.quote}."], entry=last, is_guess=True)

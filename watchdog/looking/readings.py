@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from stallwatch.probes import procfs
 from stallwatch.probes.counters import Counters, compiler_cpu_s, read_counters, read_positions
 from stallwatch.probes.deadline import abandonable
-from stallwatch.probes.hub_cache import HubCache, read_hub_cache
+from stallwatch.probes.hub_cache import HubCache, partial_files_of, read_hub_cache
 from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.evidence import Evidence, Movement, Process
@@ -52,8 +51,14 @@ class Reading:
     all_compilers: Mapping[int, float]
     lock_holders: tuple[int, ...]
     partial_files: Mapping[str, int]
-    downloaders: frozenset[int]
-    """Those with one of the hub client's partial files open."""
+    downloaders: Mapping[int, list[str]]
+    """The hub client's partial files that each has open."""
+
+    @property
+    def own_files(self) -> dict[str, int]:
+        """The others in the cache may be any job's."""
+        paths = (path for own in self.downloaders.values() for path in own)
+        return {path: self.partial_files[path] for path in paths if path in self.partial_files}
 
 
 class Reader:
@@ -74,9 +79,7 @@ class Reader:
             all_compilers=compiler_cpu_s(None) if with_other_compilers else {},
             lock_holders=holders,
             partial_files=cache.partial_files,
-            downloaders=frozenset(
-                pid for pid in pids if any(path.endswith(".incomplete") for path in procfs.open_files(pid).values())
-            ),
+            downloaders={pid: files for pid in pids if (files := partial_files_of(pid))},
         )
 
     def _hub_cache(self, members: list[Member]) -> HubCache:
@@ -95,9 +98,15 @@ def movements(evidence: Evidence, before: Reading, after: Reading) -> list[Movem
     waits_for_a_build = not waits.isdisjoint((Wait.BUILD_LOCK, Wait.FILE_LOCK))
     if compiled(before, after) or (waits_for_a_build and _worked(before.all_compilers, after.all_compilers)):
         found.append(Movement("compile"))
-    if not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)) and (fetched := downloaded_bytes(before, after)):
+    waits_for_a_lock = _waits_in_any_thread(evidence, Wait.FILE_LOCK)
+    fetched = downloaded_bytes(before, after) if waits_for_a_lock else _rise(before.own_files, after.own_files)
+    if fetched and not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)):
         found.append(Movement("download", None, fetched / (after.at - before.at)))
     return found
+
+
+def _waits_in_any_thread(evidence: Evidence, wait: Wait) -> bool:
+    return any(wait_shown_by(thread.frames) is wait for process in evidence.processes for thread in process.threads)
 
 
 def compiled(before: Reading, after: Reading) -> bool:

@@ -13,7 +13,9 @@ from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.looking.gather import gather_progress, look_deeper, with_dump_file
 from stallwatch.watchdog.looking.visit import with_absent_ranks, with_stages
 from stallwatch.watchdog.progress import Progress
+from stallwatch.watchdog.wrapped.last_stage import with_stage_of_crash
 from stallwatch.watchdog.wrapped.preparation import with_recorder_pipe
+from stallwatch.watchdog.wrapped.profiles import GENERIC, PROFILES
 from stallwatch.watchdog.wrapped.scout import Look
 
 _DEEPER_S = 2.0
@@ -35,8 +37,10 @@ def examine(progress: Progress, look: Look, logs: dict[str, list[str]], engine: 
         else each
         for each in evidence.processes
     ]
-    counts = collective_counts(Story(logs, vocabulary()))
-    evidence = replace(evidence, engine=engine, processes=processes, logs=logs, collectives=counts)
+    story = Story(logs, vocabulary())
+    evidence = replace(evidence, engine=engine, processes=processes, logs=logs, collectives=collective_counts(story))
+    if progress.condition == "dead":
+        evidence = with_stage_of_crash(evidence, story, PROFILES.get(engine or "", GENERIC).has_stages_throughout)
     if progress.condition == "silent":
         evidence = with_absent_ranks(evidence, look.nodes)
         has_lost_one = any(each.member.is_dead for each in evidence.processes)

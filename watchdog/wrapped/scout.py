@@ -123,7 +123,7 @@ class Scout:
             found.append(Movement("gpu"))
         seconds = after.at - before.at if before else 0
         finishes = self._turnover.goes_on(after.counters, seconds)
-        return Look(nodes, processes, found, seconds, with_stacks, after.downloaders, finishes)
+        return Look(nodes, processes, found, seconds, with_stacks, frozenset(after.downloaders), finishes)
 
     def _process(self, node: Node, member: Member, before: Reading | None, after: Reading) -> Process:
         old, new = before.counters.get(node.pid) if before else None, after.counters.get(node.pid)
