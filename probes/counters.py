@@ -40,7 +40,7 @@ class Counters:
 def read_counters(pid: int) -> Counters | None:
     """None if there is no such process."""
     try:
-        fields = stat_fields(Path(f"/proc/{pid}"))
+        fields = stat_fields(f"/proc/{pid}")
     except (FileNotFoundError, ProcessLookupError):
         return None
     state, io = fields[0], procfs.text(f"/proc/{pid}/io").split()
@@ -56,9 +56,9 @@ def read_counters(pid: int) -> Counters | None:
     )
 
 
-def stat_fields(folder: Path) -> list[str]:
+def stat_fields(folder: str | Path) -> list[str]:
     """The fields of `stat` from the state on. The name before it may hold anything."""
-    fields = (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
+    fields = procfs.content(f"{folder}/stat").rpartition(b")")[2].decode().split()
     if not fields:
         raise ProcessLookupError(folder)
     return fields

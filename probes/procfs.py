@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import re
 import shlex
 from pathlib import Path
@@ -11,9 +12,15 @@ from pathlib import Path
 def text(path: str | Path) -> str:
     """Empty if it can't be read."""
     try:
-        return Path(path).read_bytes().decode(errors="replace")
+        return content(path).decode(errors="replace")
     except OSError:
         return ""
+
+
+def content(path: str | Path) -> bytes:
+    """An idle watchdog does little else, and pathlib and buffering would double the cost."""
+    with io.FileIO(path) as file:
+        return file.readall()
 
 
 def pids() -> list[int]:

@@ -13,7 +13,7 @@ from stallwatch.watchdog.tracking.tracker import Tracker
 
 LOOK_EVERY_S = 0.5
 _TURN_S = 0.1
-_TURN_WHEN_READY_S = 0.25
+_TURN_WHEN_READY_S = LOOK_EVERY_S
 _TURN_S_A_PROCESS = 0.002  # each turn sums up every process, so a large job gets fewer
 _MAX_GAP_S = 1.0
 

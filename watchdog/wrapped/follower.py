@@ -90,7 +90,7 @@ class Follower(Monitor):
         if self._service and self.serving.needs_stacks and self.look.nodes and not self.look.has_fresh_stacks:
             return 0  # they may show a request, whose wait has begun already
         if self._service or self.progress.quiet_s > 2 * patience_s:
-            return min(patience_s / 5, 4)
+            return min(patience_s / 5, 3)
         return min(patience_s / 8, 0.75)
 
     def _next_survey(self, now: float) -> Callable[[], Look]:
@@ -109,9 +109,10 @@ class Follower(Monitor):
             self._scout.look, ranks=dict(self.transcript.ranks), with_stacks=with_stacks, with_gpus=with_gpus
         )
         ports, profile = set(self.transcript.ports), self.profile
+        last_look = self.look if self.serving.service and not with_stacks else None
 
         def survey() -> Look:
-            seen = look(self._pids())
+            seen = last_look.with_fresh_sockets() if last_look else look(self._pids())
             self.serving.ask(seen, profile, ports)
             return seen
 

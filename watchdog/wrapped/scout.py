@@ -13,7 +13,7 @@ from stallwatch.probes.deadline import Probing
 from stallwatch.probes.gpus import read_gpus
 from stallwatch.probes.isolated import isolated
 from stallwatch.probes.processes import ProcessState
-from stallwatch.probes.sockets import Connection
+from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import ThreadStack, read_stacks
 from stallwatch.probes.tree import Node, describe
 from stallwatch.watchdog.evidence import Evidence, Movement, Process
@@ -53,6 +53,12 @@ class Look:
     @property
     def is_blocked(self) -> bool:
         return any(wait_shown_by(telling_frames(each)) in BLOCKING for each in self.processes)
+
+    def with_fresh_sockets(self) -> Look:
+        """All that has to be known of a server that is well. A whole look costs ten times as much."""
+        sockets = tcp_sockets({each.member.pid or 0 for each, _ in self.listeners})
+        processes = [replace(each, sockets=sockets.get(each.member.pid or 0)) for each in self.processes]
+        return Look(self.nodes, processes)
 
     @cached_property
     def bystanders(self) -> set[int]:
