@@ -26,7 +26,7 @@ def announce(role: str, rank: int | None = None) -> None:
     if rank is not None:
         prctl(_PR_SET_NAME, f"stallwatch-r{rank}".encode())
     heartbeat.describe(role=role, rank=rank)
-    if (watchdog_pid := heartbeat.watchdog_pid()) is not None:
+    if (watchdog_pid := heartbeat.watchdog_pid(outermost=True)) is not None:
         prctl(_PR_SET_PTRACER, watchdog_pid)  # under Yama, lets the watchdog's py-spy in and nobody else
         _offer_stack_dumps()
 

@@ -21,6 +21,7 @@ import struct
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 __all__ = ["stage"]
 
 ADDRESS_VARIABLE = "STALLWATCH_HEARTBEAT"
+OUTER_ADDRESS_VARIABLE = "STALLWATCH_OUTER_HEARTBEAT"
+"""Of a `watch` around our engine, which gets a copy of each."""
 MAX_MESSAGE_BYTES = 64 * 1024
 _MIN_INTERVAL_S = 0.1
 _RETRY_S = 0.25
@@ -93,10 +96,11 @@ def add_facts(**facts: str) -> None:
         describe(facts={**_sender.fields.get("facts", {}), **facts})
 
 
-def watchdog_pid() -> int | None:
+def watchdog_pid(outermost: bool = False) -> int | None:
     """None when no watchdog listens."""
     with _sender.lock:
-        connection = _sender.connect()
+        connection = _sender.outer_line.connect() if outermost else None
+        connection = connection or _sender.line.connect()
         return peer_of(connection)[0] if connection else None
 
 
@@ -140,19 +144,16 @@ def latest_notice() -> dict[str, Any] | None:
         return _sender.receive()
 
 
-class _Sender:
-    def __init__(self) -> None:
-        self.lock = threading.RLock()  # held only around calls that don't wait
-        self.stages: list[Stage] = []
-        self.work = 0
-        self.fields: dict[str, Any] = {}
+class _Line:
+    """The connection to the watchdog that a variable names."""
+
+    def __init__(self, variable: str, retry_soon: Callable[[], None]) -> None:
         self.connection: socket.socket | None = None
-        self._notice: dict[str, Any] | None = None
-        self._sent_at = 0.0
-        self._will_retry = False
+        self._variable = variable
+        self._retry_soon = retry_soon
 
     def connect(self) -> socket.socket | None:
-        address = os.environ.get(ADDRESS_VARIABLE)
+        address = os.environ.get(self._variable)
         if self.connection is None and address and sys.platform == "linux":
             with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
                 connection = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
@@ -167,32 +168,52 @@ class _Sender:
                     self.connection = connection
         return self.connection
 
-    def send(self, may_skip: bool = False) -> None:
-        now = time.monotonic()
-        if may_skip and now - self._sent_at < _MIN_INTERVAL_S:
-            return
-        self._sent_at = now
-        connection = self.connect()
-        if connection is None:
-            return
-        rank = os.environ.get("RANK", "")  # as torchrun sets it
+    def send(self, message: Callable[[], bytes]) -> None:
         try:
-            state = {
-                "rank": int(rank) if rank.isdecimal() else None,
-                "work": self.work,
-                "stages": [{"name": s.name, "done": s.done, "total": s.total, "unit": s.unit} for s in self.stages],
-                **self.fields,
-            }
-            # `default` admits numpy's and torch's scalars as counts.
-            connection.send(json.dumps(state, default=float).encode(), socket.MSG_NOSIGNAL)
+            if connection := self.connect():
+                connection.send(message(), socket.MSG_NOSIGNAL)
         except BlockingIOError:
             self._retry_soon()
         except ConnectionError:  # the watchdog has died, or has had to make room
-            self.connection = None
-            connection.close()
+            self.close()
             self._retry_soon()
         except (OSError, TypeError, ValueError):
             pass
+
+    def close(self) -> None:
+        if connection := self.connection:
+            self.connection = None
+            connection.close()
+
+
+class _Sender:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # held only around calls that don't wait
+        self.stages: list[Stage] = []
+        self.work = 0
+        self.fields: dict[str, Any] = {}
+        self.line = _Line(ADDRESS_VARIABLE, self._retry_soon)
+        self.outer_line = _Line(OUTER_ADDRESS_VARIABLE, self._retry_soon)
+        self._notice: dict[str, Any] | None = None
+        self._sent_at = 0.0
+        self._will_retry = False
+
+    def send(self, may_skip: bool = False) -> None:
+        now = time.monotonic()
+        if not may_skip or now - self._sent_at >= _MIN_INTERVAL_S:
+            self._sent_at = now
+            self.line.send(self._state)
+            self.outer_line.send(self._state)
+
+    def _state(self) -> bytes:
+        rank = os.environ.get("RANK", "")  # as torchrun sets it
+        state = {
+            "rank": int(rank) if rank.isdecimal() else None,
+            "work": self.work,
+            "stages": [{"name": s.name, "done": s.done, "total": s.total, "unit": s.unit} for s in self.stages],
+            **self.fields,
+        }
+        return json.dumps(state, default=float).encode()  # `default` admits numpy's and torch's scalars as counts
 
     def _retry_soon(self) -> None:
         """The lost message may have been the last, such as the entry into `serving`. A repeat is no progress."""
@@ -209,9 +230,9 @@ class _Sender:
             self.send()
 
     def receive(self) -> dict[str, Any] | None:
-        if self.connection is not None:
+        if connection := self.line.connection:
             with contextlib.suppress(OSError, ValueError):
-                while message := self.connection.recv(MAX_MESSAGE_BYTES):
+                while message := connection.recv(MAX_MESSAGE_BYTES):
                     self._notice = json.loads(message)
         return self._notice
 
@@ -219,8 +240,8 @@ class _Sender:
 def _start_afresh() -> None:
     """A forked child speaks for itself, on a connection of its own."""
     global _sender
-    if _sender.connection is not None:
-        _sender.connection.close()
+    _sender.line.close()
+    _sender.outer_line.close()
     _sender = _Sender()
 
 

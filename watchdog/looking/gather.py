@@ -97,7 +97,7 @@ def with_dump_file(member: Member) -> Member:
     """Our engine's processes, and those prepared by `watch`, keep a file open into which they dump their stacks."""
     pid = member.pid or 0
     ours = re.compile(rf"/stallwatch-[^/]+/stacks-{procfs.inner_pid(pid)}$")
-    path = next(filter(ours.search, procfs.open_files(pid).values()), None)
+    path = next(filter(ours.search, reversed(procfs.open_files(pid).values())), None)  # the later replaces the hook's
     return replace(member, facts={**member.facts, "stack_dump_file": str(procfs.inside(pid, path))}) if path else member
 
 

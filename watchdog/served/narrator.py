@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Iterator
 
-from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE, OUTER_ADDRESS_VARIABLE
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.outlets.port import StandIn, url_of
 from stallwatch.watchdog.outlets.status import notice_for
@@ -22,6 +22,8 @@ from stallwatch.watchdog.supervision.observer import Observer
 @contextlib.contextmanager
 def narrated(listener: socket.socket, observer: Observer) -> Iterator[None]:
     narrator = _Narrator(listener, observer)
+    if outer := os.environ.get(ADDRESS_VARIABLE):
+        os.environ[OUTER_ADDRESS_VARIABLE] = outer
     os.environ[ADDRESS_VARIABLE] = narrator.lookout.channel.address
     thread = threading.Thread(target=narrator.run, name="narrator", daemon=True)
     thread.start()
@@ -65,7 +67,7 @@ class _Narrator:
                 if self._was_ready:
                     self._observer.ready(progress, self._url)
         is_stuck = progress.condition in ("silent", "stopped")
-        if is_stuck and not self._was_stuck:
+        if is_stuck and not self._was_stuck and OUTER_ADDRESS_VARIABLE not in os.environ:
             self._observer.note(
                 f"No progress for {progress.quiet_s:.0f} s in {progress.stage}. {report.summary} "
                 "With --watch, stallwatch would name the cause."

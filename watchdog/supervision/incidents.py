@@ -7,10 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 
-from stallwatch.probes.deadline import abandonable
+from stallwatch.probes.deadline import Unavailable, abandonable, settle
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.judging.diagnosis import diagnose
-from stallwatch.watchdog.progress import TROUBLES, Condition, Progress
+from stallwatch.watchdog.logs.reading import read_text
+from stallwatch.watchdog.progress import TROUBLES, Condition, Failure, Progress
 from stallwatch.watchdog.report import ProcessId, Report, report_at_a_glance
 from stallwatch.watchdog.supervision.station import Station
 
@@ -57,6 +58,17 @@ class Incidents:
             self._record(look, progress)
         self._is_last_word = True
 
+    def refusal(self, progress: Progress, message: str) -> Report:
+        """Our engine has turned its input down. The message says all, and no probe is needed."""
+        evidence = replace(
+            _bare(progress, "not needed"),
+            engine="stallwatch",
+            timeline=progress.timeline,
+            failure=Failure(message, is_bad_input=True),
+            logs={"the engine's report": read_text(message)},
+        )
+        return replace(self._diagnosis(evidence, progress), summary=message, culprits=[], next_step=None)
+
     def go_on(self) -> None:
         """The job wasn't ended after all."""
         self._is_last_word = False
@@ -73,7 +85,10 @@ class Incidents:
 
     def _examination(self, progress: Progress) -> Future[Evidence]:
         with self._station.mishaps.contained("run the probes"):
-            return abandonable(self._examine(progress))
+            look = abandonable(examine := self._examine(progress))
+            if look.done() and isinstance(look.exception(), Unavailable):  # the job has used up the threads
+                settle(look := Future(), examine)
+            return look
         return abandonable(lambda: _bare(progress, "they could not be started"))
 
     def _evidence_from(self, look: Future[Evidence], progress: Progress) -> Evidence:

@@ -110,7 +110,7 @@ class Vigil:
         progress, options, observer = self.progress, self._options, self._station.observer
         if progress.failure and progress.failure.is_bad_input:
             message = redact_for(progress.failure.message)
-            self._station.save(replace(self.report, summary=message))
+            self._station.save(self.incidents.refusal(progress, message))
             observer.error(message)
             return Ending(EXIT_BAD_INPUT)
         if time.monotonic() > self._stop_holds_until:

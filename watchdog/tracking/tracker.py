@@ -99,8 +99,9 @@ class Tracker:
         process = self._process(member.pid, None, now)
         before, process.seen_as = process.beat, (member.role, member.rank)
         stages = [StageCount(member.stage, member.done, member.total, member.unit)] if member.stage else []
-        rank = before.rank if member.rank is None and process.speaks else member.rank
-        process.beat = replace(before, role=member.role, rank=rank, stages=before.stages if process.speaks else stages)
+        knows_better = process.speaks and member.rank is None and before.rank is not None
+        role, rank = (before.role, before.rank) if knows_better else (member.role, member.rank)
+        process.beat = replace(before, role=role, rank=rank, stages=before.stages if process.speaks else stages)
         if not process.speaks:
             self._record_stages(process, before, now)
 
@@ -158,6 +159,9 @@ class Tracker:
 
     def live_pids(self) -> list[int]:
         return [pid for (host, pid), process in self._processes.items() if host is None and process.died_at is None]
+
+    def member(self, pid: int, now: float) -> Member:
+        return self._member(self._processes[None, pid], now)
 
     def progress(self, now: float) -> Progress:
         processes = sorted(self._processes.values(), key=lambda each: -1 if each.beat.rank is None else each.beat.rank)

@@ -12,6 +12,7 @@ from stallwatch.probes.deadline import abandonable
 from stallwatch.watchdog.looking.roles import engine_of
 from stallwatch.watchdog.options import Patience
 from stallwatch.watchdog.progress import Member, Progress
+from stallwatch.watchdog.tracking.beats import Heartbeat
 from stallwatch.watchdog.tracking.monitor import Monitor
 from stallwatch.watchdog.tracking.tracker import Service
 from stallwatch.watchdog.wrapped.losses import Losses
@@ -71,8 +72,15 @@ class Follower(Monitor):
             self._survey = abandonable(self._next_survey(now))
         return replace(self.conclude(now), has_served=self.serving.has_served)
 
+    def hear(self, pid: int, beat: Heartbeat, now: float) -> None:
+        """Of our own engine's heartbeats, the stages count. Its port and its end are judged as any job's are."""
+        if beat.failure:
+            self.losses.note_failure(beat.failure)
+        else:
+            role = "rank" if beat.role == "rank" else "process"
+            super().hear(pid, replace(beat, role=role, answers_http=False, has_requests=False, stopping=False), now)
+
     def count_heads(self, exit_codes: dict[int, int], now: float) -> None:
-        last_seen = {member.pid: member for member in self.progress.members}
         for pid in self.tracker.pids():
             counters = read_counters(pid)
             if counters and counters.state != "Z":
@@ -80,8 +88,8 @@ class Follower(Monitor):
                 self.tracker.observe(pid, replace(counters, read_bytes=None) if is_a_bystander else counters, now)
             if counters is None or counters.state == "Z" or pid not in self.tracker.live_pids():
                 code = exit_codes.get(pid, counters.exit_code if counters else None)
-                if member := last_seen.get(pid):
-                    self.losses.note_departure(member, code, now, while_serving=pid in self._servers)
+                member = self.tracker.member(pid, now)
+                self.losses.note_departure(member, code, now, while_serving=pid in self._servers)
                 self.tracker.forget(pid, now)
                 self._tracked.pop(pid, None)
 
@@ -125,7 +133,7 @@ class Follower(Monitor):
         self._staging.see(look)
         for member in (each.member for each in look.processes):
             pid, is_top = member.pid or 0, member.pid == look.nodes[0].pid
-            if (member.role != "helper" or is_top or self.serving.is_at(pid)) and read_counters(pid):
+            if (member.role != "helper" or is_top or self.serving.is_at(pid)) and _lives(pid):
                 if self._tracked.get(pid) != member:
                     self.losses.note_arrival(member)
                 self._tracked[pid] = member
@@ -157,3 +165,8 @@ class Follower(Monitor):
             self._service = Service(pid, answers=True, has_requests=False)
         self._servers = (self._servers or set(self._tracked)) if self._service else set()
         self.tracker.note_service(self._service, now)
+
+
+def _lives(pid: int) -> bool:
+    """A look may be older than a process's end."""
+    return (counters := read_counters(pid)) is not None and counters.state != "Z"

@@ -186,7 +186,7 @@ class WrappedJob:
         return was_hung_up or not recent.isdisjoint(STOPS) or -(exit_code or 0) in (*recent, signal.SIGPIPE)
 
     def _after_exit(self, code: int, exit_codes: dict[int, int], now: float) -> Progress:
-        follower, before = self._follower, self._follower.progress
+        follower, before = self._follower, self._follower.conclude(now)
         deadline = time.monotonic() + _DRAIN_WHEN_FORCED_S
         self._read(self._child.drain(lambda: time.monotonic() < deadline))
         pid = self._child.process.pid

@@ -7,7 +7,7 @@ import signal
 from dataclasses import dataclass, replace
 
 from stallwatch.watchdog.logs.prefixes import victim_in
-from stallwatch.watchdog.progress import Member
+from stallwatch.watchdog.progress import Failure, Member
 from stallwatch.watchdog.tracking.tracker import DEATH_GRACE_S
 from stallwatch.watchdog.wrapped.transcript import Transcript
 
@@ -26,6 +26,11 @@ class Losses:
     def __init__(self, transcript: Transcript) -> None:
         self._transcript = transcript
         self._departures: list[_Departure] = []
+        self._failure: Failure | None = None
+
+    def note_failure(self, failure: Failure) -> None:
+        """Our own engine says who failed. The ranks that it then ends are no loss."""
+        self._failure = self._failure or failure
 
     def note_departure(self, member: Member, exit_code: int | None, now: float, while_serving: bool) -> None:
         if member.role in _VITAL_ROLES and len(self._departures) < _MAX_DEPARTURES:
@@ -36,6 +41,7 @@ class Losses:
         """The job has replaced the rank by itself, as torchrun does with --max-restarts."""
         if any((each.member.role, each.member.rank) == (member.role, member.rank) for each in self._departures):
             self._departures.clear()
+            self._failure = None
             self._transcript.death, self._transcript.is_shutting_down = None, False
 
     def so_far(self, now: float, still_listens: bool) -> list[Member]:
@@ -45,11 +51,17 @@ class Losses:
             return []
         in_service = still_listens and not self._transcript.is_shutting_down
         unexpected = [each for each in settled if each.while_serving and in_service]
-        return self._failed() or self._named() or _earliest(unexpected)
+        return self._blamed() if self._failure else self._failed() or self._named() or _earliest(unexpected)
 
     def in_the_end(self) -> list[Member]:
         has_ranks = self._departures or self._transcript.engine  # else the words may be anybody's
-        return self._failed() or (self._named() if has_ranks else [])
+        return self._blamed() if self._failure else self._failed() or (self._named() if has_ranks else [])
+
+    def _blamed(self) -> list[Member]:
+        assert self._failure is not None
+        rank, code = self._failure.rank, self._failure.exit_code
+        members = (each.member for each in self._departures)
+        return [replace(each, exit_code=code) for each in members if rank is not None and each.rank == rank]
 
     def _failed(self) -> list[Member]:
         """The log's word on who was first is better than ours, which is half a second coarse."""

@@ -28,13 +28,15 @@ def prepared(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
     groups = [
         {"PYTHONUNBUFFERED": "1"},
         {"SPT_NOENV": "1"},  # or a new process title erases the environment from /proc
-        dict.fromkeys(("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"), _RECORDED_COLLECTIVES),
+        {"TORCH_FR_BUFFER_SIZE": _RECORDED_COLLECTIVES, "STALLWATCH_SIZED_RECORDER": "1"},
         dict.fromkeys(("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"), f"{folder}/trace-"),
         {"NCCL_DEBUG": "info", "NCCL_DEBUG_FILE": f"{folder}/nccl-%p.log"},
     ]
     given = {*environment, *effective_settings(os.getpid(), environment)}
     if "NCCL_DEBUG_SUBSYS" in given:  # at INFO, some subsystems write a line for every collective
         given.add("NCCL_DEBUG")
+    if "TORCH_NCCL_TRACE_BUFFER_SIZE" in given:  # its older name
+        given.add("TORCH_FR_BUFFER_SIZE")
     added = {name: value for group in groups if given.isdisjoint(group) for name, value in group.items()}
     if procfs.text("/proc/sys/kernel/yama/ptrace_scope").strip() == "1":
         added["STALLWATCH_TRACER_PID"] = str(os.getpid())

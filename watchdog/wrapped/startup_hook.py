@@ -10,6 +10,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120  # pa
 _FOLDER = os.path.dirname(_HERE)  # noqa: PTH120
 _PR_SET_PTRACER = 0x59616D61
 _SIGURG = 23  # ignored by default, so asking for a dump can't kill
+_OLD_TORCHES = tuple("torch-2." + minor + "." for minor in "012345678")
 _dump_fds = []  # type: list[int]
 
 
@@ -43,6 +44,14 @@ def _offer_flight_recorder() -> None:
         os.environ[name] = _FOLDER + "/recorder-" + str(os.getpid()) + "-"
 
 
+def _speak_to_an_old_torch() -> None:
+    """It knows the recorder's size by another name, about which a newer one would print a warning."""
+    if os.environ.get("STALLWATCH_SIZED_RECORDER"):
+        names = [name for folder in sys.path if folder.endswith("-packages") for name in os.listdir(folder)]  # noqa: PTH208
+        if any(name.startswith(_OLD_TORCHES) for name in names):
+            os.environ.setdefault("TORCH_NCCL_TRACE_BUFFER_SIZE", os.environ["TORCH_FR_BUFFER_SIZE"])
+
+
 def _leave_nccl_log_to_the_user() -> None:
     """A script that has set NCCL_DEBUG since expects the lines on stdout. Ours is known by its spelling."""
     if os.environ.get("NCCL_DEBUG") != "info" and os.environ.get("NCCL_DEBUG_FILE", "").startswith(_FOLDER):
@@ -50,7 +59,13 @@ def _leave_nccl_log_to_the_user() -> None:
 
 
 def _prepare() -> None:
-    for step in (_let_the_watchdog_trace, _offer_stack_dumps, _offer_flight_recorder, _leave_nccl_log_to_the_user):
+    for step in (
+        _let_the_watchdog_trace,
+        _offer_stack_dumps,
+        _offer_flight_recorder,
+        _speak_to_an_old_torch,
+        _leave_nccl_log_to_the_user,
+    ):
         try:  # noqa: SIM105  # contextlib would slow every start
             step()
         except Exception:
