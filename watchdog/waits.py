@@ -103,7 +103,7 @@ _WAITS = (
 )
 _NATIVE_WAITS = (
     (Wait.RENDEZVOUS, re.compile(r"c10d::(TCP|File|Prefix)Store")),
-    (Wait.COLLECTIVE, re.compile(r"c10d::.*(Work|ProcessGroup)|^nccl[A-Z]")),
+    (Wait.COLLECTIVE, re.compile(r"c10d::.{0,200}(Work|ProcessGroup)|^nccl[A-Z]")),
     (Wait.DEVICE, re.compile(r"^cu(da)?\w+Synchronize")),
 )
 # The first that fits wins, so stages that nest within others come first.

@@ -16,7 +16,7 @@ from case import Answer, Cases, Skipped
 from huggingface_hub import try_to_load_from_cache
 from rig import MODEL, Rig
 
-from support.faults import at_startup, on_entering
+from support.faults import ANY_RANK, at_startup, on_entering
 from support.hub import REPO, WEIGHTS, Hub
 from support.server import wait_for
 
@@ -143,5 +143,5 @@ def storage_stops_answering(rig: Rig) -> None:
 
 @CASES.add(Answer("kv-cache-too-small", ("kv_cache",), has_proof=True))
 def cache_too_small(rig: Rig) -> None:
-    env = on_entering(rig.folder / "hooks", "kv_cache", 0, rig.striking)
+    env = on_entering(rig.folder / "hooks", "kv_cache", ANY_RANK, rig.striking)
     rig.engine("--kv-cache-memory-bytes", "1M", "--max-model-len", 8192, env=env)

@@ -11,7 +11,7 @@ from case import Answer, Cases
 from rig import Rig
 from stage_cases import in_a_step
 
-from support.faults import at_startup, on_entering
+from support.faults import ANY_RANK, at_startup, on_entering
 
 CASES = Cases("causes")
 WATCH_ONLY = ("watch",)
@@ -128,7 +128,7 @@ def nobody_reads_the_output(rig: Rig) -> None:
 def no_such_interface(rig: Rig) -> None:
     env = {"GLOO_SOCKET_IFNAME": "eth9"}
     if rig.way == "serve":
-        rig.engine(env=env | on_entering(rig.folder / "hooks", "comm_init", 1, rig.striking))
+        rig.engine(env=env | on_entering(rig.folder / "hooks", "comm_init", ANY_RANK, rig.striking))
     else:
         rig.program("strike(); join()", ranks=2, env=env)
 

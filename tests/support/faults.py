@@ -2,6 +2,8 @@
 
 import textwrap
 
+ANY_RANK = ""
+
 
 def at_startup(folder, code, only_in):
     """The environment that runs `code` first in each interpreter whose command line has `only_in`."""

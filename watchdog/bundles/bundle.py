@@ -26,12 +26,12 @@ class UnusableBundle(Exception):
 
 
 def pack_bundle(report: Report, evidence: Evidence) -> bytes:
-    files = {
-        "report.json": report.to_json(),
-        "report.md": render_markdown(report, evidence),
-        "report.html": render_html(report, evidence),
-        _EVIDENCE: json.dumps(asdict(evidence), indent=1),
-    }
+    files = {"report.json": report.to_json(), _EVIDENCE: json.dumps(asdict(evidence), indent=1)}
+    for name, render in (("report.md", render_markdown), ("report.html", render_html)):
+        try:
+            files[name] = render(report, evidence)
+        except Exception as error:  # the evidence must not be lost with it
+            files[name] = f"This page failed with {type(error).__name__}, a bug in stallwatch. See report.json.\n"
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as bundle:
         for name, text in files.items():

@@ -86,7 +86,7 @@ nccl_wrong_build = Cause(
 
 
 def is_hardware_xid(message: str) -> bool:
-    code = re.search(r"Xid \([^)]*\): (\d{1,3})", message)
+    code = re.search(r"Xid \([^)]{0,40}\): (\d{1,3})", message)
     return code is not None and int(code[1]) in _HARDWARE_XIDS
 
 

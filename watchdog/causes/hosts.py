@@ -13,7 +13,7 @@ from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.waits import uses_nccl
 
 _RESENT_IN_VAIN = 3  # each wait is twice the one before, so this is well over a second
-_CONNECT_ERROR = re.compile(r"(?i)connect.*(?:unreachable|no route|timed out|timeout)")
+_CONNECT_ERROR = re.compile(r"(?i)connect.{0,300}(?:unreachable|no route|timed out|timeout)")
 _ADDRESS = re.compile(r"(?:\d{1,3}\.){3}\d{1,3}")
 
 

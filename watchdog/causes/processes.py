@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from dataclasses import replace
 
 from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence
@@ -14,6 +13,24 @@ from stallwatch.watchdog.logs.prefixes import victim_in
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.waits import is_busy, unexplained, whereabouts
+
+# Linux's numbers, since a bundle may be read on another system.
+_SIGNALS = {
+    1: "Hangup",
+    2: "Interrupt",
+    3: "Quit",
+    4: "Illegal instruction",
+    6: "Aborted",
+    7: "Bus error",
+    8: "Floating point exception",
+    9: "Killed",
+    11: "Segmentation fault",
+    13: "Broken pipe",
+    15: "Terminated",
+    24: "CPU time limit exceeded",
+    25: "File size limit exceeded",
+    31: "Bad system call",
+}
 
 
 def _stopped(evidence: Evidence, story: Story) -> Match | None:
@@ -104,8 +121,9 @@ def failed_processes(evidence: Evidence) -> list[Process]:
 def _ending(exit_code: int | None) -> str:
     if exit_code is None:
         return "is gone"
-    if -signal.NSIG < exit_code < 0:
-        return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
+    if exit_code < 0:
+        name = f" ({_SIGNALS[-exit_code]})" if -exit_code in _SIGNALS else ""
+        return f"was killed by signal {-exit_code}{name}"
     return f"exited with status {exit_code}"
 
 

@@ -44,7 +44,8 @@ def _step_stall(evidence: Evidence, story: Story) -> Match | None:
     ]
     where = f"; {suspects[0].name} {whereabouts(suspects[0])}" if suspects else ""
     summary = f"The engine has not answered for {evidence.quiet_s:.0f} s{where}."
-    return Match("possible" if any(map(is_busy, suspects)) else "likely", facts, summary, suspects)
+    remedies = [Remedy("Read the stacks in the bundle: they say what the step waits for."), RESTART]
+    return Match("possible" if any(map(is_busy, suspects)) else "likely", facts, summary, suspects, remedies)
 
 
 engine_step_stall = Cause(

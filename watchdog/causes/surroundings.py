@@ -23,7 +23,7 @@ def _traced(evidence: Evidence, story: Story) -> Match | None:
         return Match("confirmed", ["VLLM_TRACE_FUNCTION is set (environment)."])
     for process in evidence.processes:
         samples = [*process.earlier_stacks, process.main_frames]
-        tracers = [frame for frames in samples for frame in frames[:3] if _TRACER.fullmatch(short_name(frame))]
+        tracers = [frame for frames in samples for frame in frames[:3] if _TRACER.fullmatch(short_name(frame)[:200])]
         if tracers and "torch/" not in tracers[0].file:  # torch traces models, which is compiling
             facts = [
                 f"{process.name} was in the trace function {tracers[0].function} in {len(tracers)} of "

@@ -45,7 +45,7 @@ def _slow_load(evidence: Evidence, story: Story) -> Match | None:
             blocked,
         )
     bars = story.find(*_SHARD_BARS)
-    rate_s = re.search(r"(\d+\.\d+)s/it", bars[-1].message) if bars else None
+    rate_s = re.search(r"(?<!\d)(\d{1,9}\.\d{1,9})s/it", bars[-1].message) if bars else None
     if rate_s and float(rate_s[1]) >= _SLOW_SHARD_S:
         return Match(
             "likely",

@@ -64,4 +64,4 @@ def find_cluster(
 
 def _first_in(node_list: str) -> str:
     """Slurm writes `gpu[07-09,12],other`."""
-    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+    return re.sub(r"\[(\d{1,9})[^\[\]]*\]", r"\1", node_list).partition(",")[0]

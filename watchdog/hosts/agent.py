@@ -38,6 +38,7 @@ _MAY_COMPILE = ("kv_cache", "compile", "graph_capture", "warmup")
 class Agent:
     def __init__(self, listener: socket.socket, secret: str) -> None:
         self.channel = Channel()
+        self.channel.admits = lambda pid, beat: beat.role == "rank"
         self._listener = listener
         self._secret = secret
         self._watchdog: Connection | None = None

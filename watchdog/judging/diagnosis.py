@@ -137,7 +137,7 @@ def _culprits(evidence: Evidence, best: _Candidate | None, verdict: Verdict) -> 
 def _stage(evidence: Evidence, best: _Candidate | None, culprits: list[Process]) -> str | None:
     own = next((culprit.member.stage for culprit in culprits if culprit.member.stage), None)
     if evidence.source == "watch":  # heartbeats are exact
-        return own or evidence.stage or (best and best.match.stage)
+        return own or evidence.stage or (best.match.stage if best else None)
     if best is None or best.match.is_guess or evidence.stage == "serving":
         return evidence.stage
     typical = best.cause.stage if best.match.confidence != "possible" and best.match.entry else None

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 import time
@@ -16,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from stallwatch.probes import procfs
-from stallwatch.probes.children import family_of
+from stallwatch.probes.children import family_of, kill_on_hangup
 from stallwatch.probes.counters import read_counters
 from stallwatch.watchdog.logs.reading import read_end_of
 from stallwatch.watchdog.trials.trial import Bench
@@ -54,10 +52,7 @@ class Children(contextlib.AbstractContextManager["Children"]):
                 extra_groups=groups,
             )
             self.started.append(child)
-            with contextlib.suppress(OSError):  # a sandbox may refuse
-                fcntl.fcntl(lifeline, fcntl.F_SETOWN, -child.pid)
-                fcntl.fcntl(lifeline, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)
-                fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+            kill_on_hangup(lifeline, child.pid)
         return child
 
     def logs(self) -> dict[str, list[str]]:

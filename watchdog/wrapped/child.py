@@ -43,7 +43,10 @@ class Child:
         except OSError as error:
             self.close()
             if error.errno == errno.ENOENT:
-                raise CannotRun(f"{command[0]}: command not found. Check its spelling, and PATH.", 127) from None
+                remedy = (
+                    "Put `sh -c` before a whole shell line." if " " in command[0] else "Check its spelling, and PATH."
+                )
+                raise CannotRun(f"{command[0]}: command not found. {remedy}", 127) from None
             raise CannotRun(f"{command[0]} can't be run ({error.strerror}). Name an executable file.", 126) from None
         finally:
             for stream in self.streams:
