@@ -78,8 +78,9 @@ def test_a_rule_and_the_renderers_fail_and_the_report_still_comes(watch, tmp_pat
     switch_on(tmp_path, *parts)
     job = watch(python(NAP), "--stall-after", 1, "--on-report", "cp -t .", env=breaking(tmp_path, "watch", **parts))
     assert "These rules failed" in job.wait_verdict("stalled")["summary"]
-    job.wait_output('"verdict": "stalled"')
     job.wait_file("report.json")
+    files = job.bundle_files()
+    assert "This page failed" in files["report.html"] and "nap_for_good" in files["evidence.json"]
     assert any(sys.executable in each.cmdline() for each in psutil.Process(job.process.pid).children())
 
 

@@ -6,6 +6,7 @@ import socket
 import pytest
 
 from support.models import altered_copy
+from support.server import causes
 
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:5af5\nsize 269060552\n"
 
@@ -21,7 +22,9 @@ def test_weights_that_are_not_all_there(serve, tiny_model, tmp_path, content, re
     weights.write_bytes(content or weights.read_bytes()[:-1000])
     server = serve(weights.parent, "-tp", 2)
     assert remedy in server.refusal() and str(weights) in server.refusal()
-    assert (server.report()["verdict"], server.bundles()) == ("crashed", [])
+    report = server.report()
+    assert (report["verdict"], report["stage"], server.bundles()) == ("crashed", "weight_load", [])
+    assert causes(report) == ["corrupt-weights"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import json
 import os
 
+import pytest
+
 from stallwatch.watchdog.wrapped.nccl_logs import NcclLogs
 from stallwatch.watchdog.wrapped.preparation import prepared
 from support.watched import python, run_watch
@@ -19,6 +21,14 @@ def test_defaults_are_added_and_the_users_settings_and_sitecustomize_stay(tmp_pa
     assert seen["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] and seen["TORCH_FR_DUMP_TEMP_FILE"]
     assert [seen[name] for name in list(own)[1:]] == ["5", "WARN", ""]
     assert {"NCCL_DEBUG_FILE", "TORCH_FR_BUFFER_SIZE"}.isdisjoint(seen)
+
+
+@pytest.mark.parametrize(("version", "size"), [("2.4.1", "2000"), ("2.13.0", None)])
+def test_only_an_old_torch_gets_the_recorders_old_variable(tmp_path, version, size):
+    (tmp_path / f"site-packages/torch-{version}.dist-info").mkdir(parents=True)
+    ran = run_watch(tmp_path, *python(SHOW), env=BARE | {"PYTHONPATH": str(tmp_path / "site-packages")})
+    seen = json.loads(ran.stdout)
+    assert (seen["TORCH_FR_BUFFER_SIZE"], seen.get("TORCH_NCCL_TRACE_BUFFER_SIZE")) == ("2000", size)
 
 
 def test_no_prepare_adds_only_the_heartbeat_address(tmp_path):

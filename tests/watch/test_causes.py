@@ -1,0 +1,80 @@
+"""The stage, rank and cause of faults in wrapped jobs, where a look from outside can mislead."""
+
+import contextlib
+import sys
+
+import pytest
+
+from support import faults
+from support.hub import REPO, WEIGHTS, Hub
+from support.server import STALLWATCH, causes, culprit_ranks, free_port
+from support.watched import python
+
+SOON = ("--stall-after", "download=2,rendezvous=2")
+
+
+def download(repo):
+    return python(f"import huggingface_hub; huggingface_hub.hf_hub_download({repo!r}, {WEIGHTS!r})")
+
+
+def gist(report):
+    return report["stage"], causes(report)[0], culprit_ranks(report)
+
+
+@pytest.fixture
+def hub(tiny_model, tmp_path):
+    with contextlib.closing(Hub(tiny_model, tmp_path)) as hub:
+        yield hub
+
+
+def test_a_crash_between_two_looks_has_the_stage_of_its_traceback(watch, hub):
+    job = watch(download("acme/gated"), env=hub.env)
+    assert (job.wait_exit(), gist(job.report())[:2]) == (1, ("download", "hub-auth"))
+
+
+def test_a_client_that_was_told_to_wait_has_no_stalled_download(watch, hub):
+    report = watch(download("acme/popular"), *SOON, env=hub.env).wait_verdict("stalled")
+    assert causes(report) == ["hub-rate-limit"]
+
+
+def test_another_jobs_download_into_the_same_cache_does_not_hide_a_stall(watch, hub):
+    code = f"""
+        import fcntl, pathlib
+        lock = pathlib.Path({str(hub.cache)!r}, ".locks/models--other--model/a.lock")
+        part = lock.parents[2] / "models--other--model/blobs/a.incomplete"
+        for each in lock, part: each.parent.mkdir(parents=True)
+        fcntl.flock(held := lock.open("w"), fcntl.LOCK_EX)
+        with part.open("wb", buffering=0) as file:
+            open("started", "w").close()
+            while file.write(bytes(1000)): time.sleep(0.05)
+    """
+    watch(python(code)).wait_file("started")
+    hub.answering.clear()
+    report = watch(download(REPO), *SOON, env=hub.env).wait_verdict("stalled")
+    assert gist(report)[:2] == ("download", "download-stalled")
+
+
+def test_a_rank_that_was_never_started_is_named(watch):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "RANK": "0", "WORLD_SIZE": "2"}
+    job = watch(python("import torch; torch.distributed.init_process_group('gloo')"), *SOON, env=meeting)
+    assert gist(job.wait_verdict("stalled")) == ("rendezvous", "missing-rank", [1])
+
+
+def test_our_own_engine_gives_the_exact_stage_of_a_rank_that_dies(watch, tiny_model, tmp_path):
+    env = faults.on_entering(tmp_path / "fault", "kv_cache", 1, "os.kill(os.getpid(), 9)")
+    job = watch([STALLWATCH, "serve", tiny_model, "-tp", 2, "--device", "cpu", "--port", free_port()], env=env)
+    assert (job.wait_exit(), gist(job.report())) == (1, ("kv_cache", "worker-crashed", [1]))
+
+
+def test_a_crash_is_examined_though_no_thread_can_be_started(watch, tmp_path):
+    code = """
+        import threading
+        start = threading.Thread.start
+        def start_if_allowed(self):
+            if os.path.exists("exhausted"): raise RuntimeError("can't start new thread")
+            start(self)
+        threading.Thread.start = start_if_allowed
+    """
+    env = faults.at_startup(tmp_path / "fault", code, only_in="")
+    job = watch([sys.executable, "-c", "open('exhausted', 'w'); import threading; threading.Thread().start()"], env=env)
+    assert (job.wait_exit(), causes(job.report())[0]) == (1, "pid-thread-limit")
