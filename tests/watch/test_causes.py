@@ -78,3 +78,15 @@ def test_a_crash_is_examined_though_no_thread_can_be_started(watch, tmp_path):
     env = faults.at_startup(tmp_path / "fault", code, only_in="")
     job = watch([sys.executable, "-c", "open('exhausted', 'w'); import threading; threading.Thread().start()"], env=env)
     assert (job.wait_exit(), causes(job.report())[0]) == (1, "pid-thread-limit")
+
+
+def test_a_thread_that_polls_proc_beside_a_wait_does_not_hide_the_hang(watch):
+    code = """
+        import multiprocessing, threading
+        def monitor():
+            while True: time.sleep(0.1); [open("/proc/self/smaps").read() for _ in range(3)]
+        threading.Thread(target=monitor, daemon=True).start()
+        ours, theirs = multiprocessing.Pipe(); ours.recv()
+    """
+    job = watch(python(code), "--stall-after", 2)
+    assert job.wait_verdict("stalled")["bundle"]

@@ -84,8 +84,8 @@ class Follower(Monitor):
         for pid in self.tracker.pids():
             counters = read_counters(pid)
             if counters and counters.state != "Z":
-                is_a_bystander = pid in self.look.bystanders
-                self.tracker.observe(pid, replace(counters, read_bytes=None) if is_a_bystander else counters, now)
+                polls = pid in self.look.pollers
+                self.tracker.observe(pid, replace(counters, read_bytes=None) if polls else counters, now)
             if counters is None or counters.state == "Z" or pid not in self.tracker.live_pids():
                 code = exit_codes.get(pid, counters.exit_code if counters else None)
                 member = self.tracker.member(pid, now)

@@ -22,7 +22,7 @@ from stallwatch.watchdog.looking.neighbours import jobs_gpus
 from stallwatch.watchdog.looking.readings import Reader, Reading, movements, place_of
 from stallwatch.watchdog.looking.roles import identify
 from stallwatch.watchdog.progress import Member
-from stallwatch.watchdog.waits import BLOCKING, Wait, is_busy, telling_frames, wait_shown_by
+from stallwatch.watchdog.waits import BLOCKING, IDLE, Wait, is_busy, telling_frames, wait_shown_by, waits_of_its_threads
 from stallwatch.watchdog.wrapped.turnover import Turnover
 
 _PROBE_S = 3.0
@@ -59,6 +59,12 @@ class Look:
         sockets = tcp_sockets({each.member.pid or 0 for each, _ in self.listeners})
         processes = [replace(each, sockets=sockets.get(each.member.pid or 0)) for each in self.processes]
         return Look(self.nodes, processes)
+
+    @cached_property
+    def pollers(self) -> set[int]:
+        """Those whose reads are no work. Beside a known wait, a monitoring thread may read /proc for ever."""
+        waiters = (each for each in self.processes if wait_shown_by(each.main_frames) in (*BLOCKING, *IDLE))
+        return self.bystanders | {each.member.pid or 0 for each in waiters if None not in waits_of_its_threads(each)}
 
     @cached_property
     def bystanders(self) -> set[int]:
