@@ -13,8 +13,9 @@ hang: $(INSTALLED)
 	$(BIN)/stallwatch watch --on-stall exit --act-after 20 \
 		-- sh -c 'exec $(BIN)/torchrun --nproc-per-node 3 examples/hang.py 2>/dev/null'; test $$? = 124
 
+# Most tests wait on other processes, so there is one worker more than CI has cores.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -62,7 +62,7 @@ def print_scores(outcomes: list[Outcome]) -> None:
             print(f"{name:32} {len(row):4} {len(times):7} {right:6} {in_time:8} {seconds}")
         else:
             print(f"{name:32} {len(row):4} {'':7} {right:6}")
-    made = {each.case.answer.cause for each in outcomes if each.case.answer}
+    made = {cause for each in outcomes for cause in each.made}
     print(f"\n{len(made)} causes were made. Not made: {', '.join(sorted(CATALOGUE.keys() - made))}.")
 
 

@@ -58,6 +58,7 @@ class Outcome:
     """From the fault to the first alarm. None if there was none."""
     errors: list[str] = field(default_factory=list)
     remark: str = ""
+    made: set[str] = field(default_factory=set)
     is_skipped: bool = False
 
     @property

@@ -13,10 +13,10 @@ from case import BOTH, Case, Cases, Missed, Skipped
 from model_cases import local_hub, model_folder
 from rig import Rig
 
-from support.faults import on_entering
+from support.faults import ANY_RANK, on_entering
 from support.hub import REPO, WEIGHTS
-from support.jobs import gist, run_diagnose
-from support.server import wait_for
+from support.jobs import run_diagnose
+from support.server import causes, wait_for
 
 AWKWARD = Cases("awkward")
 _LONG_S = 70  # over three times the patience
@@ -44,20 +44,28 @@ def _plain_start(rig: Rig) -> str:
     return serves_calmly(rig)
 
 
-def _crawls(rig: Rig, seconds: float = _LONG_S) -> str:
-    """Waits it out, and returns what `diagnose` makes of it meanwhile."""
+def _crawls(rig: Rig, cause: str, seconds: float = _LONG_S) -> str:
     time.sleep(8)
     rig.rest()
     time.sleep(seconds / 2)
-    verdict, cause, _ = gist(run_diagnose(rig.folder, "--pid", rig.job.process.pid)[1])
+    remark = _is_diagnosed_as(rig, cause)
     time.sleep(seconds / 2)
-    return f"diagnose says {verdict}, {cause}"
+    return remark
+
+
+def _is_diagnosed_as(rig: Rig, cause: str) -> str:
+    """`diagnose` has to find no fault, and name the cause."""
+    status, report, _ = run_diagnose(rig.folder, "--pid", rig.job.process.pid)
+    if status or causes(report)[:1] != [cause]:
+        raise Missed(f"diagnose says {report['verdict']}, {causes(report)}")
+    rig.also_made.add(cause)
+    return f"diagnose names {cause}"
 
 
 @AWKWARD.add()
 def ten_idle_minutes(rig: Rig) -> str:
     rig.engine().wait_ready()
-    return f"{_crawls(rig, 600)}; {serves_calmly(rig)}"
+    return f"{_crawls(rig, 'ready-but-quiet', 600)}; {serves_calmly(rig)}"
 
 
 @AWKWARD.add()
@@ -67,7 +75,7 @@ def throttled_download(rig: Rig) -> str:
     hub.trickle_bytes = 2000
     rig.engine(model=REPO, env=hub.env)
     wait_for(lambda: any(method == "GET" and path.endswith(WEIGHTS) for method, path in hub.requests))
-    remark = _crawls(rig)
+    remark = _crawls(rig, "download-slow")
     hub.weights_flowing.set()
     return f"{remark}; {serves_calmly(rig)}"
 
@@ -77,7 +85,7 @@ def slow_storage(rig: Rig) -> str:
     """At 200 kB/s, the embedding alone takes minutes."""
     (rate := rig.folder / "rate").write_text("200e3")
     rig.engine(model=rig.enter_context(hardships.remote_storage(model_folder(), rig.folder)))
-    remark = _crawls(rig)
+    remark = _crawls(rig, "slow-weight-load")
     rate.rename(rig.folder / "no-rate")
     return f"{remark}; {serves_calmly(rig)}"
 
@@ -107,7 +115,20 @@ def long_compile(rig: Rig) -> str:
     limits = "-fconstexpr-loop-limit=2000000000 -fconstexpr-ops-limit=9000000000000"
     compile_it = f"os.system('timeout {_LONG_S + 20} nice -19 g++ -c -o /dev/null {limits} {source}')"
     rig.engine(env=on_entering(rig.folder / "hooks", "warmup", 1, compile_it))
-    return f"{_crawls(rig)}; {serves_calmly(rig)}"
+    return f"{_crawls(rig, 'jit-compile-slow')}; {serves_calmly(rig)}"
+
+
+@AWKWARD.add()
+def every_call_traced(rig: Rig) -> str:
+    """While the weights load, a trace function takes 20 ms for each call."""
+    (tracing := rig.folder / "tracing").touch()
+    tracer = f"def trace_calls(*_): os.path.exists({str(tracing)!r}) and time.sleep(0.02)"
+    rig.engine(
+        env=on_entering(rig.folder / "hooks", "weight_load", 1, f"exec({tracer!r} + '\\nsys.settrace(trace_calls)')")
+    )
+    remark = _crawls(rig, "debug-trace-on", 40)
+    tracing.unlink()
+    return f"{remark}; {serves_calmly(rig)}"
 
 
 @AWKWARD.add()
@@ -158,6 +179,17 @@ def starved_cpus(rig: Rig) -> str:
     with hardships.hogs(8 * len(os.sched_getaffinity(0))):
         rig.engine()
         return serves_calmly(rig)
+
+
+@AWKWARD.add()
+def too_many_threads(rig: Rig) -> str:
+    """Each rank has sixteen a core, which spin while they wait."""
+    threads = 16 * len(os.sched_getaffinity(0))
+    widen = f"import torch; torch.set_num_threads({threads})"
+    env = {"OMP_WAIT_POLICY": "active"} | on_entering(rig.folder / "hooks", "warmup", ANY_RANK, widen)
+    rig.engine(env=env).wait_ready()
+    rig.ask_in_background(400)
+    return f"{_is_diagnosed_as(rig, 'cpu-oversubscription')}; {serves_calmly(rig)}"
 
 
 @AWKWARD.add()

@@ -8,10 +8,12 @@ from typing import Any
 
 import hardships
 from case import Answer, Cases
+from model_cases import model_folder
 from rig import Rig
 from stage_cases import in_a_step
 
 from support.faults import ANY_RANK, at_startup, on_entering
+from support.hub import WEIGHTS
 
 CASES = Cases("causes")
 WATCH_ONLY = ("watch",)
@@ -65,6 +67,19 @@ def rank_sleeps(rig: Rig) -> None:
 @CASES.add(**at_work("collective-mismatch", rank=None))
 def rank_calls_another_collective(rig: Rig) -> None:
     in_rank_1(rig, "import torch; torch.distributed.broadcast(torch.ones(4), 0)")
+
+
+@CASES.add(Answer("slow-rank-timeout", (None, "weight_load"), 1, has_proof=True), WATCH_ONLY)
+def peers_give_up_on_a_slow_rank(rig: Rig) -> None:
+    code = f"""
+        import datetime
+        join(timeout=datetime.timedelta(seconds=25))
+        with open({str(model_folder() / WEIGHTS)!r}, "rb") as weights:
+            while rank == 1 and weights.read(50_000): time.sleep(0.1)
+        try: dist.barrier()
+        finally: strike()
+    """
+    rig.program(code, ranks=2)
 
 
 @CASES.add(Answer("engine-step-stall", ("serving",), 0))

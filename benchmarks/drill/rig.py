@@ -40,6 +40,8 @@ class Rig(contextlib.ExitStack):
         self.job: Server
         self.afterwards: Callable[[], str] = str
         """Called after the alarm, for a remark."""
+        self.also_made: set[str] = set()
+        """Causes of slowness that were made, and named."""
         self._struck = folder / "struck"
         self._cores: threading.Lock | None = cores
         self.callback(self.rest)
@@ -140,6 +142,7 @@ def run_case(case: Case, cores: threading.Lock, logs: Path | None) -> Outcome:
             outcome.is_skipped, outcome.remark = True, str(lack)
         except Exception as error:  # one case's failure mustn't cost the others' results
             outcome.errors = [(str(error) if isinstance(error, Missed) else repr(error)).partition("\n")[0][:200]]
+        outcome.made = rig.also_made | ({case.answer.cause} if case.answer else set())
         if logs and hasattr(rig, "job"):
             rig.keep_evidence(logs / case.title.replace("/", "-"))
     return outcome

@@ -8,13 +8,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
 from stallwatch.watchdog.tracking.channel import Channel
 from support import faults
 from support.harm import channel_of, speaker
-from support.server import culprit_ranks
+from support.server import culprit_ranks, wait_for
 from support.watched import python
 
 FEW_DESCRIPTORS = ["sh", "-c", 'ulimit -n 256; exec "$@"', "sh"]
@@ -80,14 +81,15 @@ def test_a_wrapped_job_is_heard_through_a_flood_and_after_descriptors_ran_out(wa
     assert (job.wait_exit(), job.bundles()) == (0, [])
 
 
-def test_a_flood_gets_a_small_share_of_a_core(tmp_path, monkeypatch):
-    """A loaded machine only lowers the share."""
+def test_a_flood_makes_the_channel_rest(tmp_path, monkeypatch):
+    rests = []
+    clock = SimpleNamespace(monotonic=lambda: 0, thread_time=time.thread_time, sleep=rests.append)
+    monkeypatch.setattr("stallwatch.watchdog.tracking.channel.time", clock)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    with contextlib.closing(Channel()) as channel, flooded(channel.address):
-        began, began_cpu = time.monotonic(), time.thread_time()
-        while time.thread_time() - began_cpu < 0.25:
-            channel.receive(0.1)
-        assert (time.thread_time() - began_cpu) / (time.monotonic() - began) < 0.4
+    with contextlib.closing(Channel()) as channel:
+        assert (channel.receive(0.01), rests) == ([], [])
+        with flooded(channel.address):
+            wait_for(lambda: channel.receive(0.1) == [] and rests)
 
 
 def test_mute_callers_of_many_pids_make_room_for_a_real_one(watch):

@@ -19,7 +19,8 @@ from stallwatch.watchdog.tracking.beats import Heartbeat, Outpost, StageCount
 from stallwatch.watchdog.tracking.tracker import HOST_SILENCE_S, Tracker
 from support.server import wait_for
 
-RANK = "import sys\nfrom stallwatch.watchdog.heartbeat import stage\nwith stage('warmup'): sys.stdin.read()"
+RANK = "import sys\nfrom stallwatch.watchdog.heartbeat import describe, stage\n"
+RANK += "describe(role='rank')\nwith stage('warmup'): sys.stdin.read()"
 
 
 def test_an_agent_tells_only_those_with_the_secret_and_its_end_is_not_its_hosts():

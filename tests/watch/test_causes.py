@@ -11,6 +11,15 @@ from support.server import STALLWATCH, causes, culprit_ranks, free_port
 from support.watched import python
 
 SOON = ("--stall-after", "download=2,rendezvous=2")
+SLOW_RANK = """
+import datetime, time, torch.distributed as dist
+dist.init_process_group("gloo")
+impatient = dist.new_group(timeout=datetime.timedelta(seconds=7))
+while dist.get_rank() == 1:
+    with open(dist.distributed_c10d.__file__, "rb") as file:
+        file.read(), time.sleep(0.1)
+dist.barrier(impatient)
+"""
 
 
 def download(repo):
@@ -90,3 +99,10 @@ def test_a_thread_that_polls_proc_beside_a_wait_does_not_hide_the_hang(watch):
     """
     job = watch(python(code), "--stall-after", 2)
     assert job.wait_verdict("stalled")["bundle"]
+
+
+def test_the_slow_rank_is_named_and_not_the_one_that_gave_up_waiting(watch, tmp_path):
+    (tmp_path / "job.py").write_text(SLOW_RANK)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
+    job = watch([*torchrun, tmp_path / "job.py"])
+    assert (job.wait_exit(), gist(job.report())[1:]) == (1, ("slow-rank-timeout", [1]))

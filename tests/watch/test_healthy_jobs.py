@@ -69,7 +69,7 @@ def test_the_work_of_threads_event_loops_and_slow_fetchers_is_progress(process, 
             Connection(1, "127.0.0.1:80", "established", 500 * n),
             *[Connection(2, "", "listening", 0)] * listens,
         ]
-        return Reading(n, {7: counters}, {7: sockets}, {}, {}, {}, (), {}, frozenset())
+        return Reading(n, {7: counters}, {7: sockets}, {}, {}, {}, (), {}, {})
 
     found = movements(Evidence("starting", None, [process]), reading(1), reading(2))
     assert [each.kind for each in found] == kinds

@@ -11,7 +11,7 @@ from stallwatch.probes.nccl import CollectiveCount
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.storage import FileSystem, Storage
 from stallwatch.watchdog.causes import CATALOGUE
-from stallwatch.watchdog.evidence import Evidence, Site
+from stallwatch.watchdog.evidence import Evidence, Movement, Site
 from stallwatch.watchdog.judging.diagnosis import diagnose
 from stallwatch.watchdog.progress import Failure
 from stallwatch.watchdog.render.catalogue import catalogue_page
@@ -196,3 +196,10 @@ def test_a_rule_that_raises_costs_only_its_own_finding(monkeypatch):
 def test_the_docs_page_is_the_catalogue():
     """Rewrite it with `stallwatch explain --markdown > docs/causes.md`."""
     assert (Path(__file__).parents[2] / "docs/causes.md").read_text() == catalogue_page()
+
+
+@pytest.mark.parametrize(("top", "cause"), [("trace_calls", "debug-trace-on"), ("read", "slow-weight-load")])
+def test_weights_that_crawl_under_a_tracer_are_not_the_disks_fault(top, cause):
+    loading = [process(0, [f"{top} /srv/job.py"])]
+    evidence = Evidence("starting", "weight_load", loading, "pid", movements=[Movement("reads", 100, 1e5)])
+    assert diagnose(evidence).findings[0].cause == cause

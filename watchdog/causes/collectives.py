@@ -11,6 +11,7 @@ from stallwatch.watchdog.progress import Member
 from stallwatch.watchdog.waits import FOR_PEERS, Wait, is_busy, short_name, wait_of, whereabouts
 
 _TIMEOUT = "Watchdog caught collective operation timeout"
+GAVE_UP_WAITING = (_TIMEOUT, "Timed out waiting ... operation to complete")
 _POINT_TO_POINT = {"send", "recv", "isend", "irecv", "init_process_group", "_new_process_group_helper"}
 
 
@@ -160,6 +161,19 @@ nccl_graph_deadlock = Cause(
     blames_speaker=False,
 )
 
+
+def outlasted_its_peers(evidence: Evidence, story: Story) -> Match | None:
+    """A rank has died of a timeout in a collective, while another was last seen at work outside it."""
+    moving = {each.pid for each in evidence.movements}
+    slow = [
+        e for e in evidence.workers if e.member.pid in moving and e.threads and wait_of(e, evidence) not in FOR_PEERS
+    ]
+    if evidence.condition != "dead" or not (slow and (timeouts := story.find(*GAVE_UP_WAITING))):
+        return None
+    facts = [f"The log says {timeouts[0].quote}.", f"Just before, {slow[0].name} {whereabouts(slow[0])}, and moved."]
+    return Match("confirmed", facts, f"{sentence(names(slow))} was still at work when its peers gave up waiting.", slow)
+
+
 slow_rank_timeout = Cause(
     "slow-rank-timeout",
     "Nothing is broken: one rank loaded or compiled for longer than the others would wait.",
@@ -175,6 +189,8 @@ slow_rank_timeout = Cause(
             without=["Application startup complete", "generation throughput", "gen throughput"],
         ),
     ],
+    inspect=outlasted_its_peers,
+    reads=GAVE_UP_WAITING,
     next_step="Read the other ranks' logs, to see whether their loading still moved.",
     is_symptom=True,
     blames_speaker=False,

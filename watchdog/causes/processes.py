@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence
+from stallwatch.watchdog.causes.collectives import outlasted_its_peers
 from stallwatch.watchdog.causes.remedy import RESTART, SPAWN, SPAWN_IN_CODE, Remedy
 from stallwatch.watchdog.evidence import Evidence, Process
 from stallwatch.watchdog.logs import signs
@@ -74,7 +75,7 @@ process_stopped = Cause(
 def _crashed(evidence: Evidence, story: Story) -> Match | None:
     """A dead or vanished rank, or the first traceback or death notice in a log."""
     failure = evidence.failure
-    if failure and failure.is_bad_input:
+    if (failure and failure.is_bad_input) or outlasted_its_peers(evidence, story):
         return None
     if evidence.condition != "dead":
         return _crashed_in_log(evidence, story) if evidence.may_be_stuck else None

@@ -17,7 +17,7 @@ _PROMPTS = {"resolve_trust_remote_code", "cmdloop", "getpass", "unix_getpass"}
 _WARMUP_FAILED = "Initialization failed. warmup error"
 
 
-def _traced(evidence: Evidence, story: Story) -> Match | None:
+def traced(evidence: Evidence, story: Story) -> Match | None:
     """VLLM_TRACE_FUNCTION is set, a trace function is on top of the stacks, or a tracer is attached."""
     if evidence.variable("VLLM_TRACE_FUNCTION") not in (None, "", "0"):
         return Match("confirmed", ["VLLM_TRACE_FUNCTION is set (environment)."])
@@ -53,7 +53,7 @@ debug_trace_on = Cause(
             lasting=True,
         )
     ],
-    inspect=_traced,
+    inspect=traced,
     next_step="Start it once without VLLM_TRACE_FUNCTION.",
     is_symptom=True,  # so that the hang which it was meant to debug comes first
     blames_speaker=False,

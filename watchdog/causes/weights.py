@@ -6,6 +6,7 @@ import re
 
 from stallwatch.watchdog.causes.cause import Cause, Match, confirmed, likely, possible, size
 from stallwatch.watchdog.causes.remedy import LOCAL_DISK, Remedy
+from stallwatch.watchdog.causes.surroundings import traced
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.story import Story
 
@@ -27,7 +28,7 @@ def _slow_load(evidence: Evidence, story: Story) -> Match | None:
     ):
         rate = f"{size(reads.bytes_per_s or 0)}/s"
         return Match(
-            "likely",
+            "possible" if traced(evidence, story) else "likely",  # then the disk isn't to blame
             [f"Pid {reads.pid} reads at {rate} (/proc).", *where],
             f"The weights are loading, at only {rate}.",
             stage="weight_load",

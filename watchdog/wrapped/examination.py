@@ -13,7 +13,7 @@ from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.looking.gather import gather_progress, look_deeper, with_dump_file
 from stallwatch.watchdog.looking.visit import with_absent_ranks, with_stages
 from stallwatch.watchdog.progress import Progress
-from stallwatch.watchdog.wrapped.last_stage import with_stage_of_crash
+from stallwatch.watchdog.wrapped.aftermath import with_awaited_ranks, with_stage_of_crash
 from stallwatch.watchdog.wrapped.preparation import with_recorder_pipe
 from stallwatch.watchdog.wrapped.profiles import GENERIC, PROFILES
 from stallwatch.watchdog.wrapped.scout import Look
@@ -22,7 +22,9 @@ _DEEPER_S = 2.0
 _MAX_HELPERS = 16
 
 
-def examine(progress: Progress, look: Look, logs: dict[str, list[str]], engine: str | None, folder: Path) -> Evidence:
+def examine(
+    progress: Progress, look: Look, last_blocked: Look, logs: dict[str, list[str]], engine: str | None, folder: Path
+) -> Evidence:
     tracked = {member.pid for member in progress.members}
     busiest_first = sorted(look.processes, key=lambda each: -each.state.cpu_percent if each.state else 0)
     others = [each.member for each in busiest_first if each.member.pid not in tracked]
@@ -41,6 +43,7 @@ def examine(progress: Progress, look: Look, logs: dict[str, list[str]], engine: 
     evidence = replace(evidence, engine=engine, processes=processes, logs=logs, collectives=collective_counts(story))
     if progress.condition == "dead":
         evidence = with_stage_of_crash(evidence, story, PROFILES.get(engine or "", GENERIC).has_stages_throughout)
+        evidence = with_awaited_ranks(evidence, story, last_blocked)
     if progress.condition == "silent":
         evidence = with_absent_ranks(evidence, look.nodes)
         has_lost_one = any(each.member.is_dead for each in evidence.processes)

@@ -36,6 +36,8 @@ class Follower(Monitor):
         self.transcript = Transcript()
         self.losses = Losses(self.transcript)
         self.look = Look()
+        self.last_blocked = Look()
+        """The last look in which some process was in a blocking wait."""
         self.serving = serving
         self._named_engine: str | None = None
         self._patience = patience
@@ -128,6 +130,8 @@ class Follower(Monitor):
 
     def _take_in(self, look: Look, now: float) -> None:
         self.look = look
+        if look.is_blocked:
+            self.last_blocked = look
         self._named_engine = engine_of(look.nodes) or self._named_engine
         self._staging.lasts_until_the_next = self.profile.has_stages_throughout
         self._staging.see(look)

@@ -109,7 +109,8 @@ class WrappedJob:
         reused = self._reused({each.pid for each in known if each.pid and not each.is_dead})
         progress = replace(progress, members=[m for m in progress.members if m.is_dead or m.pid not in reused])
         look = replace(look, processes=[each for each in look.processes if each.member.pid not in reused])
-        return partial(examine, progress, look, follower.transcript.logs(), follower.engine, self._folder)
+        logs = follower.transcript.logs()
+        return partial(examine, progress, look, follower.last_blocked, logs, follower.engine, self._folder)
 
     def tell(self, notice: Notice) -> None:
         """It doesn't know of us."""

@@ -1,4 +1,4 @@
-"""A program can pass several stages between two looks. When it crashes, its traceback shows the true one."""
+"""What a wrapped job was doing when it crashed. By the time that we look, it is gone."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import re
 from dataclasses import replace
 
 from stallwatch.probes.stacks import Frame
+from stallwatch.watchdog.causes.collectives import GAVE_UP_WAITING
 from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs import signs
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.waits import stage_shown_by
+from stallwatch.watchdog.wrapped.scout import Look
 
 _EARLY = (None, "spawn", "import")
 _FRAME = re.compile(r'\s*File "([^"]{1,500})", line \d+, in (\S+)')
 
 
 def with_stage_of_crash(evidence: Evidence, story: Story, is_always_in_a_stage: bool) -> Evidence:
+    """A program can pass several stages between two looks. Its traceback shows the true one."""
     first = story.failure
     if evidence.stage not in _EARLY or first is None or not first.has([signs.TRACEBACK]):
         return evidence
@@ -31,3 +34,14 @@ def with_stage_of_crash(evidence: Evidence, story: Story, is_always_in_a_stage: 
         for each in evidence.processes
     ]
     return replace(evidence, stage=stage, processes=processes)
+
+
+def with_awaited_ranks(evidence: Evidence, story: Story, last_blocked: Look) -> Evidence:
+    """A rank that gives up waiting takes the others with it, so they are added as they were last seen."""
+    if not story.find(*GAVE_UP_WAITING):
+        return evidence
+    dead = {each.member.pid for each in evidence.processes if each.member.is_dead}
+    others = {e.member.pid: e for e in last_blocked.processes if e.member.is_worker and e.member.pid not in dead}
+    rest = [each for each in evidence.processes if each.member.pid not in others]
+    movements = [each for each in last_blocked.movements if each.pid in others]
+    return replace(evidence, processes=[*rest, *others.values()], movements=movements)
