@@ -134,8 +134,9 @@ def prompt_on_stdin(rig: Rig) -> None:
     rig.program("strike(); input('Go on? ')", stdin=subprocess.PIPE)
 
 
-@CASES.add(**at_work("stdout-pipe-full"))
+@CASES.add(Answer("stdout-pipe-full", NO_STAGE, 1), WATCH_ONLY)
 def nobody_reads_the_output(rig: Rig) -> None:
+    """`serve --watch` drops output that nobody reads, so there this is no fault."""
     in_rank_1(rig, "print('chatter\\n' * 1_000_000, file=sys.stderr)", stderr=subprocess.PIPE)
 
 
