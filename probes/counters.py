@@ -76,14 +76,20 @@ def read_positions(pid: int) -> dict[str, int]:
 
 
 def compiler_cpu_s(pid: int | None) -> dict[int, float]:
-    """CPU time of each compiler below a process, or on the whole host. Costly: it walks all of /proc."""
+    """CPU time of each compiler below a process, or else below any holder of a lock file. It walks all of /proc."""
     times = {}
     with contextlib.suppress(psutil.Error):
         for process in psutil.Process(pid).children(recursive=True) if pid else psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.name() in COMPILERS + _BUILD_DRIVERS:
+                if process.name() in COMPILERS + _BUILD_DRIVERS and (pid or _works_under_a_lock(process)):
                     times[process.pid] = sum(process.cpu_times()[:4])  # with its finished children's
     return times
+
+
+def _works_under_a_lock(compiler: psutil.Process) -> bool:
+    """torch's baton and filelock both keep their file open."""
+    paths = (path for each in (compiler, *compiler.parents()) for path in procfs.open_files(each.pid).values())
+    return any(path.endswith(("/lock", ".lock")) for path in paths)
 
 
 def _is_frozen(pid: int) -> bool:

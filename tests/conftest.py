@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Tests run side by side, and OpenMP's threads spin while they wait for one that has lost its core.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -12,6 +13,10 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
 for name in [name for name in os.environ if name.startswith("STALLWATCH_")]:
     del os.environ[name]
+# A shell's `&` and nohup hand these down ignored, but the children of a process that handles them get the default.
+for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")

@@ -112,6 +112,7 @@ _STAGES = (
         "download",
         _anywhere("/huggingface_hub/", "hf_hub_download", "snapshot_download", "get_hf_file_metadata", "repo_info"),
     ),
+    ("download", _anywhere("/model_loader/", "download_weights_from_hf")),
     ("rendezvous", _anywhere("/torch/distributed/rendezvous.py")),
     ("comm_init", _anywhere("/torch/distributed/distributed_c10d.py", "init_process_group", "new_group")),
     ("comm_init", _anywhere("/distributed/", "ncclCommInitRank", "_gather_ipc_meta", "init_model_parallel_group")),

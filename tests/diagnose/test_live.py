@@ -121,35 +121,52 @@ def test_a_fork_after_openmp(jobs):
     assert report["culprits"][0]["pid"] == psutil.Process(job.pid).children()[0].pid
 
 
-def test_a_stale_build_lock_is_named_and_left_alone(jobs):
-    lock = jobs.folder / "extensions/rotary/lock"
-    lock.parent.mkdir(parents=True)
-    lock.touch()
-    code = f"from torch.utils.file_baton import FileBaton; mark(); FileBaton({str(lock)!r}).wait()"
-    report = jobs.diagnose(jobs.start_marked(code, env={"TORCH_EXTENSIONS_DIR": str(lock.parents[1])}))
-    assert (gist(report)[:2], report["stage"]) == (("stalled", "jit-lock-stale"), "compile")
-    assert str(lock) in report["findings"][0]["fixes"][0]["summary"] and lock.exists()
+needs_a_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no g++")
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="no g++")
-def test_a_long_compile_is_progress(jobs):
+def start_compiling(jobs, lock=None):
+    """For ever, and under torch's kind of lock if one is given."""
     (jobs.folder / "slow.cpp").write_text(
         "constexpr long spin() { long s = 0; for (long i = 0; i < 1L << 50; ++i) s ^= i; return s; }\n"
         "static_assert(spin() != 1);\n"
     )
     limits = "'-fconstexpr-loop-limit=2000000000', '-fconstexpr-ops-limit=9000000000000'"
-    job = jobs.start_marked(f"import subprocess; mark(); subprocess.run(['g++', '-c', {limits}, 'slow.cpp'])")
+    take = f"os.open({str(lock)!r}, os.O_CREAT); " if lock else ""
+    return jobs.start_marked(f"import subprocess; {take}mark(); subprocess.run(['g++', '-c', {limits}, 'slow.cpp'])")
+
+
+@needs_a_compiler
+def test_a_build_lock_is_stale_whoever_else_compiles_unless_they_hold_it(jobs):
+    lock = jobs.folder / "extensions/rotary/lock"
+    lock.parent.mkdir(parents=True)
+    lock.touch()
+    code = f"from torch.utils.file_baton import FileBaton; mark(); FileBaton({str(lock)!r}).wait()"
+    waiter = jobs.start_marked(code, env={"TORCH_EXTENSIONS_DIR": str(lock.parents[1])})
+    stranger = start_compiling(jobs)
+    report = jobs.diagnose(waiter)
+    assert (gist(report)[:2], report["stage"]) == (("stalled", "jit-lock-stale"), "compile")
+    assert str(lock) in report["findings"][0]["fixes"][0]["summary"] and lock.exists()
+    os.killpg(stranger.pid, signal.SIGKILL)
+    start_compiling(jobs, lock)
+    assert gist(jobs.diagnose(waiter))[:2] == ("progressing", "jit-compile-slow")
+
+
+@needs_a_compiler
+def test_a_long_compile_is_progress(jobs):
+    job = start_compiling(jobs)
     report = jobs.diagnose(job)
     assert (gist(report), report["stage"]) == (("progressing", "jit-compile-slow", []), "compile")
 
 
-def test_a_held_hub_lock_names_its_holder(jobs, hub):
+@needs_a_compiler
+def test_a_held_hub_lock_names_its_holder_while_another_job_compiles(jobs, hub):
     lock = hub.cache_path(".locks", "{repo}", f"{hub.etag(WEIGHTS)}.lock")
     lock.parent.mkdir(parents=True)
     with lock.open("w") as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         job = jobs.start_marked(DOWNLOAD, env=hub.env)
         wait_for(lambda: hub.cache_path("{repo}", "refs", "main").exists())
+        start_compiling(jobs, jobs.folder / "lock")
         report = jobs.diagnose(job)
     assert (gist(report)[:2], report["stage"]) == (("stalled", "hub-lock-held"), "download")
     assert f"pid {os.getpid()}" in report["summary"]

@@ -78,7 +78,8 @@ def test_the_work_of_threads_event_loops_and_slow_fetchers_is_progress(process, 
 def test_a_command_that_computes_is_looked_at_however_many_shells_come_before_it(tmp_path):
     idle = Process(Member(os.getppid(), "helper"), ProcessState("sh", "S"))
     busy = Process(Member(os.getpid(), "helper"), ProcessState("solver", "R", cpu_percent=100))
-    evidence = examine(Progress("starting", None, 0, 0, [], []), Look([], [*[idle] * 20, busy]), {}, None, tmp_path)
+    look = Look([], [*[idle] * 20, busy])
+    evidence = examine(Progress("starting", None, 0, 0, [], []), look, Look(), {}, None, tmp_path)
     assert os.getpid() in [each.member.pid for each in evidence.processes]
 
 

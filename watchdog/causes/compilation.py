@@ -15,7 +15,7 @@ _BUILDER = ("aiter ... start build",)
 
 
 def _stale_lock(evidence: Evidence, story: Story) -> Match | None:
-    """A process waits for a build lock and no compiler runs on the host, or FlashInfer never finishes loading."""
+    """A process waits for a build lock and nobody who holds one compiles, or FlashInfer never finishes loading."""
     waiters = waiting(evidence, Wait.BUILD_LOCK)
     if waiters and not any(each.member.role == "compiler" for each in evidence.processes):
         facts = [f"{names(waiters)} waits for a build lock (stack)."]
@@ -23,7 +23,7 @@ def _stale_lock(evidence: Evidence, story: Story) -> Match | None:
             return Match("likely", facts, culprits=waiters)
         locks = evidence.storage.build_locks if evidence.storage else {}
         facts += [
-            "No compiler is at work on this host (/proc).",
+            "Nobody on this host compiles under a lock (/proc).",
             *(f"{path} is {age:.0f} s old." for path, age in locks.items()),
         ]
         remedies = [

@@ -23,6 +23,7 @@ from stallwatch.watchdog.waits import (
     IDLE,
     Wait,
     gpus_of,
+    stage_shown_by,
     telling_frames,
     uses_nccl,
     wait_shown_by,
@@ -48,7 +49,7 @@ class Reading:
     positions: Mapping[int, Mapping[str, int]]
     compilers: Mapping[int, float]
     """CPU time of the job's own."""
-    all_compilers: Mapping[int, float]
+    lock_holders_compilers: Mapping[int, float]
     lock_holders: tuple[int, ...]
     partial_files: Mapping[str, int]
     downloaders: Mapping[int, list[str]]
@@ -76,7 +77,7 @@ class Reader:
             sockets=tcp_sockets([*pids, *holders]),
             positions={pid: read_positions(pid) for pid in pids},
             compilers=compiler_cpu_s(pids[0]),
-            all_compilers=compiler_cpu_s(None) if with_other_compilers else {},
+            lock_holders_compilers=compiler_cpu_s(None) if with_other_compilers else {},
             lock_holders=holders,
             partial_files=cache.partial_files,
             downloaders={pid: files for pid in pids if (files := partial_files_of(pid))},
@@ -95,14 +96,19 @@ def movements(evidence: Evidence, before: Reading, after: Reading) -> list[Movem
     found = [movement for each in evidence.processes for movement in _of_process(each, evidence, before, after)]
     waits = {wait_shown_by(telling_frames(process)) for process in evidence.processes}
     # Whoever holds a lock that the job waits for works for the job too.
-    waits_for_a_build = not waits.isdisjoint((Wait.BUILD_LOCK, Wait.FILE_LOCK))
-    if compiled(before, after) or (waits_for_a_build and _worked(before.all_compilers, after.all_compilers)):
+    another_builds = _worked(before.lock_holders_compilers, after.lock_holders_compilers)
+    if compiled(before, after) or (another_builds and any(map(_waits_for_a_build, evidence.processes))):
         found.append(Movement("compile"))
     waits_for_a_lock = _waits_in_any_thread(evidence, Wait.FILE_LOCK)
     fetched = downloaded_bytes(before, after) if waits_for_a_lock else _rise(before.own_files, after.own_files)
     if fetched and not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)):
         found.append(Movement("download", None, fetched / (after.at - before.at)))
     return found
+
+
+def _waits_for_a_build(process: Process) -> bool:
+    frames = telling_frames(process)
+    return wait_shown_by(frames) in (Wait.BUILD_LOCK, Wait.FILE_LOCK) and stage_shown_by(frames) != "download"
 
 
 def _waits_in_any_thread(evidence: Evidence, wait: Wait) -> bool:

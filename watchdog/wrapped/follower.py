@@ -122,7 +122,8 @@ class Follower(Monitor):
         last_look = self.look if self.serving.service and not with_stacks else None
 
         def survey() -> Look:
-            seen = last_look.with_fresh_sockets() if last_look else look(self._pids())
+            pids = self._pids()
+            seen = last_look.with_fresh_sockets() if last_look and last_look.pids == pids else look(pids)
             self.serving.ask(seen, profile, ports)
             return seen
 

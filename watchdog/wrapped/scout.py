@@ -45,6 +45,8 @@ class Look:
     downloaders: frozenset[int] = frozenset()
     finishes_commands: bool = False
     """See `Turnover`."""
+    pids: list[int] = field(default_factory=list)
+    """Those that were to be looked at, zombies too."""
 
     @property
     def listeners(self) -> list[tuple[Process, Connection]]:
@@ -58,7 +60,7 @@ class Look:
         """All that has to be known of a server that is well. A whole look costs ten times as much."""
         sockets = tcp_sockets({each.member.pid or 0 for each, _ in self.listeners})
         processes = [replace(each, sockets=sockets.get(each.member.pid or 0)) for each in self.processes]
-        return Look(self.nodes, processes)
+        return Look(self.nodes, processes, pids=self.pids)
 
     @cached_property
     def pollers(self) -> set[int]:
@@ -135,7 +137,7 @@ class Scout:
             found.append(Movement("gpu"))
         seconds = after.at - before.at if before else 0
         finishes = self._turnover.goes_on(after.counters, seconds)
-        return Look(nodes, processes, found, seconds, with_stacks, frozenset(after.downloaders), finishes)
+        return Look(nodes, processes, found, seconds, with_stacks, frozenset(after.downloaders), finishes, pids)
 
     def _process(self, node: Node, member: Member, before: Reading | None, after: Reading) -> Process:
         old, new = before.counters.get(node.pid) if before else None, after.counters.get(node.pid)
