@@ -24,7 +24,10 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# pip compiles on one core, and leaves out our own code, which under PYTHONDONTWRITEBYTECODE nothing else would compile.
+# Some packages hold files for newer Pythons, which fail to compile.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[engine,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[engine,dev]'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib cli engine probes watchdog || true
 	touch $@

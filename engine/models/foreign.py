@@ -78,8 +78,8 @@ def _import_offline() -> Any:
     import transformers
 
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # a forked rank has read the variable already
-    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     return transformers
 
 
