@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -25,6 +26,8 @@ pytest.register_assert_rewrite("support")
 from support.models import SMOLLM, save_tiny_model  # noqa: E402
 from support.server import Servers  # noqa: E402
 from support.watched import Watched  # noqa: E402
+
+gc.freeze()  # or every collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import os
 import signal
 import traceback
@@ -24,8 +25,11 @@ def run(rank: int, connections: list[Connection], inherited: list[Connection]) -
     announce("rank", rank)
     front, *peers = (Link(connection) for connection in connections[1:])
     try:
+        gc.disable()  # torch's modules live for ever, and walking them takes a fifth of their import
         with importing():
             from stallwatch.engine.ranks.lifecycle import start_and_serve
+        gc.freeze()
+        gc.enable()
         start_and_serve(rank, front, peers)
     except BaseException as error:
         with contextlib.suppress(EOFError, OSError):

@@ -51,7 +51,7 @@ def test_a_frozen_rank_is_named_without_any_wait_and_the_server_recovers(serve, 
     assert (server.wait_ready().code("/health"), len(server.bundles())) == (200, 1)
 
 
-@pytest.mark.parametrize(("stage", "rank"), [("import", 0), ("comm_init", 1), ("weight_load", 1), ("warmup", 0)])
+@pytest.mark.parametrize(("stage", "rank"), [("import", 0), ("comm_init", 1), ("warmup", 0)])  # the drill has them all
 def test_a_rank_frozen_while_starting_is_named_with_its_stage_and_ended(serve, tiny_model, tmp_path, stage, rank):
     env = faults.on_entering(tmp_path / "fault", stage, rank, STOP_ITSELF)
     server = serve(tiny_model, "-tp", 2, *NEVER, "--on-stall", "exit", "--act-after", 0, env=env)
