@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import re
 import shlex
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -25,6 +27,11 @@ def content(path: str | Path) -> bytes:
 
 def pids() -> list[int]:
     return [int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdecimal()]
+
+
+def children_of(parents: Iterable[int]) -> frozenset[int]:
+    """Those of their main threads, where the kernel lists them. It spares a walk over all of /proc."""
+    return frozenset(int(child) for pid in parents for child in text(f"/proc/{pid}/task/{pid}/children").split())
 
 
 def status_field(pid: int, name: str) -> list[str]:
@@ -62,9 +69,9 @@ def open_files(pid: int) -> dict[int, str]:
     """Descriptor to path, or to the likes of `pipe:[123]`."""
     files = {}
     with contextlib.suppress(OSError):
-        for link in Path(f"/proc/{pid}/fd").iterdir():
+        for name in os.listdir(f"/proc/{pid}/fd"):  # noqa: PTH208 (see `content`)
             with contextlib.suppress(OSError):
-                files[int(link.name)] = str(link.readlink())
+                files[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")  # noqa: PTH115
     return files
 
 

@@ -193,3 +193,17 @@ def test_the_bundle_never_replaces_the_log(tmp_path):
     (tmp_path / "bundle.zip").write_text(LOG)
     status, _, said = run_diagnose(tmp_path, "--log", tmp_path / "bundle.zip")
     assert (status, "would replace" in said, (tmp_path / "bundle.zip").read_text()) == (2, True, LOG)
+
+
+@pytest.mark.parametrize(
+    ("words", "length"),
+    [
+        ("(4096) is larger than the maximum number of tokens that can be stored in KV cache (3664).", "3664"),
+        ("larger than the available KV cache memory (1 GiB), so the estimated maximum model length is 912.", "912"),
+        ("Too little memory for the KV cache: 0.94 MiB is there. Use --max-model-len 16, or raise it.", "16"),
+        ("No available memory for the cache blocks.", "8192"),
+    ],
+)
+def test_the_shorter_context_is_one_that_the_engine_says_will_fit(words, length):
+    (finding, *_) = diagnose(from_log("\n".join([*START, f"ValueError: {words}"]))).findings
+    assert (finding.cause, finding.fixes[0].args) == ("kv-cache-too-small", ["--max-model-len", length])

@@ -1,12 +1,14 @@
 """The stage, rank and cause of faults in wrapped jobs, where a look from outside can mislead."""
 
 import contextlib
+import subprocess
 import sys
 
 import pytest
 
 from support import faults
 from support.hub import REPO, WEIGHTS, Hub
+from support.jobs import run_diagnose
 from support.server import STALLWATCH, causes, culprit_ranks, free_port
 from support.watched import python
 
@@ -73,6 +75,19 @@ def test_our_own_engine_gives_the_exact_stage_of_a_rank_that_dies(watch, tiny_mo
     env = faults.on_entering(tmp_path / "fault", "kv_cache", 1, "os.kill(os.getpid(), 9)")
     job = watch([STALLWATCH, "serve", tiny_model, "-tp", 2, "--device", "cpu", "--port", free_port()], env=env)
     assert (job.wait_exit(), gist(job.report())) == (1, ("kv_cache", "worker-crashed", [1]))
+
+
+def test_a_start_that_our_engine_refuses_keeps_its_stage(watch, tiny_model):
+    job = watch([STALLWATCH, "serve", tiny_model, "--device", "cpu", "--port", 0, "--kv-cache-memory-bytes", 20_000])
+    assert (job.wait_exit(), *gist(job.report())[:2]) == (2, "kv_cache", "kv-cache-too-small")
+
+
+def test_diagnose_does_not_take_the_watchdogs_work_for_the_jobs(watch, tmp_path):
+    job = watch(python("input('Go on? ')"), stdin=subprocess.PIPE)
+    job.wait_output("Go on?")
+    with job.process.stdin:
+        report = run_diagnose(tmp_path, "--pid", job.process.pid, "--duration", 2)[1]
+    assert (report["verdict"], causes(report)[0]) == ("stalled", "stdin-prompt")
 
 
 def test_a_crash_is_examined_though_no_thread_can_be_started(watch, tmp_path):

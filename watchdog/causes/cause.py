@@ -107,6 +107,8 @@ class Cause:
     """Whether the last marker itself lifts it."""
     circumstances: Callable[[Evidence], list[str]] = lambda _: []
     """Facts that prove nothing, but are worth stating beside any match."""
+    remedies_at: Callable[[Entry], Sequence[Remedy] | None] = lambda _: None
+    """Where the line of a tell allows better ones than `remedies`."""
     next_step: str = LOOK_LIVE
     is_symptom: bool = False
     blames_speaker: bool = True

@@ -10,6 +10,7 @@ from stallwatch.watchdog.evidence import Evidence
 from stallwatch.watchdog.logs.story import Story
 
 _HARDWARE_XIDS = {48, 62, 64, 74, 79, 92, 95, 119, 120, 140}
+_LENGTH_THAT_FITS = re.compile(r"(stored in KV cache \(|maximum model length is |Use --max-model-len )([1-9]\d{0,8})\b")
 _XID = "NVRM: Xid"
 _BAD_LIBRARY = "Driver/library version mismatch"
 _FREE_AT_START = "on startup is less than desired GPU memory utilization"
@@ -245,16 +246,15 @@ cuda_oom = Cause(
     next_step="Run `nvidia-smi` before the start, to rule out another holder.",
 )
 
-kv_cache_too_small = Cause(
-    "kv-cache-too-small",
-    "The weights fit, but one sequence of the maximum length doesn't fit the KV cache beside them.",
-    [
+
+def _to_fit_the_cache(context_length: str) -> list[Remedy]:
+    return [
         Remedy(
             "Shorten the context.",
-            stallwatch="--max-model-len 8192",
-            vllm="--max-model-len 8192",
-            sglang="--context-length 8192",
-            tgi="--max-total-tokens 8192",
+            stallwatch=f"--max-model-len {context_length}",
+            vllm=f"--max-model-len {context_length}",
+            sglang=f"--context-length {context_length}",
+            tgi=f"--max-total-tokens {context_length}",
         ),
         Remedy(
             "Take a larger share of the GPU.",
@@ -263,7 +263,13 @@ kv_cache_too_small = Cause(
             sglang="--mem-fraction-static 0.92",
         ),
         Remedy("Use more GPUs or a smaller model."),
-    ],
+    ]
+
+
+kv_cache_too_small = Cause(
+    "kv-cache-too-small",
+    "The weights fit, but one sequence of the maximum length doesn't fit the KV cache beside them.",
+    _to_fit_the_cache("8192"),
     ["cuda-oom"],
     note="The cure is the opposite of cuda-oom's: a higher share, not a lower one.",
     stage="kv_cache",
@@ -276,5 +282,6 @@ kv_cache_too_small = Cause(
             "Too little memory for the KV cache",
         )
     ],
+    remedies_at=lambda entry: _to_fit_the_cache(fits[2]) if (fits := _LENGTH_THAT_FITS.search(entry.message)) else None,
     blames_speaker=False,
 )

@@ -188,14 +188,9 @@ runaway_generation = Cause(
 def _quiet(evidence: Evidence, story: Story) -> Match | None:
     """The server listens, all its processes wait for work, and no request is open."""
     if evidence.source == "pid" and evidence.condition == "ready" and not evidence.movements:
-        ports = sorted(
-            {
-                each.local_port
-                for process in evidence.processes[:1]
-                for each in process.sockets or []
-                if each.state == "listening"
-            }
-        )
+        own = (process.sockets or [] for process in evidence.processes if process.member.role != "helper")
+        by_process = ({each.local_port for each in sockets if each.state == "listening"} for sockets in own)
+        ports = sorted(next(filter(None, by_process), ()))
         listening = f" It listens on port {', '.join(map(str, ports[:4]))}." if ports else ""
         return Match("possible", [f"All its processes wait for work (stacks).{listening}"])
     is_idle = all(each.num_running == each.num_waiting == each.generation_rate == 0 for each in story.throughput[-1:])

@@ -35,9 +35,8 @@ def _by_tells(cause: Cause, story: Story) -> Match | None:
         lines = tell.lines(story)
         if lines and not _was_survived(lines[-1], tell, cause, story):
             repeats = f", and {len(lines) - 1} more like it" if len(lines) > 1 else ""
-            return Match(
-                tell.confidence, [f"The log says {lines[0].quote}{repeats}."], verdict=tell.verdict, entry=lines[0]
-            )
+            facts, remedies = [f"The log says {lines[0].quote}{repeats}."], cause.remedies_at(lines[0])
+            return Match(tell.confidence, facts, remedies=remedies, verdict=tell.verdict, entry=lines[0])
     return None
 
 

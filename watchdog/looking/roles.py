@@ -19,12 +19,13 @@ _ENGINES = {
     "tensorrt-llm": r"trtllm-",
     "vllm": r"VLLM::|(^|[/ ])vllm[ .]",
 }
+_WATCHDOG = r"stallwatch(\.cli)? (watch |serve .*--watch)|stallwatch\.(probes|watchdog\.hosts)|/wrapped/relay\.py"
 _ROLES = {
     "worker": r"Worker|sglang::scheduler|stallwatch-r\d",
     "engine core": r"EngineCore|EngineCor$",
     "api server": r"(?i:APIServer)",
-    "helper": r"multiprocessing\.resource_tracker|compile_worker|stallwatch\.probes|stallwatch(\.cli)? serve .*--watch"
-    r"|stallwatch\.watchdog\.hosts|^ray::(Berth|DashboardAgent|RuntimeEnvAgent|IDLE)|/ray/(_private|autoscaler|dashboard)/",
+    "helper": rf"multiprocessing\.resource_tracker|compile_worker|{_WATCHDOG}"
+    r"|^ray::(Berth|DashboardAgent|RuntimeEnvAgent|IDLE)|/ray/(_private|autoscaler|dashboard)/",
 }
 _BEFORE_THE_PROGRAM = re.compile(r"env|uv|run|python[\d.]*|-[A-Za-z]|\w+=.*")
 _TORCHRUN = re.compile(r"(^|[/ ])(torchrun|torch\.distributed\.(run|launch))( |$)")
@@ -44,6 +45,11 @@ def engine_started_by(command: Sequence[str]) -> str | None:
 
 def _without_folder(word: str) -> str:
     return word if "=" in word else word.rpartition("/")[2]
+
+
+def is_a_watchdog(node: Node) -> bool:
+    """Or one of its aides. What they read, they read about the job."""
+    return node.is_python and bool(re.search(_WATCHDOG, node.command))
 
 
 def role_in_title(title: str) -> str | None:
@@ -80,6 +86,8 @@ def local_world_size(nodes: list[Node]) -> int | None:
 
 
 def _identify(node: Node, by_pid: dict[int, Node], logged_rank: int | None) -> Member:
+    if is_a_watchdog(node):
+        return Member(node.pid, "helper")
     is_titled = "::" in node.command[:20] or not node.command  # a zombie has only its name left
     title = (node.command or node.name) if is_titled else node.name
     role = role_in_title(title) or ("helper" if role_in_title(node.command) == "helper" else None)

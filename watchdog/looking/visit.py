@@ -22,7 +22,7 @@ from stallwatch.watchdog.logs.reading import collective_counts, read_end_of
 from stallwatch.watchdog.logs.story import Story
 from stallwatch.watchdog.looking.gather import gather, look_deeper, with_dump_file
 from stallwatch.watchdog.looking.readings import Reader, Reading, movements
-from stallwatch.watchdog.looking.roles import engine_of, identify, local_world_size
+from stallwatch.watchdog.looking.roles import engine_of, identify, is_a_watchdog, local_world_size
 from stallwatch.watchdog.progress import STAGES, Condition, Member
 from stallwatch.watchdog.waits import (
     FOR_PEERS,
@@ -58,7 +58,9 @@ def visit_job(pid: int, window_s: float) -> Evidence:
     evidence = replace(
         evidence, source="pid", engine=engine_of(nodes), processes=processes, elapsed_s=round(seconds, 1)
     )
-    evidence = with_absent_ranks(replace(evidence, movements=movements(evidence, before, after)), nodes)
+    watchdogs = {node.pid for node in nodes if is_a_watchdog(node)}
+    moved = [each for each in movements(evidence, before, after) if each.pid not in watchdogs]
+    evidence = with_absent_ranks(replace(evidence, movements=moved), nodes)
     condition = condition_of(evidence)
     evidence = replace(evidence, condition=condition, quiet_s=0 if evidence.movements else evidence.elapsed_s)
     if condition in ("silent", "dead", "stopped"):

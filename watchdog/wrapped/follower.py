@@ -122,8 +122,7 @@ class Follower(Monitor):
         last_look = self.look if self.serving.service and not with_stacks else None
 
         def survey() -> Look:
-            pids = self._pids()
-            seen = last_look.with_fresh_sockets() if last_look and last_look.pids == pids else look(pids)
+            seen = last_look.with_fresh_sockets() if last_look and not last_look.has_grown() else look(self._pids())
             self.serving.ask(seen, profile, ports)
             return seen
 

@@ -193,7 +193,8 @@ class WrappedJob:
         pid = self._child.process.pid
         top = next((each for each in before.members if each.pid == pid), Member(pid, "process"))
         follower.count_heads(exit_codes, now)
-        progress, self._last_stage = follower.conclude(now), before.stage or self._last_stage
+        progress = follower.conclude(now)
+        self._last_stage = before.stage or self._last_stage or follower.losses.stage_of_failure
         if not self._is_stopping(code):
             self._lost = self._lost or follower.losses.in_the_end()
             if self._lost or code:

@@ -44,6 +44,11 @@ class Losses:
             self._failure = None
             self._transcript.death, self._transcript.is_shutting_down = None, False
 
+    @property
+    def stage_of_failure(self) -> str | None:
+        """Our own engine ends its ranks before it says that it has failed."""
+        return next((each.member.stage for each in self._departures if self._failure and each.member.stage), None)
+
     def so_far(self, now: float, still_listens: bool) -> list[Member]:
         """Of a job that runs on. The grace is for its log to say what happened."""
         settled = [each for each in self._departures if now - each.at >= DEATH_GRACE_S]

@@ -45,8 +45,8 @@ class Look:
     downloaders: frozenset[int] = frozenset()
     finishes_commands: bool = False
     """See `Turnover`."""
-    pids: list[int] = field(default_factory=list)
-    """Those that were to be looked at, zombies too."""
+    children: frozenset[int] = frozenset()
+    """Of its processes, zombies too."""
 
     @property
     def listeners(self) -> list[tuple[Process, Connection]]:
@@ -60,7 +60,10 @@ class Look:
         """All that has to be known of a server that is well. A whole look costs ten times as much."""
         sockets = tcp_sockets({each.member.pid or 0 for each, _ in self.listeners})
         processes = [replace(each, sockets=sockets.get(each.member.pid or 0)) for each in self.processes]
-        return Look(self.nodes, processes, pids=self.pids)
+        return Look(self.nodes, processes, children=self.children)
+
+    def has_grown(self) -> bool:
+        return not procfs.children_of(node.pid for node in self.nodes) <= self.children
 
     @cached_property
     def pollers(self) -> set[int]:
@@ -112,7 +115,7 @@ class Scout:
         nodes = [node for node in map(describe, pids) if node.command]  # a zombie has none
         if not nodes:
             return Look()
-        members = identify(nodes, ranks)
+        members, children = identify(nodes, ranks), procfs.children_of(pids)
         waits = {wait_shown_by(thread.frames) for trail in self._trails.values() for thread in trail.threads}
         after = self._reader.read(
             members,
@@ -137,7 +140,7 @@ class Scout:
             found.append(Movement("gpu"))
         seconds = after.at - before.at if before else 0
         finishes = self._turnover.goes_on(after.counters, seconds)
-        return Look(nodes, processes, found, seconds, with_stacks, frozenset(after.downloaders), finishes, pids)
+        return Look(nodes, processes, found, seconds, with_stacks, frozenset(after.downloaders), finishes, children)
 
     def _process(self, node: Node, member: Member, before: Reading | None, after: Reading) -> Process:
         old, new = before.counters.get(node.pid) if before else None, after.counters.get(node.pid)
