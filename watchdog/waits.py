@@ -200,8 +200,10 @@ def waiting(evidence: Evidence, wait: Wait) -> list[Process]:
 
 
 def is_busy(process: Process) -> bool:
-    state = process.state
-    return state is not None and (state.cpu_percent >= _BUSY_CPU_PERCENT or state.num_runnable_threads > 0)
+    """It uses a CPU, or is starved of one. Beside a main thread that waits for storage, the others only poll."""
+    if (state := process.state) is None:
+        return False
+    return state.cpu_percent >= _BUSY_CPU_PERCENT or (state.num_runnable_threads > 0 and state.state != "D")
 
 
 def works_on_a_request(process: Process) -> bool:

@@ -83,6 +83,12 @@ def test_a_command_that_computes_is_looked_at_however_many_shells_come_before_it
     assert os.getpid() in [each.member.pid for each in evidence.processes]
 
 
+@pytest.mark.parametrize(("state", "cpu", "verdict"), [("R", 2, "unknown"), ("D", 2, "stalled"), ("D", 90, "unknown")])
+def test_a_starved_process_may_be_computing_but_not_one_that_waits_for_storage(state, cpu, verdict):
+    seen = ProcessState("python", state, cpu_percent=cpu, num_runnable_threads=2)
+    assert diagnose(Evidence("silent", None, [replace(process_in("load /app.py"), state=seen)])).verdict == verdict
+
+
 def test_a_step_outside_the_engine_is_no_request():
     trainer = process_in("step /site-packages/torch/optim/adam.py")
     engine = replace(trainer, threads=process_in("step /site-packages/vllm/v1/engine/core.py").threads)
