@@ -67,7 +67,7 @@ class ProcessState:
 
 def inspect_process(pid: int) -> ProcessState:
     before, calls_before, began = read_counters(pid), _system_calls(pid), time.monotonic()
-    runnable_before = _thread_states(pid).count("R")  # one glance would also count a timer's thread as it wakes
+    runnable_before = _runnable_threads(pid)  # one glance would also count a timer's thread as it wakes
     time.sleep(_CPU_WINDOW_S)
     after, seconds = read_counters(pid), time.monotonic() - began
     if before is None or after is None:
@@ -81,7 +81,7 @@ def inspect_process(pid: int) -> ProcessState:
         tracer_pid=int((procfs.status_field(pid, "TracerPid") or ["0"])[0]) or None,
         cpu_percent=round(100 * (after.cpu_s - before.cpu_s) / seconds, 1),
         num_threads=len(thread_states),
-        num_runnable_threads=min(runnable_before, thread_states.count("R")),
+        num_runnable_threads=len(runnable_before & _runnable_threads(pid)),
         environment=relevant_environment(pid),
         inner_pid=procfs.inner_pid(pid),
         thread_states="".join(sorted(set(thread_states))),
@@ -107,6 +107,16 @@ def _thread_states(pid: int) -> list[str]:
         with contextlib.suppress(OSError):
             states.append(stat_fields(thread)[0])
     return states
+
+
+def _runnable_threads(pid: int) -> set[str]:
+    """Without gloo's socket threads. Each group has one, which keeps waking whatever the rank does."""
+    found = set()
+    for thread in procfs.threads(pid):
+        with contextlib.suppress(OSError):
+            if stat_fields(thread)[0] == "R" and procfs.text(thread / "comm").strip() != "gloo_tcp_loop":
+                found.add(thread.name)
+    return found
 
 
 def _system_calls(pid: int) -> list[tuple[int, str, int, str]]:

@@ -62,6 +62,9 @@ def print_scores(outcomes: list[Outcome]) -> None:
             print(f"{name:32} {len(row):4} {len(times):7} {right:6} {in_time:8} {seconds}")
         else:
             print(f"{name:32} {len(row):4} {'':7} {right:6}")
+
+
+def print_causes(outcomes: list[Outcome]) -> None:
     made = {cause for each in outcomes for cause in each.made}
     print(f"\n{len(made)} causes were made. Not made: {', '.join(sorted(CATALOGUE.keys() - made))}.")
 
@@ -85,6 +88,8 @@ def main() -> int:
         return 0
     outcomes = [each for each in run_all(cases, arguments.logs) if not each.is_skipped]
     print_scores(outcomes)
+    if not (arguments.pattern or arguments.vllm):
+        print_causes(outcomes)
     return int(any(each.errors or each.is_late for each in outcomes))
 
 

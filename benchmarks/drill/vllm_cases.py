@@ -16,6 +16,8 @@ from healthy_cases import serves_calmly
 from model_cases import hold_lock, local_hub, model_folder, strike_on_request
 from rig import Rig
 
+from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.stacks import read_stacks
 from support.hub import REPO, WEIGHTS
 from support.server import Server, wait_for
 
@@ -64,10 +66,10 @@ def _its_own_word(rig: Rig) -> str:
     return f"after {_ITS_TURN_S} s vLLM has logged {errors} error lines, and /health gives {health}"
 
 
-def _rank_1(job: Server) -> psutil.Process:
+def _rank(job: Server, rank: int) -> psutil.Process:
     def find() -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            return [each for each in job.descendants() if each.cmdline()[:1] == ["VLLM::Worker_TP1"]]
+            return [each for each in job.descendants() if each.cmdline()[:1] == [f"VLLM::Worker_TP{rank}"]]
         return []
 
     return job.wait_for(find)[-1]
@@ -136,7 +138,7 @@ def _in_service(rig: Rig, harm: Callable[[psutil.Process], None]) -> None:
     rig.ask(1)
     rig.ask_in_background(900)
     job.outlast(3)
-    harm(_rank_1(job))
+    harm(_rank(job, 1))
     rig.strike()
 
 
@@ -150,13 +152,21 @@ def rank_killed_in_service(rig: Rig) -> None:
     _in_service(rig, psutil.Process.kill)
 
 
+def _is_in_a_collective(pid: int) -> bool:
+    with contextlib.suppress(Unavailable):
+        return any(frame.function == "all_reduce" for thread in read_stacks(pid, 3, None) for frame in thread.frames)
+    return False
+
+
 @CASES.add(Answer("rank-stuck-elsewhere", ("serving",), 1), WATCH)
 def first_step_hangs(rig: Rig) -> None:
     """No process is stopped, and vLLM's gauges never count the request."""
     (hook := rig.folder / "hooks/sitecustomize.py").parent.mkdir()
     hook.write_text("import signal, time\nsignal.signal(signal.SIGUSR2, lambda *_: time.sleep(3600))\n")
     job = _two_ranks(rig, {"PYTHONPATH": str(hook.parent)}).wait_ready()
-    _rank_1(job).send_signal(signal.SIGUSR2)
+    _rank(job, 1).send_signal(signal.SIGUSR2)
     job.outlast(2)
     rig.ask_in_background(10)
+    peer = _rank(job, 0).pid  # it compiles first, and the hang begins when it needs rank 1
+    job.wait_for(lambda: time.sleep(0.3) or _is_in_a_collective(peer))
     rig.strike()

@@ -71,6 +71,17 @@ def test_a_process_shows_its_state_and_only_relevant_variables(sleeper):
     assert "UNRELATED" not in state.environment
 
 
+@pytest.mark.parametrize(("name", "runnable"), [("solver", 1), ("gloo_tcp_loop", 0)])
+def test_gloos_socket_thread_does_not_make_a_process_look_starved(name, runnable):
+    code = f"import ctypes; ctypes.CDLL(None).prctl(15, b'{name}', 0, 0, 0); print(flush=True)\nwhile True: pass"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as spinner:
+        try:
+            spinner.stdout.readline()
+            assert inspect_process(spinner.pid).num_runnable_threads == runnable
+        finally:
+            spinner.kill()
+
+
 def test_a_zombie_tells_how_it_ended_and_then_is_gone(sleeper):
     sleeper.terminate()
     wait_for(lambda: read_counters(sleeper.pid).state == "Z")
