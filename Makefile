@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+SELDOM_IMPORTED := /tests/|/transformers/models/(?!auto/)|/ray/(data|llm|rllib|serve|train|tune)/
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo hang test lint install
+.PHONY: demo hang test test-all lint install
 
 demo: $(INSTALLED)
 	$(BIN)/stallwatch serve $(MODEL) --watch -tp 2 --device cpu --port 0 --then '$(BIN)/python examples/ask.py'
@@ -15,6 +16,9 @@ hang: $(INSTALLED)
 
 # Most tests wait on other processes, so there is one worker more than CI has cores.
 test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow'
+
+test-all: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
@@ -29,5 +33,5 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[engine,dev]'
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' .venv/lib cli engine probes watchdog || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib cli engine probes watchdog || true
 	touch $@

@@ -79,6 +79,7 @@ def test_ranks_in_different_collectives(jobs):
     assert gist(jobs.diagnose(ranks[0])) == ("stalled", "collective-mismatch", [2])
 
 
+@pytest.mark.slow
 def test_a_rank_that_was_never_started(jobs):
     ranks = jobs.start_ranks("mark(); join()", ranks=(0, 1), world_size=3)
     report = jobs.diagnose(ranks[0])
@@ -105,6 +106,7 @@ def test_ranks_that_loop_over_a_collective_are_progressing(jobs):
     assert gist(jobs.diagnose(ranks[0])) == ("progressing", None, [])
 
 
+@pytest.mark.slow
 def test_a_fork_after_openmp(jobs):
     job = jobs.start_marked(
         """

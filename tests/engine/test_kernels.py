@@ -16,6 +16,7 @@ from stallwatch.engine.kernels.cpu_build import CannotBuild, library
 from stallwatch.engine.loading.courier import Courier
 from stallwatch.engine.models.linear import can_pack, packed_linear, plain_linear, widening_linear
 from support.batches import random_batch
+from support.marks import slow
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIXED = [(0, 1), (15, 1), (16, 1), (140, 1), (300, 1), (0, 70), (37, 2), (100, 65)]
@@ -122,7 +123,7 @@ def test_temperature_0_takes_the_first_of_the_best(backend):
     assert draw(backend, logits, 0, 0.5, [1, 2], [0, 0]).tolist() == [4100, 4100]
 
 
-@pytest.mark.parametrize(("temperature", "top_p", "count"), [(1, 1, 240), (2, 0.7, 120), (0.5, 1e-6, 20)])
+@pytest.mark.parametrize(("temperature", "top_p", "count"), [slow(1, 1, 240), (2, 0.7, 120), (0.5, 1e-6, 20)])
 def test_samples_follow_the_reference_distribution(backend, temperature, top_p, count):
     logits = torch.tensor([0.3, 2.0, -1.0, 1.2, 1.0, -0.2, -torch.inf, 0.1, 0.6])
     tokens = draw(backend, logits, temperature, top_p, [n % 20 for n in range(count)], [n // 20 for n in range(count)])
@@ -143,7 +144,7 @@ def test_nan_logits_yield_some_valid_token(backend):
     assert 0 <= draw(backend, torch.full((10,), torch.nan), 1, 0.5, [0], [0]).item() < 10
 
 
-@pytest.mark.parametrize("case", ["90 bfloat16 128 0", "86 float32 128 4096", "75 float16 80 0"])
+@pytest.mark.parametrize("case", ["90 bfloat16 128 0", slow("86 float32 128 4096"), slow("75 float16 80 0")])
 def test_triton_kernels_compile_for_real_gpus_once_whatever_the_batch(case, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "support.compile_kernels", *case.split()]

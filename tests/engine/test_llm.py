@@ -12,6 +12,7 @@ import transformers
 from transformers import AutoTokenizer
 
 from stallwatch.engine import LLM, EngineCrashed, EngineError, RequestError, SamplingParams
+from support.marks import slow
 from support.models import GPT2, reference_greedy, reference_model
 from support.ranks import PROMPT
 
@@ -41,7 +42,7 @@ def smollm_truth(smollm):
     return prompts, [reference_greedy(reference, prompt, 24) for prompt in prompts]
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [slow(1), slow(2), 3])
 def test_smollm_in_float32_gives_transformers_greedy_tokens(smollm, smollm_truth, size):
     prompts, expected = smollm_truth
     with LLM(smollm, tensor_parallel_size=size, dtype="float32", device="cpu") as llm:
@@ -50,6 +51,7 @@ def test_smollm_in_float32_gives_transformers_greedy_tokens(smollm, smollm_truth
         assert llm.generate("The über-café's 🍰 is", greedy(1))[0].prompt_token_ids == prompts[2]
 
 
+@pytest.mark.slow
 def test_the_real_gpt2_gives_transformers_greedy_tokens():
     with LLM(GPT2, tensor_parallel_size=2, device="cpu") as llm:
         (result,) = llm.generate("The über-café's 🍰 is", greedy(12))

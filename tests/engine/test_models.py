@@ -16,6 +16,7 @@ from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels
 from stallwatch.engine.models.sharding import shard_for, weight_table
 from stallwatch.engine.models.spec import choose_spec, parse_spec
+from support.marks import slow
 from support.models import VARIANTS, fp8_copies, reference_model, save_tiny_model
 from support.ranks import PROMPT, logits_along_prompt
 
@@ -50,7 +51,7 @@ def test_logits_match_transformers(expected_logits, kernels):
     torch.testing.assert_close(actual, expected_logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, slow(4)])
 def test_logits_match_transformers_on_every_rank(expected_logits, size, tmp_path):
     options = {"cwd": Path(__file__).parents[1], "env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}}
     ranks = [

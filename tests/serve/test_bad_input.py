@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from support.marks import slow
 from support.models import altered_copy
 from support.server import causes
 
@@ -33,9 +34,9 @@ def test_weights_that_are_not_all_there(serve, tiny_model, tmp_path, content, re
         ({"architectures": ["MambaForCausalLM"]}, ["-tp", 2], "has only one rank. Use --tensor-parallel-size 1"),
         ({}, ["-tp", 7], "Use --tensor-parallel-size 6 or less"),
         ({}, ["--max-model-len", 513], "Use --max-model-len 512"),
-        ({"intermediate_size": 10**11}, ["--load-format", "dummy"], "Too little memory: the weights need"),
+        slow({"intermediate_size": 10**11}, ["--load-format", "dummy"], "Too little memory: the weights need"),
         ({}, ["-tp", 2, "--kv-cache-memory-bytes", 20_000], "Use --max-model-len 48, or raise"),
-        ({}, ["--kv-cache-memory-bytes", 10**15], "Ask for less"),
+        slow({}, ["--kv-cache-memory-bytes", 10**15], "Ask for less"),
         ({}, ["--dtype", "int3"], "Use one of auto, bfloat16"),
         ({}, ["--gpu-memory-utilization", 90], "such as 0.9"),
         ({}, ["--stall-after", "lunch=5"], "Use one of spawn, import"),

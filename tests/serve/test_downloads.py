@@ -55,6 +55,7 @@ def test_a_download_that_goes_silent_is_reported_and_can_recover(serve, hub):
     assert server.wait_ready().complete().choices
 
 
+@pytest.mark.slow
 def test_a_hub_client_that_gives_up_is_a_crash_with_the_same_cause(serve, hub):
     hub.weights_flowing.clear()
     server = serve(REPO, env=hub.env | {"HF_HUB_DOWNLOAD_TIMEOUT": "1"})
@@ -65,6 +66,7 @@ def test_a_hub_client_that_gives_up_is_a_crash_with_the_same_cause(serve, hub):
     assert "Traceback" not in server.output
 
 
+@pytest.mark.slow
 def test_a_trickle_raises_no_alarm_in_the_downloader_or_in_a_server_that_waits_for_it(serve, hub):
     hub.weights_flowing.clear()
     hub.trickle_bytes = 20  # far too little to move a progress bar or a file's size

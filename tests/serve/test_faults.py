@@ -9,6 +9,7 @@ import openai
 import pytest
 
 from support import faults
+from support.marks import slow
 from support.server import causes, culprit_ranks, wait_for
 
 # Short only where a test waits it out. Start-up keeps the default, so a slow machine raises no alarm.
@@ -51,7 +52,7 @@ def test_a_frozen_rank_is_named_without_any_wait_and_the_server_recovers(serve, 
     assert (server.wait_ready().code("/health"), len(server.bundles())) == (200, 1)
 
 
-@pytest.mark.parametrize(("stage", "rank"), [("import", 0), ("comm_init", 1), ("warmup", 0)])  # the drill has them all
+@pytest.mark.parametrize(("stage", "rank"), [("import", 0), slow("comm_init", 1), ("warmup", 0)])
 def test_a_rank_frozen_while_starting_is_named_with_its_stage_and_ended(serve, tiny_model, tmp_path, stage, rank):
     env = faults.on_entering(tmp_path / "fault", stage, rank, STOP_ITSELF)
     server = serve(tiny_model, "-tp", 2, *NEVER, "--on-stall", "exit", "--act-after", 0, env=env)
@@ -62,7 +63,7 @@ def test_a_rank_frozen_while_starting_is_named_with_its_stage_and_ended(serve, t
     assert (causes(report), len(server.bundles())) == (["process-stopped"], 1)
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [slow(0), 1])
 def test_a_killed_rank_fails_open_requests_with_the_cause_and_ends_the_server(serve, tiny_model, rank):
     server = serve(tiny_model, "-tp", 2, *NEVER).wait_ready()
     victim = server.member(rank)
@@ -140,6 +141,7 @@ def test_a_front_whose_event_loop_is_blocked_does_not_look_healthy(serve, tiny_m
     assert "wait_for_nothing" in report["summary"] and server.code("/health") == 503
 
 
+@pytest.mark.slow
 def test_a_fork_after_openmp_deadlocks_and_spawn_cures_it(serve, tiny_model, tmp_path):
     env = faults.at_startup(tmp_path / "fault", "import torch; torch.ones(1 << 22).exp()", "--listen-fd")
     env["OMP_NUM_THREADS"] = "2"
@@ -150,6 +152,7 @@ def test_a_fork_after_openmp_deadlocks_and_spawn_cures_it(serve, tiny_model, tmp
     assert serve(tiny_model, *report["findings"][0]["fixes"][0]["args"], env=env).wait_ready().complete().choices
 
 
+@pytest.mark.slow
 def test_neither_a_long_idle_nor_a_pause_of_the_whole_job_raises_an_alarm(serve, tiny_model):
     server = serve(tiny_model, "-tp", 2, *SOON, "--on-stall", "exit", "--act-after", 2).wait_ready()
     idle_since = server.status()["elapsed_s"]

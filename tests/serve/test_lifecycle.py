@@ -10,13 +10,14 @@ import pytest
 
 from stallwatch.engine.background import in_background
 from support import faults
+from support.marks import slow
 from support.server import causes, culprit_ranks, is_gone, wait_for
 
 HANG = "time.sleep(600)"
 
 
 @pytest.mark.parametrize(
-    ("method", "watch"), [("spawn", True), ("spawn", False), ("fork", True), ("forkserver", False)]
+    ("method", "watch"), [("spawn", True), slow("spawn", False), ("fork", True), ("forkserver", False)]
 )
 def test_each_start_method_serves_and_no_rank_outlives_a_sigkill_even_if_stopped(
     serve, tiny_model, tmp_path_factory, method, watch
@@ -37,8 +38,8 @@ def test_each_start_method_serves_and_no_rank_outlives_a_sigkill_even_if_stopped
         ("import", signal.SIGINT, True, True),
         ("import", signal.SIGINT, True, False),
         ("comm_init", signal.SIGTERM, False, True),
-        ("weight_load", signal.SIGTERM, True, True),
-        ("warmup", signal.SIGTERM, False, False),
+        slow("weight_load", signal.SIGTERM, True, True),
+        slow("warmup", signal.SIGTERM, False, False),
     ],
 )
 def test_sigterm_and_ctrl_c_end_a_start_that_hangs(serve, tiny_model, tmp_path, stage, number, to_group, watch):
@@ -53,7 +54,9 @@ def test_sigterm_and_ctrl_c_end_a_start_that_hangs(serve, tiny_model, tmp_path, 
         assert "enter_and_misbehave" in server.output
 
 
-@pytest.mark.parametrize(("number", "watch"), [(signal.SIGTERM, True), (signal.SIGINT, True), (signal.SIGINT, False)])
+@pytest.mark.parametrize(
+    ("number", "watch"), [(signal.SIGTERM, True), slow(signal.SIGINT, True), slow(signal.SIGINT, False)]
+)
 def test_a_stop_while_serving_lets_a_short_request_finish(serve, tiny_model, number, watch):
     server = serve(tiny_model, watch=watch).wait_ready()
     stream = server.complete(max_tokens=50, stream=True)
@@ -97,6 +100,7 @@ def test_ready_timeout_ends_a_start_and_then_never_runs(serve, tiny_model, tmp_p
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_the_users_own_interface_setting_wins_even_if_it_is_wrong(serve, tiny_model):
     server = serve(tiny_model, "-tp", 2, env={"GLOO_SOCKET_IFNAME": "nosuch0"})
     assert server.wait_exit() == 1

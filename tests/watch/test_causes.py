@@ -116,6 +116,7 @@ def test_a_thread_that_polls_proc_beside_a_wait_does_not_hide_the_hang(watch):
     assert job.wait_verdict("stalled")["bundle"]
 
 
+@pytest.mark.slow
 def test_the_slow_rank_is_named_and_not_the_one_that_gave_up_waiting(watch, tmp_path):
     (tmp_path / "job.py").write_text(SLOW_RANK)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
