@@ -67,12 +67,13 @@ class ProcessState:
 
 def inspect_process(pid: int) -> ProcessState:
     before, calls_before, began = read_counters(pid), _system_calls(pid), time.monotonic()
-    runnable_before = _runnable_threads(pid)  # one glance would also count a timer's thread as it wakes
+    runnable = [_count_runnable_threads(pid)]
     time.sleep(_CPU_WINDOW_S)
     after, seconds = read_counters(pid), time.monotonic() - began
     if before is None or after is None:
         raise Unavailable("the process is gone")
     thread_states, files = _thread_states(pid), procfs.open_files(pid)
+    runnable.append(_count_runnable_threads(pid))
     calls = [call for call in _system_calls(pid) if call in calls_before]
     return ProcessState(
         command=procfs.command_of(pid),
@@ -81,7 +82,7 @@ def inspect_process(pid: int) -> ProcessState:
         tracer_pid=int((procfs.status_field(pid, "TracerPid") or ["0"])[0]) or None,
         cpu_percent=round(100 * (after.cpu_s - before.cpu_s) / seconds, 1),
         num_threads=len(thread_states),
-        num_runnable_threads=len(runnable_before & _runnable_threads(pid)),
+        num_runnable_threads=max(runnable) if all(runnable) else 0,  # one glance may catch a timer as it wakes
         environment=relevant_environment(pid),
         inner_pid=procfs.inner_pid(pid),
         thread_states="".join(sorted(set(thread_states))),
@@ -109,14 +110,13 @@ def _thread_states(pid: int) -> list[str]:
     return states
 
 
-def _runnable_threads(pid: int) -> set[str]:
+def _count_runnable_threads(pid: int) -> int:
     """Without gloo's socket threads. Each group has one, which keeps waking whatever the rank does."""
-    found = set()
+    count = 0
     for thread in procfs.threads(pid):
         with contextlib.suppress(OSError):
-            if stat_fields(thread)[0] == "R" and procfs.text(thread / "comm").strip() != "gloo_tcp_loop":
-                found.add(thread.name)
-    return found
+            count += stat_fields(thread)[0] == "R" and procfs.text(thread / "comm").strip() != "gloo_tcp_loop"
+    return count
 
 
 def _system_calls(pid: int) -> list[tuple[int, str, int, str]]:
