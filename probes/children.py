@@ -47,12 +47,15 @@ def is_ours(pid: int) -> bool:
     return pid == os.getpid()
 
 
-def kill_on_hangup(lifeline: int, group: int) -> None:
-    """Has the kernel kill a process group once the pipe's other end closes, as it does when we die."""
+def kill_on_hangup(lifeline: int) -> None:
+    """Has the kernel kill the caller's process group once the pipe's other end closes, as it does when we die.
+
+    It is for `preexec_fn`: a parent that did this afterwards could be killed first.
+    """
     import fcntl  # Windows has none, and imports this module
 
     with contextlib.suppress(OSError):  # a sandbox may refuse
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 

@@ -73,12 +73,12 @@ def run_tool(command: Sequence[str], timeout_s: float) -> str:
             child = children.start(
                 command,
                 stdin=lifeline,
+                preexec_fn=lambda: children.kill_on_hangup(lifeline),
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 errors="replace",
                 start_new_session=True,  # out of Ctrl-C's reach
             )
-            children.kill_on_hangup(lifeline, child.pid)
             output, complaint = child.communicate(timeout=timeout_s)
     except OSError as error:
         raise Unavailable(f"{command[0]} can't be run ({error.strerror})") from None

@@ -47,12 +47,12 @@ class Children(contextlib.AbstractContextManager["Children"]):
                 stderr=log,
                 pass_fds=[lifeline],
                 start_new_session=True,
+                preexec_fn=lambda: kill_on_hangup(lifeline),
                 user=user,
                 group=group,
                 extra_groups=groups,
             )
             self.started.append(child)
-            kill_on_hangup(lifeline, child.pid)
         return child
 
     def logs(self) -> dict[str, list[str]]:
