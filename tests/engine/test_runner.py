@@ -14,6 +14,7 @@ SAMPLED = [Submit(number, PROMPT[:number], 20, sampling=Sampling(0.9, 0.8, numbe
 SHAPED = [Submit(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, Shaping(top_k=5, repetition_penalty=2), 2))]
 
 
+@pytest.mark.slow
 def test_triton_kernels_give_the_same_tokens_in_a_whole_model(tiny_model):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     expected = run_requests(build_runner(tiny_model, torch_kernels()), GREEDY[:2], token_budget=8)
