@@ -123,7 +123,7 @@ def test_temperature_0_takes_the_first_of_the_best(backend):
     assert draw(backend, logits, 0, 0.5, [1, 2], [0, 0]).tolist() == [4100, 4100]
 
 
-@pytest.mark.parametrize(("temperature", "top_p", "count"), [slow(1, 1, 240), (2, 0.7, 120), (0.5, 1e-6, 20)])
+@pytest.mark.parametrize(("temperature", "top_p", "count"), [slow(1, 1, 240), (2, 0.7, 240), (0.5, 1e-6, 20)])
 def test_samples_follow_the_reference_distribution(backend, temperature, top_p, count):
     logits = torch.tensor([0.3, 2.0, -1.0, 1.2, 1.0, -0.2, -torch.inf, 0.1, 0.6])
     tokens = draw(backend, logits, temperature, top_p, [n % 20 for n in range(count)], [n // 20 for n in range(count)])
