@@ -65,7 +65,9 @@ def test_a_crash_is_restarted_until_it_works(watch):
 
 
 def test_a_hang_up_is_not_restarted_whatever_status_the_job_makes_of_it(watch):
-    job = watch(["sh", "-c", "trap 'exit 1' HUP; touch up; sleep 1000"], "--on-stall", "restart")
+    # A shell runs its trap between commands, so one long sleep that began just after the signal would put it off.
+    script = "trap 'exit 1' HUP; touch up; while :; do sleep 0.02; done"
+    job = watch(["sh", "-c", script], "--on-stall", "restart")
     job.wait_file("up")
     os.killpg(job.process.pid, signal.SIGHUP)
     assert (job.wait_exit(), job.bundles()) == (1, [])
