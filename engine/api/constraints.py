@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from stallwatch.engine.api.schemas import ChatRequest, Function, GenerationRequest, Json, Tool, parse_object
+from stallwatch.engine.api.tool_calls import JSON_LIST, CallFormat
 from stallwatch.engine.errors import RequestError
 from stallwatch.engine.front.grammar import Grammar, calls_grammar, choice_grammar, json_grammar, regex_grammar
 
 _ANY_OBJECT = {"type": "object"}
 
 
-def grammar_of(request: GenerationRequest) -> Grammar | None:
+def grammar_of(request: GenerationRequest, call_format: CallFormat | None = None) -> Grammar | None:
     grammars = list(_formats(request))
     if isinstance(request, ChatRequest) and request.tools and request.tool_choice != "none":
         if grammars:
@@ -19,7 +20,7 @@ def grammar_of(request: GenerationRequest) -> Grammar | None:
             raise RequestError(
                 f'`{field}` leaves no room for tool calls. Drop it, or set tool_choice to "none".', field
             )
-        grammars += _forced_calls(request)
+        grammars += _calls(request, call_format)
     if len(grammars) > 1:
         first, second = grammars[0].field, grammars[1].field
         raise RequestError(f"`{first}` and `{second}` each set the reply's form. Send only one.", second)
@@ -52,15 +53,19 @@ def _vllm_formats(
         yield choice_grammar(choices, fields[2])
 
 
-def _forced_calls(request: ChatRequest) -> Iterator[Grammar]:
-    schemas = {tool.function.name: _arguments_schema(tool.function) for tool in request.tools or ()}
+def _calls(request: ChatRequest, call_format: CallFormat | None) -> Iterator[Grammar]:
+    functions = [tool.function for tool in request.tools or ()]
+    schemas = {function.name: _arguments_schema(function) for function in functions}
     if isinstance(request.tool_choice, Tool):
         name = request.tool_choice.function.name
         if name not in schemas:
             raise RequestError(f"tool_choice names `{name}`, which is not among `tools`. Add it.", "tool_choice")
         yield json_grammar(schemas[name], "tools")
     elif request.tool_choice == "required":
-        yield calls_grammar(schemas, request.parallel_tool_calls is False, "tools")
+        yield calls_grammar(schemas, '"[" call "]"' if request.parallel_tool_calls is False else JSON_LIST.answer)
+    elif call_format and any(function.strict for function in functions):
+        schemas |= {function.name: _ANY_OBJECT for function in functions if not function.strict}
+        yield calls_grammar(schemas, call_format.answer, call_format.tags)
 
 
 def _arguments_schema(function: Function) -> Json:

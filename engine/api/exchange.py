@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from stallwatch.engine.api.errors import ApiError
 from stallwatch.engine.front.generation import Generation
-from stallwatch.engine.front.grammar import Guide
+from stallwatch.engine.front.guide import Guide
 from stallwatch.engine.scheduler.plan import FinishReason, Logprobs
 
 

@@ -18,7 +18,7 @@ from stallwatch.engine.api.guards import read_body
 from stallwatch.engine.api.preparation import Prepared, Preparer
 from stallwatch.engine.api.replies import Reply
 from stallwatch.engine.api.schemas import ChatRequest, CompletionRequest, GenerationRequest, Json, parse
-from stallwatch.engine.front.grammar import Guide
+from stallwatch.engine.front.guide import Guide
 from stallwatch.engine.sampling_params import SamplingParams
 
 Asked = TypeVar("Asked", bound=GenerationRequest)

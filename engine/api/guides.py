@@ -11,7 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.front.grammar import THREAD_STACK_BYTES, Grammar, GrammarCompiler, Guide
+from stallwatch.engine.front.grammar import Grammar
+from stallwatch.engine.front.guide import THREAD_STACK_BYTES, GrammarCompiler, Guide
 
 Result = TypeVar("Result")
 _THREADS = 8

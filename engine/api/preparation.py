@@ -68,7 +68,8 @@ class Preparer:
         return Prepared(CompletionReply(model, request, generations, intake.tokenizer, echoes), grammar)
 
     def chat(self, request: ChatRequest) -> Prepared:
-        model, make_finder, grammar = self.model_name(request), self._call_finder(request), grammar_of(request)
+        model, make_finder = self.model_name(request), self._call_finder(request)
+        grammar = grammar_of(request, FORMATS.get(str(self._config.tool_call_parser)))
         limit_field = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
         self._intake.check_logprobs(request.top_logprobs, "top_logprobs")
         if request.top_logprobs and not request.logprobs:
@@ -140,7 +141,7 @@ class Preparer:
         """The tokens that the parsers must see, even if they are special."""
         tags: list[str] = list(reasoning.TAGS) if self._config.reasoning_parser else []
         if request.tools and request.tool_choice in (None, "auto"):
-            tags += FORMATS[str(self._config.tool_call_parser)].special_tokens
+            tags += FORMATS[str(self._config.tool_call_parser)].shown_tags
         token_ids = map(self._intake.need_tokenizer("messages").token_id, tags)
         return [token_id for token_id in token_ids if token_id is not None]
 

@@ -173,6 +173,7 @@ class Function(BaseModel):
     name: str
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
 
 
 class Tool(BaseModel):

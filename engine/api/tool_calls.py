@@ -27,25 +27,48 @@ class CallFormat:
     """A pattern for all that leads up to the first call's JSON. If it has a group, that is the function's name."""
     before_next: str
     after_last: str
-    special_tokens: tuple[str, ...] = ()
+    answer: str
+    """The grammar of a reply whose calls are all valid, in the terms of `calls_grammar` and `Grammar.tags`."""
+    tags: tuple[str, ...] = ()
+
+    @property
+    def shown_tags(self) -> tuple[str, ...]:
+        """Those that the parser must see, even if they are special tokens."""
+        return self.tags if self.marker else ()
 
 
 _MISTRAL_NAMED = r"\[TOOL_CALLS\]\s*([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?"
 FORMATS = {
     "hermes": CallFormat(
-        "<tool_call>", "<tool_call>", r"</tool_call>\s*<tool_call>", "</tool_call>", ("<tool_call>", "</tool_call>")
+        marker="<tool_call>",
+        before_first="<tool_call>",
+        before_next=r"</tool_call>\s*<tool_call>",
+        after_last="</tool_call>",
+        answer=r"(prose_and_tag /\s/? call /\s/? tag_1)* prose",
+        tags=("<tool_call>", "</tool_call>"),
     ),
-    "llama3_json": CallFormat("", r"(?:<\|python_tag\|>)?", "[;,]?", ";"),
+    "llama3_json": CallFormat(
+        marker="",
+        before_first=r"(?:<\|python_tag\|>)?",
+        before_next="[;,]?",
+        after_last=";",
+        answer=r"tag_0? /\s/? call (/[;,] / call)* | /\s*[^\s{]/ prose",
+        tags=("<|python_tag|>",),
+    ),
     "mistral": CallFormat(
-        "[TOOL_CALLS]",
-        rf"\[TOOL_CALLS\]\s*\[|{_MISTRAL_NAMED}",
-        f",|{_MISTRAL_NAMED}",
-        r"\]",
-        ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
+        marker="[TOOL_CALLS]",
+        before_first=rf"\[TOOL_CALLS\]\s*\[|{_MISTRAL_NAMED}",
+        before_next=f",|{_MISTRAL_NAMED}",
+        after_last=r"\]",
+        answer='prose | prose_and_tag " "? ("[" call (", " call)* "]" | named_call (tag_0 named_call)*)\n'
+        "joint: (tag_2 /[A-Za-z0-9]{9}/)? tag_1?",
+        tags=("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
     ),
 }
-JSON_LIST = CallFormat("", r"\[", ",", r"\]")
-"""What `calls_grammar` produces."""
+JSON_LIST = CallFormat(
+    marker="", before_first=r"\[", before_next=",", after_last=r"\]", answer='"[" call (", " call)* "]"'
+)
+"""For calls that are required, of any model."""
 _LONGEST_LEAD = 200  # if no JSON has begun this far after a marker, none will
 
 

@@ -17,7 +17,7 @@ from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.front.crew import Crew
 from stallwatch.engine.front.defaults import eos_token_ids, sampling_defaults
 from stallwatch.engine.front.generation import Generation
-from stallwatch.engine.front.grammar import GrammarCompiler
+from stallwatch.engine.front.guide import GrammarCompiler
 from stallwatch.engine.front.intake import Intake
 from stallwatch.engine.front.tokenizer import Tokenizer
 from stallwatch.engine.loading.checkpoint import CONFIG_FILE, Stored, locate_tensors, read_headers, read_json

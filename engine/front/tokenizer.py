@@ -35,6 +35,7 @@ class Tokenizer:
         self._core.no_padding()
         self.eos_token_id: int | None = self._templates.eos_token_id
         added = self._core.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._anchor = self.encode("a", add_special_tokens=False)
         self._spellings: dict[int, tuple[str, bytes]] = {}

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 from stallwatch.engine.errors import RequestError
 from stallwatch.engine.front.generation import Generation
-from stallwatch.engine.front.grammar import GrammarCompiler, Thinking, choice_grammar
+from stallwatch.engine.front.grammar import Thinking, choice_grammar
+from stallwatch.engine.front.guide import GrammarCompiler
 from stallwatch.engine.front.tokenizer import TextStream, Tokenizer
 from stallwatch.engine.sampling_params import SamplingParams
 from stallwatch.engine.scheduler.plan import Output, Submit

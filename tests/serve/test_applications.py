@@ -99,6 +99,15 @@ def test_required_and_named_calls_follow_their_schemas_after_the_thought(server,
     assert all(calls_in(choice) in ([allowed[0]], [allowed[1]]) for choice in named.choices)
 
 
+def test_under_auto_a_strict_tool_corrects_a_call_and_leaves_text_alone(server):
+    oslo = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": oslo, "strict": True}}]
+    choice = ask_streaming(server, "ponder!", tools=tools, logit_bias={2: 1}).choices[0]
+    assert (choice.message.reasoning, choice.message.content) == ("Rain?", "Checking.")
+    assert (calls_in(choice), choice.finish_reason) == ([("weather", {"city": "Oslo"})], "tool_calls")
+    assert ask(server, "greet!", tools=tools).choices[0].message.content == "Hello world"
+
+
 @pytest.mark.parametrize(
     ("options", "pattern"),
     [

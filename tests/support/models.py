@@ -80,11 +80,11 @@ def save_tiny_model(folder, variant, max_shard_size="1GB", **changes):
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.2)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
-    _save_byte_tokenizer(folder)
+    save_byte_tokenizer(folder)
     return folder
 
 
-def _save_byte_tokenizer(folder, words=(), special_words=()):
+def save_byte_tokenizer(folder, words=(), special_words=()):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -108,7 +108,7 @@ def save_reciting_model(folder, scripts, special_words):
     from transformers import AutoConfig, AutoModelForCausalLM
 
     words = [word for script in scripts for word in script]
-    tokenizer = _save_byte_tokenizer(folder, [word for word in words if word not in special_words], special_words)
+    tokenizer = save_byte_tokenizer(folder, [word for word in words if word not in special_words], special_words)
     config = AutoConfig.for_model("llama", **_SHAPE | {"vocab_size": len(tokenizer)})
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, parameter in model.named_parameters():
