@@ -106,6 +106,13 @@ def test_shortening_a_long_line_never_parts_a_secret_from_its_name(spelling):
     assert [line for line in lines if SECRET[:6] in repr(redact_for(sift([line.encode()], vocabulary())))] == []
 
 
+@pytest.mark.parametrize("spelling", ['"password":"{}",', "--api-key {} ", "http://me:{}@proxy"])
+def test_nor_does_the_cut_in_a_live_line_without_spaces(spelling):
+    for gap in range(150, 310, 3):
+        line = f"{'x,' * 9000}{spelling.format(SECRET)}{'y' * gap}".encode()
+        assert SECRET[-6:] not in repr(redact_for(watched(line + b"\nthe next line\n", len(line))))
+
+
 def test_a_phrase_survives_the_cut_in_a_line_that_never_ends():
     for padding in range(0, 60, 3):
         evidence = watched(f"{'x ' * 8170}{' ' * padding}{FAULT} {'y ' * 9000}".encode(), 16_400)

@@ -46,10 +46,14 @@ def cut_in_two(unfinished: bytes) -> tuple[bytes, bytes]:
     if prompt:
         return unfinished, prompt
     start = max(len(unfinished) - _OVERLAP_BYTES, 0)
-    overlap = _from_a_safe_word(unfinished, start, len(unfinished))
-    if not overlap:
-        return unfinished, unfinished[start:]
+    overlap = _from_a_safe_word(unfinished, start, len(unfinished)) or _hidden_start(unfinished[start:])
     return unfinished.rpartition(b" ")[0], overlap
+
+
+def _hidden_start(text: bytes) -> bytes:
+    """It may begin inside a secret or its name. That much becomes one word, so long that `shortened` drops it."""
+    unsure, rest = text[:_REACH_OF_A_NAME_BYTES], text[_REACH_OF_A_NAME_BYTES:]
+    return b"-" * _MAX_LINE_BYTES + unsure.replace(b" ", b"-") + rest
 
 
 def _from_a_safe_word(line: bytes, start: int, end: int) -> bytes:
