@@ -67,13 +67,13 @@ class ProcessState:
 
 def inspect_process(pid: int) -> ProcessState:
     before, calls_before, began = read_counters(pid), _system_calls(pid), time.monotonic()
-    runnable = [_count_runnable_threads(pid)]
+    threads_before = _threads(pid)
     time.sleep(_CPU_WINDOW_S)
     after, seconds = read_counters(pid), time.monotonic() - began
     if before is None or after is None:
         raise Unavailable("the process is gone")
-    thread_states, files = _thread_states(pid), procfs.open_files(pid)
-    runnable.append(_count_runnable_threads(pid))
+    threads, files = _threads(pid), procfs.open_files(pid)
+    runnable = [_count_runnable(threads_before), _count_runnable(threads)]
     calls = [call for call in _system_calls(pid) if call in calls_before]
     return ProcessState(
         command=procfs.command_of(pid),
@@ -81,12 +81,12 @@ def inspect_process(pid: int) -> ProcessState:
         wait_channel=procfs.text(f"/proc/{pid}/wchan").removeprefix("0") or None,
         tracer_pid=int((procfs.status_field(pid, "TracerPid") or ["0"])[0]) or None,
         cpu_percent=round(100 * (after.cpu_s - before.cpu_s) / seconds, 1),
-        num_threads=len(thread_states),
+        num_threads=len(threads),
         num_runnable_threads=max(runnable) if all(runnable) else 0,  # one glance may catch a timer as it wakes
         environment=relevant_environment(pid),
         inner_pid=procfs.inner_pid(pid),
-        thread_states="".join(sorted(set(thread_states))),
-        thread_names=procfs.thread_names(pid),
+        thread_states="".join(sorted({state for _, state in threads})),
+        thread_names=sorted({name for name, _ in threads}),
         blocked_calls=[BlockedCall(name, fd, files.get(fd, ""), thread == pid) for thread, name, fd, _ in calls],
         limits=_limits(pid),
         num_open_files=len(files) or None,
@@ -102,21 +102,18 @@ def relevant_environment(pid: int) -> dict[str, str]:
     return {name: value for name, value in procfs.environment_of(pid).items() if _RELEVANT_VARIABLE.match(name)}
 
 
-def _thread_states(pid: int) -> list[str]:
-    states = []
+def _threads(pid: int) -> list[tuple[str, str]]:
+    """The name and the state of each."""
+    threads = []
     for thread in procfs.threads(pid):
         with contextlib.suppress(OSError):
-            states.append(stat_fields(thread)[0])
-    return states
+            threads.append((procfs.text(thread / "comm").strip(), stat_fields(thread)[0]))
+    return threads
 
 
-def _count_runnable_threads(pid: int) -> int:
+def _count_runnable(threads: list[tuple[str, str]]) -> int:
     """Without gloo's socket threads. Each group has one, which keeps waking whatever the rank does."""
-    count = 0
-    for thread in procfs.threads(pid):
-        with contextlib.suppress(OSError):
-            count += stat_fields(thread)[0] == "R" and procfs.text(thread / "comm").strip() != "gloo_tcp_loop"
-    return count
+    return sum(state == "R" and name != "gloo_tcp_loop" for name, state in threads)
 
 
 def _system_calls(pid: int) -> list[tuple[int, str, int, str]]:
