@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,17 +14,13 @@ from case import BOTH, Case, Cases, Missed, Skipped
 from model_cases import local_hub, model_folder
 from rig import Rig
 
-from support.faults import ANY_RANK, on_entering
+from support.faults import ANY_RANK, endless_compile, on_entering
 from support.hub import REPO, WEIGHTS
 from support.jobs import run_diagnose
 from support.server import causes, wait_for
 
 AWKWARD = Cases("awkward")
 _LONG_S = 70  # over three times the patience
-_ENDLESS_PROGRAM = (
-    "constexpr long spin() { long s = 0; for (long i = 0; i < 1L << 50; ++i) s ^= i; return s; }\n"
-    "static_assert(spin() != 1);\n"
-)
 
 
 def serves_calmly(rig: Rig) -> str:
@@ -111,9 +108,7 @@ def storage_pauses_for_90_s(rig: Rig) -> str:
 
 @AWKWARD.add()
 def long_compile(rig: Rig) -> str:
-    (source := rig.folder / "endless.cpp").write_text(_ENDLESS_PROGRAM)
-    limits = "-fconstexpr-loop-limit=2000000000 -fconstexpr-ops-limit=9000000000000"
-    compile_it = f"os.system('timeout {_LONG_S + 20} nice -19 g++ -c -o /dev/null {limits} {source}')"
+    compile_it = f"os.system('timeout {_LONG_S + 20} nice -19 {shlex.join(endless_compile(rig.folder))}')"
     rig.engine(env=on_entering(rig.folder / "hooks", "warmup", 1, compile_it))
     return f"{_crawls(rig, 'jit-compile-slow')}; {serves_calmly(rig)}"
 

@@ -128,13 +128,8 @@ needs_a_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="no g++")
 
 def start_compiling(jobs, lock=None):
     """For ever, and under torch's kind of lock if one is given."""
-    (jobs.folder / "slow.cpp").write_text(
-        "constexpr long spin() { long s = 0; for (long i = 0; i < 1L << 50; ++i) s ^= i; return s; }\n"
-        "static_assert(spin() != 1);\n"
-    )
-    limits = "'-fconstexpr-loop-limit=2000000000', '-fconstexpr-ops-limit=9000000000000'"
     take = f"os.open({str(lock)!r}, os.O_CREAT); " if lock else ""
-    return jobs.start_marked(f"import subprocess; {take}mark(); subprocess.run(['g++', '-c', {limits}, 'slow.cpp'])")
+    return jobs.start_marked(f"import subprocess; {take}mark(); subprocess.run({faults.endless_compile(jobs.folder)})")
 
 
 @needs_a_compiler

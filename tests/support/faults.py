@@ -43,3 +43,13 @@ def distractable(folder, only_in):
     environment = at_startup(folder, code, only_in)
     (folder / "distracted").touch()
     return environment
+
+
+def endless_compile(folder):
+    """A g++ command that computes for ever."""
+    (source := folder / "endless.cpp").write_text(
+        "constexpr long spin() { long s = 0; for (long i = 0; i < 1L << 50; ++i) s ^= i; return s; }\n"
+        "static_assert(spin() != 1);\n"
+    )
+    limits = ["-fconstexpr-loop-limit=2000000000", "-fconstexpr-ops-limit=9000000000000"]
+    return ["g++", "-c", "-o", "/dev/null", *limits, str(source)]
