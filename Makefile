@@ -1,24 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+COMPILED := .venv/compiled
 SELDOM_IMPORTED := /tests/|/transformers/models/(?!auto/)|/ray/(data|llm|rllib|serve|train|tune)/
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 .PHONY: demo hang test test-all lint install
 
-demo: $(INSTALLED)
+demo: $(COMPILED)
 	$(BIN)/stallwatch serve $(MODEL) --watch -tp 2 --device cpu --port 0 --then '$(BIN)/python examples/ask.py'
 
 # 124 says that the watchdog ended a stalled job. torchrun's traceback on that would push the report off the screen.
-hang: $(INSTALLED)
+hang: $(COMPILED)
 	$(BIN)/stallwatch watch --on-stall exit --act-after 20 \
 		-- sh -c 'exec $(BIN)/torchrun --nproc-per-node 3 examples/hang.py 2>/dev/null'; test $$? = 124
 
 # Most tests wait on other processes, so there is one worker more than CI has cores.
-test: $(INSTALLED)
+test: $(COMPILED)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m 'not slow'
 
-test-all: $(INSTALLED)
+test-all: $(COMPILED)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
 
 lint: $(INSTALLED)
@@ -26,12 +27,15 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	.ci/typecheck
 
-install: $(INSTALLED)
+install: $(COMPILED)
 
-# pip compiles on one core, and leaves out our own code, which under PYTHONDONTWRITEBYTECODE nothing else would compile.
-# Some packages hold files for newer Pythons, which fail to compile.
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[engine,dev]'
+	touch $@
+
+# pip compiles on one core, and leaves out our own code, which under PYTHONDONTWRITEBYTECODE nothing else would compile.
+# Some packages hold files for newer Pythons, which fail to compile.
+$(COMPILED): $(INSTALLED)
 	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib cli engine probes watchdog || true
 	touch $@

@@ -66,6 +66,7 @@ def test_a_rank_that_is_elsewhere_then_stopped_is_named_and_the_job_is_none_the_
     assert [rank.wait(60) for rank in ranks] == [4, 4]
 
 
+@pytest.mark.slow
 def test_ranks_in_different_collectives(jobs):
     ranks = jobs.start_ranks(
         """
@@ -149,6 +150,7 @@ def test_a_build_lock_is_stale_whoever_else_compiles_unless_they_hold_it(jobs):
 
 
 @needs_a_compiler
+@pytest.mark.slow
 def test_a_long_compile_is_progress(jobs):
     job = start_compiling(jobs)
     report = jobs.diagnose(job)

@@ -42,7 +42,7 @@ def smollm_truth(smollm):
     return prompts, [reference_greedy(reference, prompt, 24) for prompt in prompts]
 
 
-@pytest.mark.parametrize("size", [slow(1), slow(2), 3])
+@pytest.mark.parametrize("size", [slow(1), 2, slow(3)])
 def test_smollm_in_float32_gives_transformers_greedy_tokens(smollm, smollm_truth, size):
     prompts, expected = smollm_truth
     with LLM(smollm, tensor_parallel_size=size, dtype="float32", device="cpu") as llm:
@@ -78,7 +78,7 @@ def test_a_batched_run_equals_plain_ones(plain_llm, plain_tokens):
     assert tokens_of(plain_llm.generate(PROMPTS, PARAMS)) == plain_tokens
 
 
-@pytest.mark.parametrize(("size", "overlap"), [(1, False), (2, True)])
+@pytest.mark.parametrize(("size", "overlap"), [slow(1, False), (2, True)])
 def test_chunked_cached_and_preempted_runs_equal_plain_ones(tiny_model, plain_llm, plain_tokens, size, overlap):
     page_bytes = 2 * 2 * 16 * (3 if size == 1 else 2) * 8 * 4
     limits = {"max_num_batched_tokens": 11, "max_model_len": 96, "kv_cache_memory_bytes": 9 * page_bytes}

@@ -35,6 +35,7 @@ def test_weights_download_once_and_a_cached_model_starts_with_the_hub_silent(ser
     assert hub.requests == []
 
 
+@pytest.mark.slow
 def test_a_hub_that_never_answers_is_a_stalled_download(serve, hub):
     hub.answering.clear()
     server = serve(REPO, *SOON, "--on-stall", "exit", "--act-after", 4, env=hub.env)
@@ -88,6 +89,7 @@ def test_a_trickle_raises_no_alarm_in_the_downloader_or_in_a_server_that_waits_f
     assert len(weights_requests(hub)) == 1
 
 
+@pytest.mark.slow
 def test_a_held_cache_lock_is_reported_with_its_holder_and_left_alone(serve, hub):
     lock = hub.cache_path(".locks", "{repo}", f"{hub.etag(WEIGHTS)}.lock")
     lock.parent.mkdir(parents=True)

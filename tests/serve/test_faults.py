@@ -53,7 +53,7 @@ def test_a_frozen_rank_is_named_without_any_wait_and_the_server_recovers(serve, 
 
 
 @pytest.mark.parametrize(
-    ("stage", "rank"), [("import", 0), slow("comm_init", 1), slow("weight_load", 1), ("warmup", 0)]
+    ("stage", "rank"), [("import", 0), slow("comm_init", 1), slow("weight_load", 1), slow("warmup", 0)]
 )
 def test_a_rank_frozen_while_starting_is_named_with_its_stage_and_ended(serve, tiny_model, tmp_path, stage, rank):
     env = faults.on_entering(tmp_path / "fault", stage, rank, STOP_ITSELF)

@@ -85,6 +85,7 @@ def test_then_runs_against_the_ready_server_and_gives_its_status(serve, tiny_mod
     assert serve(tiny_model, "--then", f'{sys.executable} -c "{client}"').wait_exit() == 41
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_before_its_command_ends_does_not_look_successful(serve, tiny_model):
     server = serve(tiny_model, "--then", "echo begun; sleep 600")
     server.wait_output("begun")

@@ -71,6 +71,7 @@ def test_a_rank_that_was_never_started_is_named(watch):
     assert gist(job.wait_verdict("stalled")) == ("rendezvous", "missing-rank", [1])
 
 
+@pytest.mark.slow
 def test_our_own_engine_gives_the_exact_stage_of_a_rank_that_dies(watch, tiny_model, tmp_path):
     env = faults.on_entering(tmp_path / "fault", "kv_cache", 1, "os.kill(os.getpid(), 9)")
     job = watch([STALLWATCH, "serve", tiny_model, "-tp", 2, "--device", "cpu", "--port", free_port()], env=env)
