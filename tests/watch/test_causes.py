@@ -81,6 +81,7 @@ def test_our_own_engine_gives_the_exact_stage_of_a_rank_that_dies(watch, tiny_mo
 def test_a_start_that_our_engine_refuses_keeps_its_stage(watch, tiny_model):
     job = watch([STALLWATCH, "serve", tiny_model, "--device", "cpu", "--port", 0, "--kv-cache-memory-bytes", 20_000])
     assert (job.wait_exit(), *gist(job.report())[:2]) == (2, "kv_cache", "kv-cache-too-small")
+    assert job.output.count("rank 0: rendezvous") == 1
 
 
 def test_diagnose_does_not_take_the_watchdogs_work_for_the_jobs(watch, tmp_path):

@@ -46,6 +46,7 @@ class _Narrator:
         self._observer = observer
         self._mishaps = Mishaps(observer.error)
         self._was_ready = self._was_stuck = False
+        self._is_guarded = ADDRESS_VARIABLE in os.environ  # by `watch`, which tells the stages and stalls itself
 
     def run(self) -> None:
         while not self.over.is_set():
@@ -63,11 +64,12 @@ class _Narrator:
         if not self._was_ready:
             self._was_ready = progress.condition == "ready"
             with self._mishaps.contained("show the stages"):
-                self._observer.starting(progress)
+                if not self._is_guarded:
+                    self._observer.starting(progress)
                 if self._was_ready:
                     self._observer.ready(progress, self._url)
         is_stuck = progress.condition in ("silent", "stopped")
-        if is_stuck and not self._was_stuck and OUTER_ADDRESS_VARIABLE not in os.environ:
+        if is_stuck and not (self._was_stuck or self._is_guarded):
             self._observer.note(
                 f"No progress for {progress.quiet_s:.0f} s in {progress.stage}. {report.summary} "
                 "With --watch, stallwatch would name the cause."
