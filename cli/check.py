@@ -52,7 +52,7 @@ def check(
     as_json: Annotated[bool, option(_OUTPUT, "--json", "Print the report alone on stdout, as JSON.")] = False,
     junit: Annotated[Path | None, option(_OUTPUT, "--junit FILE", "Write JUnit XML here.")] = None,
     report_dir: Annotated[
-        Path | None,
+        str | None,
         option_with_variable(
             _OUTPUT, "--report-dir DIR", "For report.json, and on failure the bundle and verified.env."
         ),
@@ -70,7 +70,7 @@ def check(
         chosen = tuple(name for each in only for name in each.split(",")) if only else TRIALS
         options = CheckOptions(device, ranks, model, expect_gpus, min_bandwidth, strict, timeout, stall_after, chosen)
         cluster = find_cluster(nnodes, node_rank, master_addr, master_port, os.environ)
-        outputs = Outputs(report_dir, junit)
+        outputs = Outputs(None if report_dir is None else Path(report_dir), junit)
     except OptionError as error:
         refuse(error)
     raise typer.Exit(run_check(options, cluster, outputs, as_json))

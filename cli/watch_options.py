@@ -44,8 +44,9 @@ OnStall = Annotated[
         completion.stall_actions,
     ),
 ]
+# As text, since typer would stat a Path, and so hang on a dead mount.
 ReportDir = Annotated[
-    Path | None, option_with_variable(SECTION, "--report-dir DIR", "Where report.json and bundles go.")
+    str | None, option_with_variable(SECTION, "--report-dir DIR", "Where report.json and bundles go.")
 ]
 Then = Annotated[
     str | None,
@@ -71,7 +72,7 @@ def watch_options(context: typer.Context) -> WatchOptions:
         act_after_s=given["act_after"],
         ready_timeout_s=given["ready_timeout"],
         on_stall=given["on_stall"],
-        report_dir=given["report_dir"] and Path(given["report_dir"]),
+        report_dir=None if given["report_dir"] is None else Path(given["report_dir"]),
         then=given["then"],
         max_restarts=given["max_restarts"],
         on_report=given["on_report"],

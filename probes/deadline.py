@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from stallwatch.probes import children
 
 Result = TypeVar("Result")
 _DYING_S = 0.2
+_DEAD_MOUNT_AFTER_S = 10  # an automount may take some seconds
 _MAX_UNDYING = 32
 _overrun: dict[tuple[str, ...], Future[tuple[str, str]]] = {}
 
@@ -55,6 +57,14 @@ def abandonable(work: Callable[[], Result]) -> Future[Result]:
     except RuntimeError as error:  # a limit on processes counts threads too
         future.set_exception(Unavailable(str(error)))
     return future
+
+
+def unless_mount_is_dead(first_touch: Callable[[], Result]) -> Result:
+    """A call on a dead mount never returns. This raises an OSError instead, as any other unusable folder does."""
+    future = abandonable(first_touch)
+    if not wait([future], _DEAD_MOUNT_AFTER_S).done:
+        raise OSError(errno.ETIMEDOUT, f"no answer within {_DEAD_MOUNT_AFTER_S:g} s")
+    return first_touch() if isinstance(future.exception(), Unavailable) else future.result()  # with no thread to spare
 
 
 def settle(future: Future[Result], work: Callable[[], Result]) -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import wait
 from pathlib import Path
 
 from stallwatch.probes import procfs
-from stallwatch.probes.deadline import abandonable
+from stallwatch.probes.deadline import abandonable, unless_mount_is_dead
 
 _PREFIX = "stallwatch-"
 _MAX_PARENT_BYTES = 70  # a socket's whole path must fit in 108 bytes
@@ -40,7 +40,7 @@ class Scratch:
             shutil.rmtree(self.path, ignore_errors=True)
 
     def _make_in(self, parent: Path) -> None:
-        path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        path = Path(unless_mount_is_dead(lambda: tempfile.mkdtemp(prefix=_PREFIX, dir=parent)))
         try:
             trial = path / "trial"
             trial.write_bytes(bytes(_TRIAL_BYTES))  # a full disk may still take an empty folder

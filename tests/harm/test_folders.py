@@ -1,4 +1,4 @@
-"""The report folder and the temporary folder are full, read-only, or littered by killed runs."""
+"""The report folder and the temporary folder are full, read-only, on a dead mount, or littered by killed runs."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from stallwatch.watchdog.scratch import Scratch, remove_stale
-from support.harm import NAP, STRANGER, channel_of, needs_root, speaker, unprivileged, with_mounts
+from support.harm import NAP, STRANGER, channel_of, needs_root, speaker, unprivileged, with_a_dead_mount, with_mounts
 from support.server import is_gone, wait_for
 from support.watched import python
 
@@ -76,6 +76,16 @@ def test_with_nothing_writable_our_engine_serves_and_is_reported(serve, tiny_mod
     server.wait_output(IN_FULL)
     rank.resume()
     assert server.complete().usage.completion_tokens == 4
+
+
+def test_dead_mounts_keep_neither_the_job_from_starting_nor_the_report_from_coming(watch, tmp_path):
+    options = ("--stall-after", 1, "--on-stall", "exit", "--act-after", 0, "--report-dir", "/dead/reports")
+    places = ["sh", "-c", 'TEMP=$TMPDIR TMPDIR=/dead/temp HOME=/dead/home exec "$@"', "sh"]
+    job = watch(python(NAP), *options, env=with_a_dead_mount(tmp_path, "watch"), prefix=places)
+    assert job.wait_exit() == 124
+    assert "can't be written (no answer within 2 s)" in job.output
+    report = job.output.partition(IN_FULL)[2]
+    assert "# STALLED" in report and "nap_for_good" in report and "NCCL settings of" in report
 
 
 def test_an_ordinary_user_whose_report_folder_is_forbidden_gets_the_report_on_stderr(watch):

@@ -71,6 +71,21 @@ def breaking(folder, command, **targets):
     return in_the_watchdog(folder, code, command)
 
 
+def with_a_dead_mount(folder, command):
+    """Calls on paths under /dead never return. A real dead mount would hang this host's other programs too."""
+    code = """
+        import sys, threading
+        from stallwatch.probes import deadline
+        deadline._DEAD_MOUNT_AFTER_S = 2
+        def touch(path=None, *rest):
+            if "/dead/" in str(path): threading.Event().wait()
+        calls = ("open", "os.mkdir", "os.listdir", "os.scandir")
+        sys.addaudithook(lambda call, given: call in calls and touch(*given))
+        os.stat = lambda path, stat=os.stat, **options: touch(path) or stat(path, **options)
+    """
+    return in_the_watchdog(folder, code, command)
+
+
 def with_tools(folder, command, py_spy):
     """`py_spy` is the shell script that takes its place, or None. NVML, which needs a GPU, hangs when it starts."""
     if py_spy:

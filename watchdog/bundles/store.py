@@ -13,10 +13,12 @@ import time
 from collections import deque
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from stallwatch.probes.deadline import unless_mount_is_dead
 from stallwatch.watchdog.bundles.bundle import pack_bundle
 from stallwatch.watchdog.errands import Errands
 from stallwatch.watchdog.evidence import Evidence
@@ -41,7 +43,7 @@ class ReportStore:
         """Why the folder isn't up to date."""
         self.folder = folder.absolute() if folder else new_run_folder()
         try:
-            _prepare(self.folder)
+            unless_mount_is_dead(partial(_prepare, self.folder))
         except OSError as error:
             if must_be_writable or (folder and error.errno in _NOT_A_FOLDER):
                 message = f"Can't write reports to {self.folder} ({error.strerror}). Use another --report-dir."
@@ -185,10 +187,10 @@ def new_run_folder() -> Path:
     runs = Path(os.devnull)
     try:
         runs = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "stallwatch"
-        _prepare(folder := runs / _run_name())
+        unless_mount_is_dead(partial(_prepare, folder := runs / _run_name()))
     except (OSError, RuntimeError):  # many containers have no home to write to
         with contextlib.suppress(OSError):
-            return Path(tempfile.mkdtemp(prefix="stallwatch-reports-"))
+            return Path(unless_mount_is_dead(partial(tempfile.mkdtemp, prefix="stallwatch-reports-")))
         return runs / _run_name()
     for old in sorted(runs.iterdir())[:-MAX_RUNS]:
         run = _RUN_NAME.fullmatch(old.name)

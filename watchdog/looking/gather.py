@@ -17,7 +17,7 @@ from stallwatch.probes.gpus import read_gpus
 from stallwatch.probes.host import inspect_host
 from stallwatch.probes.hub_cache import cache_folder, read_hub_cache
 from stallwatch.probes.isolated import isolated
-from stallwatch.probes.processes import ProcessState, inspect_process
+from stallwatch.probes.processes import inspect_process, relevant_environment
 from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import Frame, read_native_stack, read_stacks
 from stallwatch.probes.storage import read_storage
@@ -181,24 +181,20 @@ def _start_on(member: Member, probing: Probing, timeout_s: float) -> Callable[[]
     pid, name = member.pid, Process(member).name
     if member.is_dead or pid is None:
         return lambda: Process(member)
-    state = probing.start(f"state of {name}", lambda: _state_and_settings(pid, member.facts))
+    state = probing.start(f"state of {name}", lambda: inspect_process(pid))
+    # Apart from the state, since ~/.nccl.conf may be on the very mount that hangs the job.
+    settings = probing.start(f"NCCL settings of {name}", lambda: _nccl_settings(pid, member.facts))
     threads = (
         probing.start(f"stacks of {name}", lambda: read_stacks(pid, timeout_s, member.facts.get("stack_dump_file")))
         if member.role != "helper"
         else lambda: None
     )
-
-    def collect() -> Process:
-        found, settings = state() or (None, {})
-        return Process(member, found, threads() or [], settings)
-
-    return collect
+    return lambda: Process(member, state(), threads() or [], settings() or {})
 
 
-def _state_and_settings(pid: int, facts: Mapping[str, str]) -> tuple[ProcessState, dict[str, nccl.Setting]]:
-    state = inspect_process(pid)
-    settings = nccl.effective_settings(pid, state.environment)
+def _nccl_settings(pid: int, facts: Mapping[str, str]) -> dict[str, nccl.Setting]:
+    settings = nccl.effective_settings(pid, relevant_environment(pid))
     for fact, value in facts.items():
         if fact.startswith("env:"):  # set after the start, so /proc doesn't show it
             settings[fact.removeprefix("env:")] = nccl.Setting(value, "the engine's default")
-    return state, settings
+    return settings

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stallwatch.probes import procfs
+from stallwatch.probes.deadline import unless_mount_is_dead
 from stallwatch.probes.nccl import effective_settings
 from stallwatch.probes.readiness import ptrace_fault
 from stallwatch.watchdog.progress import Member
@@ -32,7 +33,7 @@ def prepared(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
         dict.fromkeys(("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"), f"{folder}/trace-"),
         {"NCCL_DEBUG": "info", "NCCL_DEBUG_FILE": f"{folder}/nccl-%p.log"},
     ]
-    given = {*environment, *effective_settings(os.getpid(), environment)}
+    given = {*environment, *_nccl_settings_in_use(environment)}
     if "NCCL_DEBUG_SUBSYS" in given:  # at INFO, some subsystems write a line for every collective
         given.add("NCCL_DEBUG")
     if "TORCH_NCCL_TRACE_BUFFER_SIZE" in given:  # its older name
@@ -42,6 +43,13 @@ def prepared(environment: Mapping[str, str], folder: Path) -> dict[str, str]:
         added["STALLWATCH_TRACER_PID"] = str(os.getpid())
     path = os.pathsep.join(filter(None, [str(hooks), environment.get("PYTHONPATH")]))
     return {**environment, **added, "PYTHONPATH": path}
+
+
+def _nccl_settings_in_use(environment: Mapping[str, str]) -> set[str]:
+    try:
+        return set(unless_mount_is_dead(lambda: effective_settings(os.getpid(), environment)))
+    except OSError:  # ~/.nccl.conf may hold it, and must not be overridden
+        return {"NCCL_DEBUG"}
 
 
 def with_recorder_pipe(member: Member, folder: Path) -> Member:
