@@ -31,10 +31,17 @@ class Counters:
     exit_code: int | None
     """Of a zombie. Negative: the signal that ended it."""
     written_bytes: int | None = None
+    mapped_bytes: int | None = None
+    """The resident part of its mapped files. Read only in state D, since a native stack dump adds to it too."""
 
     @property
     def is_stopped(self) -> bool:
         return self.state in ("T", "t", "frozen")
+
+    def bytes_read_since(self, before: Counters) -> int:
+        """By read calls and through mappings. Waiting for pages that read-ahead has asked for is no major fault."""
+        pairs = (before.read_bytes, self.read_bytes), (before.mapped_bytes, self.mapped_bytes)
+        return sum(max(new - old, 0) for old, new in pairs if old is not None and new is not None)
 
 
 def read_counters(pid: int) -> Counters | None:
@@ -44,6 +51,7 @@ def read_counters(pid: int) -> Counters | None:
     except (FileNotFoundError, ProcessLookupError):
         return None
     state, io = fields[0], procfs.text(f"/proc/{pid}/io").split()
+    memory = procfs.text(f"/proc/{pid}/statm").split() if state == "D" else []
     return Counters(
         state="frozen" if state in "DS" and _is_frozen(pid) else state,
         started_at_tick=int(fields[19]),
@@ -53,6 +61,7 @@ def read_counters(pid: int) -> Counters | None:
         read_bytes=int(io[1]) if io else None,
         exit_code=os.waitstatus_to_exitcode(int(fields[49])) if state == "Z" and len(fields) > 49 else None,
         written_bytes=int(io[3]) if io else None,
+        mapped_bytes=int(memory[2]) * os.sysconf("SC_PAGE_SIZE") if memory else None,
     )
 
 

@@ -97,6 +97,33 @@ def test_only_compilers_count_among_descendants(sleeper, tmp_path):
         compiler.kill()
 
 
+def test_pages_mapped_between_two_waits_for_io_count_as_read_although_they_are_no_major_faults(tmp_path):
+    code = """if True:
+        import mmap, os
+        weights = mmap.mmap(os.open("weights", os.O_RDONLY), 0, prot=mmap.PROT_READ)
+        def block():  # in state D, until the child has opened the FIFO
+            os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "gate", 0, 0)])
+            os.wait()
+        for _ in range(2):
+            print(flush=True); block(); weights[::4096]
+        print(flush=True); input()
+    """
+    (tmp_path / "weights").write_bytes(bytes(1 << 20))
+    os.mkfifo(tmp_path / "gate")
+    blocked = []
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdin=-1, stdout=-1) as job:
+        for _ in range(2):
+            job.stdout.readline()
+            wait_for(psutil.Process(job.pid).children)
+            blocked.append(wait_for(lambda: (now := read_counters(job.pid)).state == "D" and now))
+            (tmp_path / "gate").write_bytes(b"")
+        job.stdout.readline()
+        at_rest = wait_for(lambda: (now := read_counters(job.pid)).state == "S" and now)
+        job.kill()
+    assert 1 << 20 <= blocked[1].bytes_read_since(blocked[0]) < 2 << 20
+    assert at_rest.mapped_bytes is None
+
+
 def test_bytes_on_a_socket_are_counted_before_anyone_reads_them():
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
         peer = f"127.0.0.1:{server.getsockname()[1]}"

@@ -75,6 +75,16 @@ def test_the_work_of_threads_event_loops_and_slow_fetchers_is_progress(process, 
     assert [each.kind for each in found] == kinds
 
 
+@pytest.mark.parametrize(("step", "rates"), [(256 << 10, [256 << 10]), (0, [])])
+def test_mapped_weights_that_trickle_in_through_read_ahead_are_reads(step, rates):
+    def reading(n):
+        counters = Counters("D", 0, 0, 0, step * n, 0, None, mapped_bytes=step * n)
+        return Reading(n, {7: counters}, {}, {}, {}, {}, (), {}, {})
+
+    found = movements(Evidence("starting", None, [process_in(WORKS)]), reading(1), reading(2))
+    assert [each.bytes_per_s for each in found if each.kind == "reads"] == rates
+
+
 def test_a_command_that_computes_is_looked_at_however_many_shells_come_before_it(tmp_path):
     idle = Process(Member(os.getppid(), "helper"), ProcessState("sh", "S"))
     busy = Process(Member(os.getpid(), "helper"), ProcessState("solver", "R", cpu_percent=100))

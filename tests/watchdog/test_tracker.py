@@ -56,6 +56,8 @@ def test_heartbeats_that_count_nothing_are_not_progress():
         ("cpu_s", 1, "silent"),
         ("read_bytes", 300, "silent"),
         ("read_bytes", 100_000, "starting"),
+        ("mapped_bytes", 0, "silent"),
+        ("mapped_bytes", 64 << 10, "starting"),
         ("major_faults", 1, "starting"),
         ("resident_bytes", 1 << 20, "starting"),
     ],

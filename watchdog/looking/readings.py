@@ -156,7 +156,7 @@ def _of_process(process: Process, evidence: Evidence, before: Reading, after: Re
         if any(gpu.memory_busy_percent for gpu in gpus_of(process, evidence)) and not waits <= set(IDLE):
             yield Movement("gpu", pid)
         return  # what a waiting process reads and writes is polling
-    read = max((new.read_bytes or 0) - (old.read_bytes or 0), 0)
+    read = new.bytes_read_since(old)
     advanced = _rise(before.positions.get(pid, {}), after.positions.get(pid, {}))
     if advanced or read >= _READ_BYTES or new.major_faults > old.major_faults:
         paged_in = new.resident_bytes - old.resident_bytes if new.major_faults > old.major_faults else 0

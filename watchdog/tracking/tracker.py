@@ -267,5 +267,4 @@ class Tracker:
         grew = after.resident_bytes >= process.resident_mark + _MEMORY_STEP_BYTES
         if grew:
             process.resident_mark = after.resident_bytes
-        read = (after.read_bytes or 0) - before.read_bytes if before.read_bytes is not None else 0
-        return grew or read >= _READ_STEP_BYTES or after.major_faults > before.major_faults
+        return grew or after.bytes_read_since(before) >= _READ_STEP_BYTES or after.major_faults > before.major_faults
