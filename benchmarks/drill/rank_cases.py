@@ -89,7 +89,7 @@ def only_rank_hangs_in_a_step(rig: Rig) -> None:
 
 
 @CASES.add(
-    serve=Answer("fork-thread-deadlock", ("rendezvous",), 0),
+    serve=Answer("fork-thread-deadlock", ("rendezvous", "weight_load"), 0),  # whichever first uses threads
     watch=Answer("fork-thread-deadlock", (None, "spawn")),
 )
 def fork_after_openmp(rig: Rig) -> None:
