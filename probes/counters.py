@@ -33,6 +33,7 @@ class Counters:
     written_bytes: int | None = None
     mapped_bytes: int | None = None
     """The resident part of its mapped files. Read only in state D, since a native stack dump adds to it too."""
+    minor_faults: int | None = None
 
     @property
     def is_stopped(self) -> bool:
@@ -42,6 +43,12 @@ class Counters:
         """By read calls and through mappings. Waiting for pages that read-ahead has asked for is no major fault."""
         pairs = (before.read_bytes, self.read_bytes), (before.mapped_bytes, self.mapped_bytes)
         return sum(max(new - old, 0) for old, new in pairs if old is not None and new is not None)
+
+    def has_touched_pages_since(self, before: Counters) -> bool:
+        """If not, whatever its memory grew by is another's doing: a native stack dump's, or khugepaged's."""
+        if self.minor_faults is None:
+            return True
+        return (self.minor_faults, self.major_faults) != (before.minor_faults, before.major_faults)
 
 
 def read_counters(pid: int) -> Counters | None:
@@ -62,6 +69,7 @@ def read_counters(pid: int) -> Counters | None:
         exit_code=os.waitstatus_to_exitcode(int(fields[49])) if state == "Z" and len(fields) > 49 else None,
         written_bytes=int(io[3]) if io else None,
         mapped_bytes=int(memory[2]) * os.sysconf("SC_PAGE_SIZE") if memory else None,
+        minor_faults=int(fields[7]) or None,  # gVisor counts none
     )
 
 

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -122,6 +123,30 @@ def test_pages_mapped_between_two_waits_for_io_count_as_read_although_they_are_n
         job.kill()
     assert 1 << 20 <= blocked[1].bytes_read_since(blocked[0]) < 2 << 20
     assert at_rest.mapped_bytes is None
+
+
+def test_pages_that_a_debugger_brings_in_are_told_from_those_that_a_process_touches(tmp_path):
+    code = """if True:
+        import ctypes, mmap, os
+        ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(os.getppid()), 0, 0, 0)
+        library = mmap.mmap(os.open("library", os.O_RDWR), 0)
+        print(ctypes.addressof(ctypes.c_char.from_buffer(library)), flush=True)
+        os.read(0, 1); memory = b"x" * (8 << 20); print(flush=True); os.read(0, 1)
+    """
+    (tmp_path / "library").write_bytes(bytes(8 << 20))
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdin=-1, stdout=-1, bufsize=0) as job:
+        address = int(job.stdout.readline())
+        wait_for(lambda: read_counters(job.pid).state == "S")
+        asleep = read_counters(job.pid)
+        with Path(f"/proc/{job.pid}/mem").open("rb") as memory:
+            os.pread(memory.fileno(), 8 << 20, address)
+        examined = read_counters(job.pid)
+        job.stdin.write(b"x")
+        job.stdout.readline()
+        grown = read_counters(job.pid)
+    assert examined.resident_bytes - asleep.resident_bytes >= 4 << 20
+    assert not examined.has_touched_pages_since(asleep)
+    assert grown.has_touched_pages_since(examined)
 
 
 def test_bytes_on_a_socket_are_counted_before_anyone_reads_them():

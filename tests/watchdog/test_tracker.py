@@ -68,6 +68,16 @@ def test_io_is_progress_but_spinning_and_polling_are_not(counter, step, conditio
     assert condition_after(tracker, 60, observe) == condition
 
 
+@pytest.mark.parametrize(("faults", "condition"), [(1, "starting"), (0, "silent")])
+def test_memory_is_progress_only_if_the_process_itself_has_touched_it(faults, condition):
+    tracker = starting()
+
+    def observe(now):
+        tracker.observe(RANK, replace(ASLEEP, resident_bytes=now << 20, minor_faults=1 + faults * now), now)
+
+    assert condition_after(tracker, 60, observe) == condition
+
+
 def test_a_stage_can_have_its_own_patience():
     tracker = starting("compile", ["5,compile=100"])
     assert [tracker.progress(now).condition for now in (99, 100)] == ["starting", "silent"]

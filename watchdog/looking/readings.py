@@ -163,7 +163,7 @@ def _of_process(process: Process, evidence: Evidence, before: Reading, after: Re
         yield Movement("reads", pid, max(read, advanced, paged_in) / seconds)
     if (written := (new.written_bytes or 0) - (old.written_bytes or 0)) >= _WRITTEN_BYTES:
         yield Movement("writes", pid, written / seconds)
-    if (grown := new.resident_bytes - old.resident_bytes) >= _MEMORY_BYTES:
+    if (grown := new.resident_bytes - old.resident_bytes) >= _MEMORY_BYTES and new.has_touched_pages_since(old):
         yield Movement("memory", pid, grown / seconds)
     if _moves_between(samples) and new.cpu_s > old.cpu_s:
         yield Movement("stacks", pid)

@@ -264,6 +264,8 @@ class Tracker:
     @staticmethod
     def _did_io(process: _Process, before: Counters, after: Counters) -> bool:
         """CPU time is no part of this: the ranks that spin are the ones that wait."""
+        if not after.has_touched_pages_since(before):
+            process.resident_mark += max(after.resident_bytes - before.resident_bytes, 0)
         grew = after.resident_bytes >= process.resident_mark + _MEMORY_STEP_BYTES
         if grew:
             process.resident_mark = after.resident_bytes
