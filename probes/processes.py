@@ -25,6 +25,7 @@ _CALLS_ON_A_FILE = {
     "aarch64": {63: "read", 64: "write", 67: "read", 65: "read", 66: "write", 207: "receive", 32: "flock"},
 }
 _CPU_WINDOW_S = 0.4
+_GLOO_THREAD = "gloo_tcp_loop"  # each group has one, which keeps waking whatever the rank does
 
 
 @dataclass(frozen=True)
@@ -67,13 +68,15 @@ class ProcessState:
 
 def inspect_process(pid: int) -> ProcessState:
     before, calls_before, began = read_counters(pid), _system_calls(pid), time.monotonic()
-    threads_before = _threads(pid)
+    threads_before, wanted_before = _threads(pid), _wanted_cpu_s(pid)
     time.sleep(_CPU_WINDOW_S)
-    after, seconds = read_counters(pid), time.monotonic() - began
+    after, wanted, seconds = read_counters(pid), _wanted_cpu_s(pid), time.monotonic() - began
     if before is None or after is None:
         raise Unavailable("the process is gone")
     threads, files = _threads(pid), procfs.open_files(pid)
-    runnable = [_count_runnable(threads_before), _count_runnable(threads)]
+    # One glance may catch a timer as it wakes, or a thread pool between two bursts.
+    glances = [_count_runnable(threads_before), _count_runnable(threads)]
+    on_average = sum(wanted[each] - wanted_before[each] for each in wanted.keys() & wanted_before) / seconds
     calls = [call for call in _system_calls(pid) if call in calls_before]
     return ProcessState(
         command=procfs.command_of(pid),
@@ -82,7 +85,7 @@ def inspect_process(pid: int) -> ProcessState:
         tracer_pid=int((procfs.status_field(pid, "TracerPid") or ["0"])[0]) or None,
         cpu_percent=round(100 * (after.cpu_s - before.cpu_s) / seconds, 1),
         num_threads=len(threads),
-        num_runnable_threads=max(runnable) if all(runnable) else 0,  # one glance may catch a timer as it wakes
+        num_runnable_threads=max(int(on_average), *glances) if all(glances) else int(on_average),
         environment=relevant_environment(pid),
         inner_pid=procfs.inner_pid(pid),
         thread_states="".join(sorted({state for _, state in threads})),
@@ -112,8 +115,16 @@ def _threads(pid: int) -> list[tuple[str, str]]:
 
 
 def _count_runnable(threads: list[tuple[str, str]]) -> int:
-    """Without gloo's socket threads. Each group has one, which keeps waking whatever the rank does."""
-    return sum(state == "R" and name != "gloo_tcp_loop" for name, state in threads)
+    return sum(state == "R" and name != _GLOO_THREAD for name, state in threads)
+
+
+def _wanted_cpu_s(pid: int) -> dict[str, float]:
+    """How long each thread has run or queued for a CPU."""
+    return {
+        thread.name: sum(map(int, times[:2])) / 1e9
+        for thread in procfs.threads(pid)
+        if (times := procfs.text(thread / "schedstat").split()) and procfs.text(thread / "comm").strip() != _GLOO_THREAD
+    }
 
 
 def _system_calls(pid: int) -> list[tuple[int, str, int, str]]:

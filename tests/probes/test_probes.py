@@ -15,8 +15,8 @@ import psutil
 import pynvml
 import pytest
 
-from stallwatch.probes import stacks
-from stallwatch.probes.counters import compiler_cpu_s, read_counters
+from stallwatch.probes import processes, procfs, stacks
+from stallwatch.probes.counters import compiler_cpu_s, read_counters, stat_fields
 from stallwatch.probes.deadline import Probing, Unavailable, run_tool
 from stallwatch.probes.gpus import read_gpu, read_gpus
 from stallwatch.probes.hub_cache import read_hub_cache
@@ -89,6 +89,33 @@ def test_a_zombie_tells_how_it_ended_and_then_is_gone(sleeper):
     assert read_counters(sleeper.pid).exit_code == -signal.SIGTERM
     sleeper.wait()
     assert read_counters(sleeper.pid) is None
+
+
+def test_a_thread_pool_that_rests_at_both_glances_still_counts_as_runnable(monkeypatch):
+    code = """if True:
+        import hashlib, threading
+        gate, data = threading.Barrier(17), bytes(8 << 20)
+        def work():
+            while True: gate.wait(); hashlib.sha512(data); gate.wait()
+        for _ in range(16): threading.Thread(target=work, daemon=True).start()
+        while True: print(flush=True); input(); gate.wait(); gate.wait()
+    """
+    with subprocess.Popen([sys.executable, "-c", code], stdin=-1, stdout=-1, bufsize=0) as pool:
+
+        def rest():
+            pool.stdout.readline()
+            wait_for(lambda: all(stat_fields(thread)[0] == "S" for thread in procfs.threads(pool.pid)))
+
+        def burst(_seconds):
+            pool.stdin.write(b"\n")
+            rest()
+
+        rest()
+        clock = iter([0, 0.001])  # so that the average doesn't depend on the machine's speed
+        monkeypatch.setattr(processes, "time", SimpleNamespace(sleep=burst, monotonic=clock.__next__))
+        seen = inspect_process(pool.pid)
+        pool.kill()
+    assert seen.num_runnable_threads > 1
 
 
 def test_only_compilers_count_among_descendants(sleeper, tmp_path):
