@@ -93,14 +93,25 @@ def read_positions(pid: int) -> dict[str, int]:
 
 
 def compiler_cpu_s(pid: int | None) -> dict[int, float]:
-    """CPU time of each compiler below a process, or else below any holder of a lock file. It walks all of /proc."""
+    """CPU time of each compiler below a process, or else below any holder of a lock file."""
     times = {}
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True) if pid else psutil.process_iter():
+    for candidate in _descendants_of(pid) if pid else procfs.pids():
+        if procfs.name_of(candidate) in COMPILERS + _BUILD_DRIVERS:
             with contextlib.suppress(psutil.Error):
-                if process.name() in COMPILERS + _BUILD_DRIVERS and (pid or _works_under_a_lock(process)):
-                    times[process.pid] = sum(process.cpu_times()[:4])  # with its finished children's
+                process = psutil.Process(candidate)
+                if pid or _works_under_a_lock(process):
+                    times[candidate] = sum(process.cpu_times()[:4])  # with its finished children's
     return times
+
+
+def _descendants_of(pid: int) -> set[int]:
+    """psutil reads every process of the host. The front looks too, and there so much reading passes for progress."""
+    if procfs.lists_children():
+        return procfs.descendants_of(pid)
+    try:
+        return {child.pid for child in psutil.Process(pid).children(recursive=True)}
+    except psutil.Error:
+        return set()
 
 
 def _works_under_a_lock(compiler: psutil.Process) -> bool:

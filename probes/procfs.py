@@ -34,6 +34,22 @@ def children_of(parents: Iterable[int]) -> frozenset[int]:
     return frozenset(int(child) for pid in parents for child in text(f"/proc/{pid}/task/{pid}/children").split())
 
 
+def lists_children() -> bool:
+    """A kernel built without CONFIG_PROC_CHILDREN doesn't."""
+    return Path("/proc/thread-self/children").exists()
+
+
+def descendants_of(pid: int) -> set[int]:
+    """Through every thread. It needs `lists_children`."""
+    found: set[int] = set()
+    parents = {pid}
+    while parents:
+        listed = (text(thread / "children").split() for parent in parents for thread in threads(parent))
+        parents = {int(child) for children in listed for child in children} - found
+        found |= parents
+    return found
+
+
 def status_field(pid: int, name: str) -> list[str]:
     found = re.search(rf"^{name}:(.*)$", text(f"/proc/{pid}/status"), re.MULTILINE)
     return found[1].split() if found else []

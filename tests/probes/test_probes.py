@@ -1,5 +1,6 @@
 """The probes, on real processes, sockets and locks."""
 
+import contextlib
 import fcntl
 import os
 import shutil
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -123,6 +125,29 @@ def test_only_compilers_count_among_descendants(sleeper, tmp_path):
     with subprocess.Popen([tmp_path / "ptxas", "-c", "input()"], stdin=subprocess.PIPE) as compiler:
         assert list(wait_for(lambda: compiler_cpu_s(os.getpid()))) == [compiler.pid]
         compiler.kill()
+
+
+@pytest.mark.parametrize("kernel_lists_children", sorted({procfs.lists_children(), False}))
+def test_a_compiler_is_found_below_a_shell_that_a_thread_started(tmp_path, monkeypatch, kernel_lists_children):
+    monkeypatch.setattr(procfs, "lists_children", lambda: kernel_lists_children)
+    (tmp_path / "ptxas").symlink_to(sys.executable)
+    command = ["sh", "-c", '"$0" -c "import sys; sys.stdin.read()"; exit', tmp_path / "ptxas"]
+    with ThreadPoolExecutor(1) as pool, pool.submit(subprocess.Popen, command, stdin=subprocess.PIPE).result() as shell:
+        (compiler,) = wait_for(lambda: compiler_cpu_s(os.getpid()))
+        assert psutil.Process(compiler).ppid() == shell.pid
+
+
+@pytest.mark.skipif(not procfs.lists_children(), reason="this kernel lists no children")
+def test_looking_for_compilers_reads_nothing_of_other_processes_since_in_the_front_that_would_pass_for_progress():
+    def bytes_read():
+        return int(procfs.text("/proc/thread-self/io").split()[1])
+
+    with contextlib.ExitStack() as stack:
+        job, *others = [stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE)) for _ in range(50)]
+        their_stats = sum(len(procfs.text(f"/proc/{each.pid}/stat")) for each in others)
+        before = bytes_read()
+        assert compiler_cpu_s(job.pid) == {}
+        assert bytes_read() - before < their_stats / 2
 
 
 def test_pages_mapped_between_two_waits_for_io_count_as_read_although_they_are_no_major_faults(tmp_path):
