@@ -152,24 +152,26 @@ def test_looking_for_compilers_reads_nothing_of_other_processes_since_in_the_fro
 
 def test_pages_mapped_between_two_waits_for_io_count_as_read_although_they_are_no_major_faults(tmp_path):
     code = """if True:
-        import mmap, os
+        import mmap, os, sys
         weights = mmap.mmap(os.open("weights", os.O_RDONLY), 0, prot=mmap.PROT_READ)
-        def block():  # in state D, until the child has opened the FIFO
-            os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, "gate", 0, 0)])
+        def block(gate):  # in state D, until the child has opened the FIFO
+            os.posix_spawn("/bin/true", ["true"], {}, file_actions=[(os.POSIX_SPAWN_OPEN, 0, gate, 0, 0)])
             os.wait()
-        for _ in range(2):
-            print(flush=True); block(); weights[::4096]
+        for gate in sys.argv[1:]:
+            print(flush=True); block(gate); weights[::4096]
         print(flush=True); input()
     """
     (tmp_path / "weights").write_bytes(bytes(1 << 20))
-    os.mkfifo(tmp_path / "gate")
+    gates = [tmp_path / "first", tmp_path / "second"]  # a shared one might still be open when the second wait begins
+    for gate in gates:
+        os.mkfifo(gate)
     blocked = []
-    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdin=-1, stdout=-1) as job:
-        for _ in range(2):
+    with subprocess.Popen([sys.executable, "-c", code, *gates], cwd=tmp_path, stdin=-1, stdout=-1) as job:
+        for gate in gates:
             job.stdout.readline()
             wait_for(psutil.Process(job.pid).children)
             blocked.append(wait_for(lambda: (now := read_counters(job.pid)).state == "D" and now))
-            (tmp_path / "gate").write_bytes(b"")
+            gate.write_bytes(b"")
         job.stdout.readline()
         at_rest = wait_for(lambda: (now := read_counters(job.pid)).state == "S" and now)
         job.kill()
