@@ -31,20 +31,24 @@ class Systemd:
         text = "Ready" if status["ready"] else notice.refusal
         if text == self._sent[0] and now - self._sent[1] < self._repeat_s:
             return
-        self._sent, lines = (text, now), [f"STATUS={' '.join(text.split())}"]
-        if status["ready"] and not self._was_ready:
-            self._was_ready = True
+        lines, is_newly_ready = [f"STATUS={' '.join(text.split())}"], status["ready"] and not self._was_ready
+        if is_newly_ready:
             lines.append("READY=1")
-        if not self._was_ready and (status["verdict"] == "progressing" or "watchdog_failed" in status):
+        elif not self._was_ready and (status["verdict"] == "progressing" or "watchdog_failed" in status):
             lines.append(f"EXTEND_TIMEOUT_USEC={self._extension_us}")
         if self._is_watched and not notice.action_due:
             lines.append("WATCHDOG=1")
-        self._send("\n".join(lines))
+        if self._send("\n".join(lines)):
+            self._sent = text, now
+            self._was_ready |= is_newly_ready
 
     def announce_stop(self) -> None:
         self._send("STOPPING=1")
 
-    def _send(self, message: str) -> None:
+    def _send(self, message: str) -> bool:
+        """Whether it was taken. All units share systemd's queue, and we don't wait while that is full."""
         if self._address:
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.sendto(message.encode(errors="replace"), socket.MSG_DONTWAIT, self._address)
+                return True
+        return False
