@@ -43,11 +43,9 @@ def test_idle_and_busy_are_fine_but_requests_without_tokens_are_a_stall_that_eve
         systemd.settimeout(PATIENCE_S)
 
         def notification(having):
-            while having not in (text := systemd.recv(4096).decode()):
-                pass
-            return text
+            return job.wait_for(lambda: having in (text := systemd.recv(4096).decode()) and text)
 
-        options = ["--stall-after", "2,spawn=60", "--act-after", 3, "--termination-log", last_words]
+        options = ["--stall-after", "600,serving=2", "--act-after", 3, "--termination-log", last_words]
         options += ["--on-report", f'cp "$1" {alert}.new && mv {alert}.new {alert}']
         unit = {"NOTIFY_SOCKET": f"@stallwatch-test-{port}", "WATCHDOG_USEC": "4000000"}
         script = 'test -z "$NOTIFY_SOCKET" && touch loading && exec "$@"'
@@ -62,7 +60,6 @@ def test_idle_and_busy_are_fine_but_requests_without_tokens_are_a_stall_that_eve
         job.wait_output("has had no request")
         with send_request(port, 10**6):
             assert job.outlast(4) == {"ready"}
-            before = len(job.bundles())
             job.touch("stuck")
             report = job.wait_verdict("stalled")
             assert (report["stage"], causes(report)[0]) == ("serving", "engine-step-stall")
@@ -81,7 +78,7 @@ def test_idle_and_busy_are_fine_but_requests_without_tokens_are_a_stall_that_eve
             assert metrics['stallwatch_stage_duration_seconds{stage="serving"}'] > 4
             (job.folder / "stuck").unlink()
             job.wait_output("Recovered")
-    assert (last_words.read_text(), len(job.bundles()), job.output.count("no request")) == ("", before + 1, 1)
+    assert (last_words.read_text(), len(job.bundles()), job.output.count("no request")) == ("", 1, 1)
 
 
 def test_without_metrics_a_canary_finds_the_stall_and_its_key_stays_secret(watch):
