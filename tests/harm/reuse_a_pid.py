@@ -16,7 +16,8 @@ from support.watched import Watched, python
 
 JOB = """
     import subprocess
-    subprocess.run([sys.executable, "-c", "import time; time.sleep(1000)"], env={**os.environ, "RANK": "0"})
+    works_until_killed = "import time\\nwhile open('work', 'ab', 0).write(bytes(100_000)): time.sleep(0.1)"
+    subprocess.run([sys.executable, "-c", works_until_killed], env={**os.environ, "RANK": "0"})
     time.sleep(1000)
 """
 

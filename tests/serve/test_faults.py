@@ -6,11 +6,12 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import psutil
 import pytest
 
 from support import faults
 from support.marks import slow
-from support.server import causes, culprit_ranks, wait_for
+from support.server import causes, culprit_ranks, is_gone, wait_for
 
 # Short only where a test waits it out. Start-up keeps the default, so a slow machine raises no alarm.
 SOON = ("--stall-after", "serving=2")
@@ -58,10 +59,11 @@ def test_a_frozen_rank_is_named_without_any_wait_and_the_server_recovers(serve, 
 def test_a_rank_frozen_while_starting_is_named_with_its_stage_and_ended(serve, tiny_model, tmp_path, stage, rank):
     env = faults.on_entering(tmp_path / "fault", stage, rank, STOP_ITSELF)
     server = serve(tiny_model, "-tp", 2, *NEVER, "--on-stall", "exit", "--act-after", 0, env=env)
-    server.member(rank)
     assert server.wait_exit() == 124
     report = server.report()
     assert (report["verdict"], report["stage"], culprit_ranks(report)) == ("stalled", stage, [rank])
+    pids = {each["pid"] for each in report["culprits"] + report["processes"]}
+    wait_for(lambda: all(is_gone(each) for each in psutil.process_iter() if each.pid in pids), f"the end of {pids}")
     assert (causes(report), len(server.bundles())) == (["process-stopped"], 1)
 
 

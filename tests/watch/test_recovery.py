@@ -32,6 +32,9 @@ def p2p_stand_in(cure):
 def test_a_restart_ends_stopped_and_orphaned_workers_and_the_same_stall_twice_ends_the_restarts(watch):
     code = """
         import subprocess
+        while os.path.exists("pids") and not os.path.exists("seen"):  # the second run works until it has been seen
+            with open("work", "ab") as work: work.write(bytes(100_000))
+            time.sleep(0.1)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         subprocess.run("setsid sleep 1000 & echo $! >> pids; kill -STOP $!", shell=True)
         time.sleep(1000)
@@ -40,6 +43,7 @@ def test_a_restart_ends_stopped_and_orphaned_workers_and_the_same_stall_twice_en
     job.wait_output("Restart 1 of at most 5")
     pids = job.folder / "pids"
     assert not psutil.pid_exists(int(pids.read_text().split()[0])) and job.code("/livez") == 200
+    job.touch("seen")
     assert job.wait_exit() == 124
     assert [psutil.pid_exists(int(pid)) for pid in pids.read_text().split()] == [False, False]
     assert len(job.bundles()) == 2 and "may need replacing" in job.report()["next_step"]

@@ -82,7 +82,8 @@ def test_idle_and_busy_are_fine_but_requests_without_tokens_are_a_stall_that_eve
 
 
 def test_without_metrics_a_canary_finds_the_stall_and_its_key_stays_secret(watch):
-    job = watch(token_server("--no-metrics", "--api-key", "k3y-of-the-job"), "--canary", "--stall-after", 2)
+    server = token_server("--no-metrics", "--api-key", "k3y-of-the-job")
+    job = watch(server, "--canary", "--stall-after", "600,serving=2")
     job.wait_file("answered")
     job.touch("stuck")
     assert causes(job.wait_verdict("stalled"))[0] == "engine-step-stall"
