@@ -1,4 +1,4 @@
-"""The front process as the watchdog starts it. Users run `stallwatch serve`."""
+"""The API server as the watchdog starts it. Users run `stallwatch serve`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import socket
 from typing import NoReturn
 
 from stallwatch.engine.config import EngineConfig, ServerConfig
-from stallwatch.engine.presence import PR_SET_PDEATHSIG, prctl
+from stallwatch.engine.process_setup import PR_SET_PDEATHSIG, prctl
 
 
 def main() -> NoReturn:

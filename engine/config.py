@@ -1,4 +1,4 @@
-"""The options of one engine, spelt as vLLM spells them. Standard library only."""
+"""The options of one engine, under vLLM's names. Standard library only."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class ServerConfig:
-    """It goes on the front's command line, so it holds no secret."""
+    """It goes on the API server's command line, so it holds no secret."""
 
     engine: EngineConfig
     served_model_names: Sequence[str] = ()
@@ -141,7 +141,7 @@ class ServerConfig:
 
 
 def export_api_keys(keys: Sequence[str]) -> None:
-    """For the front, be it this process or a child."""
+    """For the API server, which is this process or a child."""
     if not all(key.strip() == key != "" for key in keys):
         raise SetupError("An --api-key is empty, or has space around it. Check the variable that it came from.")
     if any(len(key) < _SHORTEST_REDACTABLE_KEY for key in keys[1:]):

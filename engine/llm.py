@@ -9,8 +9,8 @@ from typing import Any, cast
 
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import EngineCrashed, EngineError, RequestError
-from stallwatch.engine.front.engine import Engine
-from stallwatch.engine.front.generation import Generation
+from stallwatch.engine.frontend.engine import Engine
+from stallwatch.engine.frontend.generation import Generation
 from stallwatch.engine.sampling_params import SamplingParams
 from stallwatch.engine.scheduler.plan import Logprobs
 
@@ -20,7 +20,7 @@ Prompt = str | Sequence[int] | dict[str, Sequence[int]]
 Chat = Sequence[dict[str, object]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 LogprobsByToken = dict[int, float]
-"""The token in one place, and the likeliest ones there."""
+"""The token at one position, and the likeliest ones there."""
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,16 @@ class LLM:
         """A prompt is text, token ids, or `{"prompt_token_ids": [...]}`. Results are in the prompts' order."""
         is_one = isinstance(prompts, str | dict) or (len(prompts) > 0 and isinstance(prompts[0], int))
         listed = cast(Sequence[Prompt], [prompts] if is_one else prompts)
-        token_ids = [self._engine.intake.encode(p["prompt_token_ids"] if isinstance(p, dict) else p) for p in listed]
+        token_ids = [self._engine.inputs.encode(p["prompt_token_ids"] if isinstance(p, dict) else p) for p in listed]
         generations = self._run(token_ids, sampling_params)
         return [_result(p if isinstance(p, str) else None, g) for p, g in zip(listed, generations, strict=True)]
 
     def chat(self, messages: Chat | Sequence[Chat], sampling_params: Params = None) -> list[RequestOutput]:
         """One conversation, or a list of them."""
         chats = cast(Sequence[Chat], [messages] if messages and isinstance(messages[0], dict) else messages)
-        intake = self._engine.intake
-        texts = [intake.need_tokenizer("messages").render_chat(chat) for chat in chats]
-        prompts = [intake.encode(text, "messages", add_special_tokens=False) for text in texts]
+        inputs = self._engine.inputs
+        texts = [inputs.need_tokenizer("messages").render_chat(chat) for chat in chats]
+        prompts = [inputs.encode(text, "messages", add_special_tokens=False) for text in texts]
         return [_result(None, choices) for choices in self._run(prompts, sampling_params)]
 
     def close(self) -> None:
@@ -88,7 +88,7 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts):
             raise RequestError(f"{len(each)} SamplingParams for {len(prompts)} prompts. Give one, or one for each.")
-        by_prompt = [self._engine.intake.prepare(*request) for request in zip(prompts, each, strict=True)]
+        by_prompt = [self._engine.inputs.prepare(*request) for request in zip(prompts, each, strict=True)]
         generations = [generation for choices in by_prompt for generation in choices]
         try:
             for generation in generations:
@@ -107,8 +107,11 @@ class LLM:
 
 def _result(prompt: str | None, choices: list[Generation]) -> RequestOutput:
     first = choices[0]
-    order = first.order
-    with_logprobs, with_prompt_logprobs = order.sampling.num_logprobs is not None, order.num_prompt_logprobs is not None
+    request = first.request
+    with_logprobs, with_prompt_logprobs = (
+        request.sampling.num_logprobs is not None,
+        request.num_prompt_logprobs is not None,
+    )
     completions = [
         CompletionOutput(
             each.text,
@@ -120,11 +123,11 @@ def _result(prompt: str | None, choices: list[Generation]) -> RequestOutput:
     ]
     return RequestOutput(
         prompt,
-        order.prompt,
+        request.prompt,
         completions,
         first.num_cached_tokens,
         sum(each.num_preemptions for each in choices),
-        [None, *_by_token(order.prompt[1:], first.prompt_logprobs)] if with_prompt_logprobs else None,
+        [None, *_by_token(request.prompt[1:], first.prompt_logprobs)] if with_prompt_logprobs else None,
     )
 
 

@@ -79,8 +79,8 @@ _WAITS = (
     (Wait.COLLECTIVE, _Sign("/torch/distributed/distributed_c10d.py")),
     (Wait.COLLECTIVE, _Sign("pynccl")),
     (Wait.COLLECTIVE, _Sign("/custom_all_reduce.py")),
-    (Wait.COLLECTIVE, _Sign("/engine/ranks/group.py", ("connect",))),
-    (Wait.RENDEZVOUS, _Sign("/engine/ranks/group.py", ("join",))),
+    (Wait.COLLECTIVE, _Sign("/engine/distributed.py", ("connect",))),
+    (Wait.RENDEZVOUS, _Sign("/engine/worker/rendezvous.py", ("join",))),
     (Wait.DEVICE, _Sign("/torch/cuda/", ("synchronize", "replay"))),
     (Wait.MESSAGE, _Sign("/multiprocessing/connection.py")),
     (Wait.MESSAGE, _Sign("/shm_broadcast.py")),
@@ -95,11 +95,11 @@ _WAITS = (
     (Wait.REQUESTS, _Sign("/socketserver.py", ("serve_forever",))),
     (Wait.REQUESTS, _Sign("/socket.py", ("accept",))),
     (Wait.PARKED, _Sign("/concurrent/futures/", ("_worker",))),
-    (Wait.MESSAGE, _anywhere("/engine/front/ray_cluster.py", "reserved")),
+    (Wait.MESSAGE, _anywhere("/engine/executor/ray_cluster.py", "reserved")),
     (Wait.MESSAGE, _Sign("/ray/_private/worker.py", ("get_objects", "wait"))),
     (Wait.PARKED, _Sign("/ray/_private/worker.py", ("main_loop", "listen_error_messages", "print_logs"))),
     (Wait.PARKED, _Sign("/multiprocessing/forkserver.py", ("main",))),
-    (Wait.PARKED, _Sign("/engine/front/engine.py", ("_send_outbox",))),
+    (Wait.PARKED, _Sign("/engine/frontend/engine.py", ("_send_outbox",))),
 )
 _NATIVE_WAITS = (
     (Wait.RENDEZVOUS, re.compile(r"c10d::(TCP|File|Prefix)Store")),
@@ -132,7 +132,7 @@ _STAGES = (
     ("kv_cache", _anywhere("", "determine_available_memory", "determine_num_available_blocks", "init_memory_pool")),
     ("warmup", _anywhere("", "compile_or_warm_up_model")),
     ("serving", _anywhere("", "execute_model", "run_busy_loop", "event_loop_normal", "event_loop_overlap")),
-    ("serving", _anywhere("/engine/ranks/loop.py")),
+    ("serving", _anywhere("/engine/worker/loop.py")),
 )
 
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 
-from stallwatch.engine.scheduler.plan import StepResult, Submit
+from stallwatch.engine.scheduler.plan import EngineRequest, StepResult
 from stallwatch.engine.scheduler.scheduler import Scheduler
 
 RUNNING = 256
@@ -12,7 +12,7 @@ RUNNING = 256
 def step_us(num_waiting: int) -> float:
     scheduler = Scheduler(num_pages=30_000, max_num_seqs=RUNNING, token_budget=8192, cache_prefixes=True)
     for number in range(RUNNING + num_waiting):
-        scheduler.add(Submit(number, [number] * 512, 128 + number % 64))
+        scheduler.add(EngineRequest(number, [number] * 512, 128 + number % 64))
     times = []
     for _ in range(120):
         began = time.thread_time()

@@ -7,7 +7,13 @@ from collections.abc import Iterator
 from stallwatch.engine.api.schemas import ChatRequest, Function, GenerationRequest, Json, Tool, parse_object
 from stallwatch.engine.api.tool_calls import JSON_LIST, CallFormat
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.front.grammar import Grammar, calls_grammar, choice_grammar, json_grammar, regex_grammar
+from stallwatch.engine.structured_output.grammar import (
+    Grammar,
+    calls_grammar,
+    choice_grammar,
+    json_grammar,
+    regex_grammar,
+)
 
 _ANY_OBJECT = {"type": "object"}
 

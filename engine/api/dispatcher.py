@@ -8,13 +8,13 @@ import functools
 from collections.abc import Awaitable, Iterator
 
 from stallwatch.engine.api.errors import ApiError, as_api_error
-from stallwatch.engine.api.exchange import Exchange
-from stallwatch.engine.api.guides import Guides
+from stallwatch.engine.api.grammar_pool import GrammarPool
 from stallwatch.engine.api.metrics import Metrics
+from stallwatch.engine.api.request_stream import RequestStream
 from stallwatch.engine.background import in_background
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.front.engine import Engine
-from stallwatch.engine.front.generation import Generation
+from stallwatch.engine.frontend.engine import Engine
+from stallwatch.engine.frontend.generation import Generation
 from stallwatch.engine.scheduler.plan import Output
 from stallwatch.watchdog import heartbeat
 
@@ -22,19 +22,19 @@ from stallwatch.watchdog import heartbeat
 class Dispatcher:
     def __init__(self, engine: Engine, model_name: str, max_open: int) -> None:
         self.engine = engine
-        self.guides = Guides(engine.grammars)
+        self.matchers = GrammarPool(engine.grammars)
         self.metrics = Metrics(engine, model_name)
         self._max_open = max_open
         self._num_preparing = 0
         self._closed_with: ApiError | None = None
-        self._unfinished: dict[Generation, Exchange] = {}
+        self._unfinished: dict[Generation, RequestStream] = {}
         self._watches: set[asyncio.Future[None]] = set()  # the loop holds its tasks only weakly
         self._loop = asyncio.get_running_loop()
         self.crash: asyncio.Future[Exception] = self._loop.create_future()
         in_background(self._pump)
 
     @contextlib.contextmanager
-    def places(self, count: int, field: str) -> Iterator[None]:
+    def reserve(self, count: int, field: str) -> Iterator[None]:
         """Holds room in the queue while a request is prepared, so that a full server refuses before any work."""
         self.check_open()
         limit = f"{self._max_open} sequences at once (--max-num-queued-reqs)"
@@ -48,22 +48,22 @@ class Dispatcher:
         finally:
             self._num_preparing -= count
 
-    def start(self, exchange: Exchange, until_disconnect: Awaitable[None]) -> None:
-        """The server reports a disconnect also once the response is over, so no exchange outlasts its client."""
+    def start(self, stream: RequestStream, until_disconnect: Awaitable[None]) -> None:
+        """The server reports a disconnect also once the response is over, so no request outlives its client."""
         watch = asyncio.ensure_future(until_disconnect)
         self._watches.add(watch)
         watch.add_done_callback(self._watches.discard)
-        watch.add_done_callback(lambda _: self._abort(exchange))
+        watch.add_done_callback(lambda _: self._abort(stream))
         self.check_open()
-        for generation in exchange.generations:
-            self._unfinished[generation] = exchange
+        for generation in stream.generations:
+            self._unfinished[generation] = stream
             self.engine.submit(generation)
 
     def check_open(self) -> None:
         if refusal := self._closed_with or _stall_refusal():
             raise refusal.with_traceback(None)
 
-    def heed_watchdog(self) -> None:
+    def fail_if_stalled(self) -> None:
         if refusal := _stall_refusal():
             self._fail_open_requests(refusal)
 
@@ -73,16 +73,16 @@ class Dispatcher:
         self._fail_open_requests(error)
 
     def _fail_open_requests(self, error: ApiError) -> None:
-        for exchange in set(self._unfinished.values()):
-            self._abort(exchange, error)
+        for stream in set(self._unfinished.values()):
+            self._abort(stream, error)
 
-    def _abort(self, exchange: Exchange, error: ApiError | None = None) -> None:
-        exchange.error = exchange.error or error
-        for generation in exchange.generations:
+    def _abort(self, stream: RequestStream, error: ApiError | None = None) -> None:
+        stream.error = stream.error or error
+        for generation in stream.generations:
             if self._unfinished.pop(generation, None):
                 self.engine.abort(generation)
-                self.metrics.finished(generation, exchange.arrived_at)
-                exchange.notify(generation)
+                self.metrics.finished(generation, stream.arrived_at)
+                stream.notify(generation)
 
     def _pump(self) -> None:
         try:
@@ -97,25 +97,25 @@ class Dispatcher:
             changed = self.engine.apply(outputs)
             self.metrics.generated(len(changed))
             for generation in changed:
-                if exchange := self._unfinished.get(generation):
-                    self._follow(exchange, generation)
+                if stream := self._unfinished.get(generation):
+                    self._follow(stream, generation)
         except Exception as error:  # the loop would only log it, and the requests would hang
             self._crashed(error)
 
-    def _follow(self, exchange: Exchange, generation: Generation) -> None:
-        exchange.notify(generation)
+    def _follow(self, stream: RequestStream, generation: Generation) -> None:
+        stream.notify(generation)
         if generation.first_token_at is None:
-            self.metrics.began(generation, exchange.arrived_at)
+            self.metrics.began(generation, stream.arrived_at)
         if generation.finish_reason:
             del self._unfinished[generation]
-            self.metrics.finished(generation, exchange.arrived_at)
-        elif guide := exchange.guides.get(generation):
-            mask = self.guides.advance(guide, generation.token_ids[-1])
-            mask.add_done_callback(functools.partial(self._allow, exchange, generation))
+            self.metrics.finished(generation, stream.arrived_at)
+        elif matcher := stream.matchers.get(generation):
+            mask = self.matchers.advance(matcher, generation.token_ids[-1])
+            mask.add_done_callback(functools.partial(self._allow, stream, generation))
 
-    def _allow(self, exchange: Exchange, generation: Generation, mask: asyncio.Future[bytes]) -> None:
+    def _allow(self, stream: RequestStream, generation: Generation, mask: asyncio.Future[bytes]) -> None:
         if error := mask.exception():
-            self._abort(exchange, as_api_error(error))
+            self._abort(stream, as_api_error(error))
         else:
             self.engine.allow(generation, mask.result())
 

@@ -13,13 +13,13 @@ from fastapi.responses import StreamingResponse
 
 from stallwatch.engine.api.dispatcher import Dispatcher
 from stallwatch.engine.api.errors import ApiError
-from stallwatch.engine.api.exchange import Delta, Exchange
 from stallwatch.engine.api.guards import read_body
 from stallwatch.engine.api.preparation import Prepared, Preparer
 from stallwatch.engine.api.replies import Reply
+from stallwatch.engine.api.request_stream import Delta, RequestStream
 from stallwatch.engine.api.schemas import ChatRequest, CompletionRequest, GenerationRequest, Json, parse
-from stallwatch.engine.front.guide import Guide
 from stallwatch.engine.sampling_params import SamplingParams
+from stallwatch.engine.structured_output.matcher import GrammarMatcher
 
 Asked = TypeVar("Asked", bound=GenerationRequest)
 
@@ -41,19 +41,19 @@ async def _respond(
 ) -> Response:
     arrived_at = time.monotonic()
     n = 1 if request.n is None else SamplingParams(n=request.n).n
-    with dispatcher.places(num_prompts * n, "n" if n > 1 else "prompt"):
+    with dispatcher.reserve(num_prompts * n, "n" if n > 1 else "prompt"):
         prepared = await asyncio.to_thread(prepare, request)
         reply = prepared.reply
-        guides: list[Guide] = []
+        matchers: list[GrammarMatcher] = []
         if prepared.grammar:
-            guides, first_mask = await dispatcher.guides.compile(prepared.grammar, len(reply.generations))
+            matchers, first_mask = await dispatcher.matchers.compile(prepared.grammar, len(reply.generations))
             for generation in reply.generations:
-                generation.order = msgspec.structs.replace(generation.order, first_mask=first_mask)
-        exchange = Exchange(reply.generations, guides, arrived_at)
-        dispatcher.start(exchange, _until_disconnect(http))
+                generation.request = msgspec.structs.replace(generation.request, first_mask=first_mask)
+        stream = RequestStream(reply.generations, matchers, arrived_at)
+        dispatcher.start(stream, _until_disconnect(http))
     if request.stream:
-        return StreamingResponse(_events(exchange, reply), media_type="text/event-stream")
-    everything = await exchange.everything()
+        return StreamingResponse(_events(stream, reply), media_type="text/event-stream")
+    everything = await stream.everything()
     body = await _render(reply, lambda: msgspec.json.encode(reply.whole(everything)))
     return Response(body, media_type="application/json")
 
@@ -63,12 +63,12 @@ async def _until_disconnect(http: Request) -> None:
         pass
 
 
-async def _events(exchange: Exchange, reply: Reply) -> AsyncIterator[bytes]:
+async def _events(stream: RequestStream, reply: Reply) -> AsyncIterator[bytes]:
     def chunks(deltas: list[Delta]) -> Callable[[], bytes]:
         return lambda: b"".join(_event(reply.chunk(delta)) for delta in deltas)
 
     try:
-        async for deltas in exchange.deltas():
+        async for deltas in stream.deltas():
             yield await _render(reply, chunks(deltas))
         if reply.ends_with_usage:
             yield _event(reply.usage_chunk())

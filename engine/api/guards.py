@@ -16,11 +16,11 @@ from stallwatch.engine.api.errors import ApiError
 PROBE_PATHS = ("/health", "/readyz", "/livez", "/status")
 _OPEN_PATHS = (*PROBE_PATHS, "/metrics")
 _MAX_STRUCTURE = 100_000
-PATIENCE_S = 60
+CLIENT_TIMEOUT_S = 60
 """For a client to send its body, and to take any of a reply that waits for it."""
 
 
-class KeyGuard:
+class ApiKeyMiddleware:
     """ASGI middleware. Only digests are kept, so a comparison takes the same time whatever the lengths."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
@@ -56,9 +56,9 @@ async def read_body(http: Request, max_bytes: int) -> bytes:
 
     check(int(http.headers.get("content-length", 0)))
     try:
-        return await asyncio.wait_for(read(), PATIENCE_S)
+        return await asyncio.wait_for(read(), CLIENT_TIMEOUT_S)
     except asyncio.TimeoutError:
-        raise ApiError(408, f"The body didn't arrive within {PATIENCE_S} s. Send it again.") from None
+        raise ApiError(408, f"The body didn't arrive within {CLIENT_TIMEOUT_S} s. Send it again.") from None
 
 
 def _check_structure(body: bytearray) -> None:

@@ -13,14 +13,14 @@ import uvicorn
 
 from stallwatch.engine.api.dispatcher import Dispatcher
 from stallwatch.engine.api.errors import ApiError
-from stallwatch.engine.api.guards import PATIENCE_S
+from stallwatch.engine.api.guards import CLIENT_TIMEOUT_S
 from stallwatch.engine.api.routes import build_app
 from stallwatch.engine.config import ServerConfig, exported_api_keys
-from stallwatch.engine.front.engine import Engine
+from stallwatch.engine.frontend.engine import Engine
 from stallwatch.watchdog import heartbeat
 
-_PULSE_S = 0.5
-_LAST_WORDS_S = 1
+_HEARTBEAT_S = 0.5
+_FLUSH_S = 1
 
 
 class _Server(uvicorn.Server):
@@ -44,28 +44,28 @@ async def serve_http(
     serving: asyncio.Future[Any] = asyncio.ensure_future(_take_over(server, listener))
     stopping: asyncio.Future[Any] = asyncio.ensure_future(stop.wait())
     with heartbeat.stage("serving"):
-        pulsing = asyncio.ensure_future(_pulse(dispatcher))
+        heartbeats = asyncio.ensure_future(_send_heartbeats(dispatcher))
         await asyncio.wait([serving, stopping, dispatcher.crash], return_when=asyncio.FIRST_COMPLETED)
-        pulsing.cancel()
+        heartbeats.cancel()
         server.should_exit = True
         if dispatcher.crash.done() and not stop.is_set():
             crash = dispatcher.crash.result()
             on_crash(crash)
             dispatcher.close(ApiError(503, f"The engine crashed (worker-crashed): {crash}", code="worker-crashed"))
-            await _let_last_words_out(server, serving)
+            await _flush_and_close(server, serving)
             raise crash
         heartbeat.describe(stopping=True)
-    dispatcher.heed_watchdog()
+    dispatcher.fail_if_stalled()
     await asyncio.wait(
         [serving, dispatcher.crash], timeout=config.shutdown_timeout, return_when=asyncio.FIRST_COMPLETED
     )
     dispatcher.close(ApiError(503, "The server is shutting down."))
-    await _let_last_words_out(server, serving)
+    await _flush_and_close(server, serving)
 
 
-async def _let_last_words_out(server: _Server, serving: asyncio.Future[Any]) -> None:
+async def _flush_and_close(server: _Server, serving: asyncio.Future[Any]) -> None:
     """Every request has its answer or its error by now. A client that doesn't read it can't hold us."""
-    await asyncio.wait([serving], timeout=_LAST_WORDS_S)
+    await asyncio.wait([serving], timeout=_FLUSH_S)
     server.force_exit = True
     for connection in list(server.server_state.connections):
         connection.transport.abort()
@@ -75,7 +75,7 @@ async def _let_last_words_out(server: _Server, serving: asyncio.Future[Any]) -> 
 def _drop_clients_that_stop_reading(listener: socket.socket) -> None:
     """Connections inherit this. Otherwise such a client would keep its reply in memory for ever."""
     with contextlib.suppress(OSError):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, PATIENCE_S * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, CLIENT_TIMEOUT_S * 1000)
 
 
 async def _take_over(server: _Server, listener: socket.socket) -> None:
@@ -85,9 +85,9 @@ async def _take_over(server: _Server, listener: socket.socket) -> None:
     await server.serve([listener])
 
 
-async def _pulse(dispatcher: Dispatcher) -> None:
-    """Shows that the event loop turns, which is all that the front's health means. It is not progress."""
+async def _send_heartbeats(dispatcher: Dispatcher) -> None:
+    """Shows that the event loop turns, which is all that the API server's health means. It is not progress."""
     while True:
         heartbeat.describe(answers_http=True)
-        dispatcher.heed_watchdog()
-        await asyncio.sleep(_PULSE_S)
+        dispatcher.fail_if_stalled()
+        await asyncio.sleep(_HEARTBEAT_S)

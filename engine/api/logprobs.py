@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stallwatch.engine.api.schemas import Json
-from stallwatch.engine.front.tokenizer import Tokenizer
 from stallwatch.engine.scheduler.plan import Logprobs
+from stallwatch.engine.tokenizer import Tokenizer
 
 
 def chat_logprobs(tokenizer: Tokenizer, token_ids: Sequence[int], logprobs: Sequence[Logprobs]) -> Json:
     def entry(token_id: int, logprob: float) -> Json:
-        text, raw = tokenizer.spell(token_id)
+        text, raw = tokenizer.token_text(token_id)
         return {"token": text, "logprob": logprob, "bytes": list(raw)}
 
     content = [
@@ -48,7 +48,7 @@ class CompletionLogprobs:
 
     def _name(self, token_id: int) -> str:
         """Names are keys here, so parts of characters mustn't all become the same replacement character."""
-        text, raw = self._tokenizer.spell(token_id) if self._tokenizer else ("", b"")
+        text, raw = self._tokenizer.token_text(token_id) if self._tokenizer else ("", b"")
         if not raw:
             return f"token_id:{token_id}"
         return text if text.encode() == raw else "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
@@ -57,4 +57,4 @@ class CompletionLogprobs:
         """Those that begin in the token."""
         if self._tokenizer is None or token_id in self._tokenizer.special_ids:
             return 0
-        return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.spell(token_id)[1])
+        return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_text(token_id)[1])

@@ -7,8 +7,8 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from stallwatch.engine.front.engine import Engine
-from stallwatch.engine.front.generation import Generation
+from stallwatch.engine.frontend.engine import Engine
+from stallwatch.engine.frontend.generation import Generation
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
@@ -45,27 +45,27 @@ class Metrics:
     def began(self, generation: Generation, arrived_at: float) -> None:
         generation.first_token_at = time.monotonic()
         self._first_token.observe(generation.first_token_at - arrived_at)
-        self._prompt_tokens.inc(len(generation.order.prompt))
+        self._prompt_tokens.inc(len(generation.request.prompt))
         if self._engine.config.enable_prefix_caching:
-            self._cache_queries.inc(len(generation.order.prompt))
+            self._cache_queries.inc(len(generation.request.prompt))
             self._cache_hits.inc(generation.num_cached_tokens)
 
     def finished(self, generation: Generation, arrived_at: float) -> None:
         now, num_tokens = time.monotonic(), len(generation.token_ids)
         self._ended[str(generation.finish_reason)].inc()
         self._latency.observe(now - arrived_at)
-        self._prompt_sizes.observe(len(generation.order.prompt))
+        self._prompt_sizes.observe(len(generation.request.prompt))
         self._reply_sizes.observe(num_tokens)
         if generation.first_token_at is not None and num_tokens > 1:
             self._per_token.observe((now - generation.first_token_at) / (num_tokens - 1))
 
     def render(self) -> str:
-        occupancy = self._engine.occupancy
-        self._running.set(occupancy.num_running)
-        self._waiting.set(max(self._engine.num_open - occupancy.num_running, 0))
-        self._cache_use.set(occupancy.num_used_pages / self._engine.num_pages)
-        self._preemptions.inc(occupancy.num_preemptions - self._num_preemptions)
-        self._num_preemptions = occupancy.num_preemptions
+        stats = self._engine.stats
+        self._running.set(stats.num_running)
+        self._waiting.set(max(self._engine.num_open - stats.num_running, 0))
+        self._cache_use.set(stats.num_used_pages / self._engine.num_pages)
+        self._preemptions.inc(stats.num_preemptions - self._num_preemptions)
+        self._num_preemptions = stats.num_preemptions
         return generate_latest(self._registry).decode()
 
     def _seconds(self, name: str, meaning: str) -> Any:

@@ -23,10 +23,10 @@ from stallwatch.engine.api.schemas import (
 from stallwatch.engine.api.tool_calls import FORMATS, JSON_LIST, CallFinder, CallParser, NamedCall, NoCalls
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.front.engine import Engine
-from stallwatch.engine.front.generation import Generation
-from stallwatch.engine.front.grammar import Grammar
+from stallwatch.engine.frontend.engine import Engine
+from stallwatch.engine.frontend.generation import Generation
 from stallwatch.engine.sampling_params import SamplingParams
+from stallwatch.engine.structured_output.grammar import Grammar
 
 MAX_LOGPROBS_IN_A_REPLY = 3_000_000
 
@@ -41,7 +41,7 @@ class Preparer:
     """It tokenises, so call it off the event loop."""
 
     def __init__(self, engine: Engine, config: ServerConfig) -> None:
-        self._intake = engine.intake
+        self._inputs = engine.inputs
         self._defaults = engine.sampling_defaults
         self._config = config
 
@@ -53,7 +53,7 @@ class Preparer:
         return request.model or served[0]
 
     def completion(self, request: CompletionRequest) -> Prepared:
-        intake, model, grammar = self._intake, self.model_name(request), grammar_of(request)
+        inputs, model, grammar = self._inputs, self.model_name(request), grammar_of(request)
         if request.max_tokens == 0 and not request.echo:
             raise RequestError("max_tokens must be 1 or more, unless `echo` is set.", "max_tokens")
         logprobs = request.num_logprobs
@@ -61,17 +61,17 @@ class Preparer:
         params = self._params(request, logprobs=logprobs, prompt_logprobs=(logprobs or 0) if scores_prompt else None)
         generations: list[Generation] = []
         for prompt in request.prompts:
-            token_ids = intake.encode(prompt, "prompt", request.add_special_tokens is not False)
+            token_ids = inputs.encode(prompt, "prompt", request.add_special_tokens is not False)
             generations += self._choices(token_ids, params, request.max_tokens, "prompt")
         _check_reply_size(generations, "logprobs")
         echoes = [self._text_of(prompt) for prompt in request.prompts] if request.echo else None
-        return Prepared(CompletionReply(model, request, generations, intake.tokenizer, echoes), grammar)
+        return Prepared(CompletionReply(model, request, generations, inputs.tokenizer, echoes), grammar)
 
     def chat(self, request: ChatRequest) -> Prepared:
         model, make_finder = self.model_name(request), self._call_finder(request)
         grammar = grammar_of(request, FORMATS.get(str(self._config.tool_call_parser)))
         limit_field = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
-        self._intake.check_logprobs(request.top_logprobs, "top_logprobs")
+        self._inputs.check_logprobs(request.top_logprobs, "top_logprobs")
         if request.top_logprobs and not request.logprobs:
             raise RequestError("`top_logprobs` needs `logprobs`. Set that to true.", "top_logprobs")
         params = self._params(request, logprobs=(request.top_logprobs or 0) if request.logprobs else None)
@@ -84,7 +84,7 @@ class Preparer:
             raise RequestError(str(error).replace("max_tokens", limit_field), limit_field) from None
         _check_reply_size(generations, "top_logprobs")
         thinking = reasoning.thinking_after(text) if self._config.reasoning_parser else None
-        tokenizer = self._intake.need_tokenizer("messages")
+        tokenizer = self._inputs.need_tokenizer("messages")
         reply = ChatReply(model, request, generations, tokenizer, thinking, make_finder)
         return Prepared(reply, grammar and grammar.after(thinking))
 
@@ -92,14 +92,14 @@ class Preparer:
         if not chat.messages:
             raise RequestError("`messages` is missing or empty. Send at least one.", "messages")
         continues = bool(chat.continue_final_message)
-        text = self._intake.need_tokenizer("messages").render_chat(
+        text = self._inputs.need_tokenizer("messages").render_chat(
             [message.for_template() for message in chat.messages],
             (self._config.default_chat_template_kwargs or {}) | (chat.chat_template_kwargs or {}),
             tools=[tool.model_dump(exclude_none=True) for tool in chat.tools] if chat.tools else None,
             add_generation_prompt=not continues if chat.add_generation_prompt is None else chat.add_generation_prompt,
             continue_final_message=continues,
         )
-        return text, self._intake.encode(text, "messages", bool(chat.add_special_tokens))
+        return text, self._inputs.encode(text, "messages", bool(chat.add_special_tokens))
 
     def _params(self, request: GenerationRequest, **more: Any) -> SamplingParams:
         given = {name: value for name in SamplingOptions.model_fields if (value := getattr(request, name)) is not None}
@@ -109,14 +109,14 @@ class Preparer:
         self, prompt: list[int], params: SamplingParams, max_tokens: int | None, field: str, shown: Collection[int] = ()
     ) -> list[Generation]:
         default = self._defaults.get("max_tokens")
-        if max_tokens is None and default and params.min_tokens <= default <= self._intake.max_len - len(prompt):
+        if max_tokens is None and default and params.min_tokens <= default <= self._inputs.max_len - len(prompt):
             max_tokens = default
-        return self._intake.prepare(prompt, dataclasses.replace(params, max_tokens=max_tokens), field, shown)
+        return self._inputs.prepare(prompt, dataclasses.replace(params, max_tokens=max_tokens), field, shown)
 
     def _text_of(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):
             return prompt
-        tokenizer = self._intake.tokenizer
+        tokenizer = self._inputs.tokenizer
         return tokenizer.decode([token for token in prompt if token not in tokenizer.special_ids]) if tokenizer else ""
 
     def _call_finder(self, request: ChatRequest) -> Callable[[], CallFinder]:
@@ -142,14 +142,14 @@ class Preparer:
         tags: list[str] = list(reasoning.TAGS) if self._config.reasoning_parser else []
         if request.tools and request.tool_choice in (None, "auto"):
             tags += FORMATS[str(self._config.tool_call_parser)].shown_tags
-        token_ids = map(self._intake.need_tokenizer("messages").token_id, tags)
+        token_ids = map(self._inputs.need_tokenizer("messages").token_id, tags)
         return [token_id for token_id in token_ids if token_id is not None]
 
 
 def _check_reply_size(generations: list[Generation], field: str) -> None:
-    orders = [generation.order for generation in generations]
-    if (top := orders[0].sampling.num_logprobs) is not None:
-        num_tokens = sum(o.max_tokens + (0 if o.num_prompt_logprobs is None else len(o.prompt)) for o in orders)
+    inputs = [generation.request for generation in generations]
+    if (top := inputs[0].sampling.num_logprobs) is not None:
+        num_tokens = sum(o.max_tokens + (0 if o.num_prompt_logprobs is None else len(o.prompt)) for o in inputs)
         if num_tokens * (top + 1) > MAX_LOGPROBS_IN_A_REPLY:
             message = (
                 f"The reply could hold {num_tokens * (top + 1):,} logprobs, of at most {MAX_LOGPROBS_IN_A_REPLY:,}."

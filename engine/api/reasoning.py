@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stallwatch.engine.front.grammar import Thinking
+from stallwatch.engine.structured_output.grammar import Thinking
 
 OPENING, CLOSING = TAGS = "<think>", "</think>"
 

@@ -7,15 +7,15 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from stallwatch.engine.api.exchange import Delta
 from stallwatch.engine.api.logprobs import CompletionLogprobs, chat_logprobs
 from stallwatch.engine.api.reasoning import ThoughtSplitter
+from stallwatch.engine.api.request_stream import Delta
 from stallwatch.engine.api.schemas import GenerationRequest, Json
 from stallwatch.engine.api.tool_calls import CallFinder
-from stallwatch.engine.front.generation import Generation
-from stallwatch.engine.front.grammar import Thinking
-from stallwatch.engine.front.tokenizer import Tokenizer
+from stallwatch.engine.frontend.generation import Generation
 from stallwatch.engine.scheduler.plan import Logprobs
+from stallwatch.engine.structured_output.grammar import Thinking
+from stallwatch.engine.tokenizer import Tokenizer
 
 
 class Reply(ABC):
@@ -27,7 +27,7 @@ class Reply(ABC):
         self._header = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
         self._request = request
         self.generations = generations
-        self.has_logprobs = generations[0].order.sampling.num_logprobs is not None
+        self.has_logprobs = generations[0].request.sampling.num_logprobs is not None
         options = request.stream_options
         self.ends_with_usage = bool(options and options.include_usage)
         self._repeats_usage = bool(options and options.include_usage and options.continuous_usage_stats)
@@ -55,7 +55,7 @@ class Reply(ABC):
 
     def _usage(self) -> Json:
         first_choices = self.generations[:: self._request.n or 1]
-        prompt_tokens = sum(len(generation.order.prompt) for generation in first_choices)
+        prompt_tokens = sum(len(generation.request.prompt) for generation in first_choices)
         completion_tokens = sum(len(generation.token_ids) for generation in self.generations)
         return {
             "prompt_tokens": prompt_tokens,
@@ -88,7 +88,7 @@ class CompletionReply(Reply):
         if self._echoes is not None and delta.is_first:
             generation = self.generations[delta.index]
             text = self._echoes[delta.index // (self._request.n or 1)] + text
-            token_ids, logprobs = generation.order.prompt + token_ids, [None, *generation.prompt_logprobs, *logprobs]
+            token_ids, logprobs = generation.request.prompt + token_ids, [None, *generation.prompt_logprobs, *logprobs]
         return {
             "text": text,
             "logprobs": self._logprobs[delta.index](token_ids, logprobs) if self.has_logprobs else None,

@@ -15,12 +15,12 @@ from starlette.requests import ClientDisconnect
 from stallwatch.engine.api.dispatcher import Dispatcher
 from stallwatch.engine.api.errors import ApiError, as_api_error
 from stallwatch.engine.api.generating import add_generating_routes
-from stallwatch.engine.api.guards import PROBE_PATHS, KeyGuard, read_body
+from stallwatch.engine.api.guards import PROBE_PATHS, ApiKeyMiddleware, read_body
 from stallwatch.engine.api.preparation import Preparer
 from stallwatch.engine.api.schemas import Body, DetokenizeRequest, Json, TokenizeRequest, parse
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.front.intake import Intake
+from stallwatch.engine.frontend.input_processor import InputProcessor
 from stallwatch.watchdog import heartbeat
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -29,26 +29,26 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 def build_app(dispatcher: Dispatcher, config: ServerConfig, api_keys: Sequence[str]) -> FastAPI:
     app = FastAPI(openapi_url=None)
     if api_keys:
-        app.add_middleware(KeyGuard, keys=api_keys)
+        app.add_middleware(ApiKeyMiddleware, keys=api_keys)
     for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
-    intake, preparer = dispatcher.engine.intake, Preparer(dispatcher.engine, config)
+    inputs, preparer = dispatcher.engine.inputs, Preparer(dispatcher.engine, config)
     add_generating_routes(app, dispatcher, preparer, config.max_body_bytes)
     _add_open_routes(app, dispatcher)
-    _add_model_routes(app, intake, preparer, config)
-    _add_token_routes(app, intake, preparer, config.max_body_bytes)
+    _add_model_routes(app, inputs, preparer, config)
+    _add_token_routes(app, inputs, preparer, config.max_body_bytes)
     return app
 
 
 def _add_open_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
     async def probe(http: Request) -> Response:
-        """The watchdog judges; the front only repeats its word."""
+        """Repeats the watchdog's latest verdict."""
         path = http.scope["path"]
         notice = heartbeat.latest_notice()
         if notice is None:
-            raise ApiError(503, "The watchdog has not been heard from.")
+            raise ApiError(503, "The watchdog has sent no status yet.")
         if path in ("/health", "/readyz") and notice["probe_codes"][path] == 200:
-            dispatcher.check_open()  # of a crash, the front knows first
+            dispatcher.check_open()  # of a crash, the API server knows first
         return JSONResponse(notice["status"], notice["probe_codes"][path])
 
     for path in PROBE_PATHS:
@@ -60,8 +60,8 @@ def _add_open_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
         return Response(dispatcher.metrics.render() + of_watchdog, media_type=_PROMETHEUS_TEXT)
 
 
-def _add_model_routes(app: FastAPI, intake: Intake, preparer: Preparer, config: ServerConfig) -> None:
-    card = {"object": "model", "created": int(time.time()), "owned_by": "stallwatch", "max_model_len": intake.max_len}
+def _add_model_routes(app: FastAPI, inputs: InputProcessor, preparer: Preparer, config: ServerConfig) -> None:
+    card = {"object": "model", "created": int(time.time()), "owned_by": "stallwatch", "max_model_len": inputs.max_len}
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -79,7 +79,7 @@ def _add_model_routes(app: FastAPI, intake: Intake, preparer: Preparer, config: 
             return JSONResponse({"version": "unknown"})
 
 
-def _add_token_routes(app: FastAPI, intake: Intake, preparer: Preparer, max_body_bytes: int) -> None:
+def _add_token_routes(app: FastAPI, inputs: InputProcessor, preparer: Preparer, max_body_bytes: int) -> None:
     def encode(request: TokenizeRequest) -> Json:
         preparer.model_name(request)
         if (request.prompt is None) == (not request.messages):
@@ -87,17 +87,17 @@ def _add_token_routes(app: FastAPI, intake: Intake, preparer: Preparer, max_body
         if request.prompt is None:
             tokens = preparer.encode_chat(request)[1]
         else:
-            tokens = intake.encode(request.prompt, "prompt", request.add_special_tokens is not False)
-        spell = intake.need_tokenizer("prompt").spell
-        texts = [spell(token)[0] for token in tokens] if request.return_token_strs else None
-        return {"count": len(tokens), "max_model_len": intake.max_len, "tokens": tokens, "token_strs": texts}
+            tokens = inputs.encode(request.prompt, "prompt", request.add_special_tokens is not False)
+        token_text = inputs.need_tokenizer("prompt").token_text
+        texts = [token_text(token)[0] for token in tokens] if request.return_token_strs else None
+        return {"count": len(tokens), "max_model_len": inputs.max_len, "tokens": tokens, "token_strs": texts}
 
     def decode(request: DetokenizeRequest) -> Json:
         preparer.model_name(request)
-        if len(request.tokens) > intake.max_len:
-            raise RequestError(f"Send at most {intake.max_len} tokens, the model's context, at a time.", "tokens")
-        intake.check_token_ids(request.tokens, "tokens")
-        return {"prompt": intake.need_tokenizer("tokens").decode(request.tokens)}
+        if len(request.tokens) > inputs.max_len:
+            raise RequestError(f"Send at most {inputs.max_len} tokens, the model's context, at a time.", "tokens")
+        inputs.check_token_ids(request.tokens, "tokens")
+        return {"prompt": inputs.need_tokenizer("tokens").decode(request.tokens)}
 
     @app.post("/tokenize")
     async def tokenize(http: Request) -> Response:

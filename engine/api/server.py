@@ -1,4 +1,4 @@
-"""The life of the front process when it is a server."""
+"""The API server process, from start-up to exit."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import traceback
 
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import EngineCrashed, EngineError, SetupError
-from stallwatch.engine.front.engine import Engine
-from stallwatch.engine.presence import announce
+from stallwatch.engine.frontend.engine import Engine
+from stallwatch.engine.process_setup import register_process
 from stallwatch.watchdog import heartbeat
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -33,17 +33,17 @@ def serve(config: ServerConfig, listener: socket.socket, watched: bool) -> None:
     engine = Engine(config.engine)
     try:
         _on_stop_signal(_raise_stop)
-        announce("front")
+        register_process("front")
         try:
             engine.start(also_import=["stallwatch.engine.api.http"], expects_grammars=True)
             from stallwatch.engine.api.http import serve_http
 
-            _warn_of_unseen_tools(config, engine)
+            _warn_if_template_ignores_tools(config, engine)
 
             asyncio.run(serve_http(engine, listener, config, on_crash=_report))
         except Exception as error:
             _report(error)
-            if watched:  # the surviving ranks are evidence; they stay until the watchdog has looked
+            if watched:  # the surviving ranks are evidence; they stay until the watchdog has inspected them
                 _await_watchdog()
             raise
     except _StopRequested:
@@ -53,8 +53,8 @@ def serve(config: ServerConfig, listener: socket.socket, watched: bool) -> None:
         engine.close()
 
 
-def _warn_of_unseen_tools(config: ServerConfig, engine: Engine) -> None:
-    tokenizer = engine.intake.tokenizer
+def _warn_if_template_ignores_tools(config: ServerConfig, engine: Engine) -> None:
+    tokenizer = engine.inputs.tokenizer
     if config.enable_auto_tool_choice and tokenizer and not tokenizer.template_takes_tools:
         logger.warning("The chat template doesn't show `tools` to the model. Name one that does with --chat-template.")
 
@@ -66,7 +66,7 @@ def exit_status(error: Exception) -> int:
 def _report(error: Exception) -> None:
     on_purpose = isinstance(error, EngineError)
     failure: dict[str, object] = {
-        "message": (str(error) if on_purpose else f"The front raised {type(error).__name__}: {error}")[:_MAX_TEXT],
+        "message": (str(error) if on_purpose else f"The API server raised {type(error).__name__}: {error}")[:_MAX_TEXT],
         "traceback": "" if on_purpose else "".join(traceback.format_exception(error))[-_MAX_TEXT:],
         "is_bad_input": isinstance(error, SetupError),
     }

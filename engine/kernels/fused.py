@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stallwatch.engine.models.rotary import rotate_halves
-
 
 class Fused(Protocol):
     """A module with these three functions. All tensors are contiguous."""
@@ -41,6 +39,11 @@ def rotate_and_store(heads: Tensor, rotation: Tensor | None, slots: Tensor, keys
     keys.flatten(0, 1).index_copy_(0, slots, turning[:, -num_kv_heads:])
     values.flatten(0, 1).index_copy_(0, slots, new_values)
     return turning[:, :-num_kv_heads].contiguous()
+
+
+def rotate_halves(heads: Tensor, rotation: Tensor) -> Tensor:
+    """heads: [tokens, heads, head_dim]. rotation: the rotary table's rows for these tokens."""
+    return torch.addcmul(heads * rotation[:, :1], heads.roll(heads.shape[-1] // 2, -1), rotation[:, 1:])
 
 
 def gate(gates_and_ups: Tensor) -> Tensor:

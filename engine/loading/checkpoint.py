@@ -12,8 +12,8 @@ from typing import Any
 from msgspec import Struct
 
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.models.anatomy import ModelSpec
-from stallwatch.engine.models.sharding import Slice, shard_for, weight_table
+from stallwatch.engine.model_config.sharding import Slice, shard_for, weight_table
+from stallwatch.engine.model_config.spec import ModelSpec
 
 CONFIG_FILE = "config.json"
 INDEX_FILE = "model.safetensors.index.json"
@@ -25,16 +25,16 @@ _SCALE_ENDINGS = ("_scale", "_scale_inv")  # both multiply
 _OTHER_SCALES = r".*\.(input|output|k|v|kv|q|prob)_scale"  # activations are scaled as they come, and the cache isn't
 
 
-class Stored(Struct, frozen=True, array_like=True):
+class TensorLocation(Struct, frozen=True, array_like=True):
     path: str
     name: str
-    scale: Stored | None = None
+    scale: TensorLocation | None = None
     scale_block: tuple[int, int] = (1, 1)
     """How many rows and columns of an FP8 matrix share a scale."""
 
 
-_Found = dict[str, tuple[Stored, dict[str, Any]]]
-"""By our spelling of its name: where a tensor is, and its entry in that file's header."""
+_Found = dict[str, tuple[TensorLocation, dict[str, Any]]]
+"""By canonical name: where a tensor is, and its entry in that file's header."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -60,10 +60,10 @@ def weight_file_names(folder: Path) -> list[str]:
     return sorted({str(name) for name in weight_map.values()})
 
 
-def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, Stored]:
+def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, TensorLocation]:
     wanted = {part.name: part for slices in weight_table(spec, shard_for(spec, 0, 1)).values() for part in slices}
     found: _Found = {
-        _respelt(name, spec): (Stored(str(path), name), entry)
+        _canonical_name(name, spec): (TensorLocation(str(path), name), entry)
         for path, header in read_headers(folder).items()
         for name, entry in header.items()
     }
@@ -72,7 +72,7 @@ def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, Stored]:
     for name, (stored, _) in found.items():
         if not unused.fullmatch(name):
             raise SetupError(
-                f"{stored.path} holds {stored.name}, which config.json has no place for. "
+                f"{stored.path} holds {stored.name}, which config.json does not describe. "
                 "Use the config.json that came with these weights, or try --model-impl transformers."
             )
     if missing := sorted(wanted.keys() - files.keys()):
@@ -88,14 +88,14 @@ def read_headers(folder: Path) -> dict[Path, dict[str, Any]]:
     return {path: _read_header(path) for path in _weight_files(folder)}
 
 
-def _respelt(name: str, spec: ModelSpec) -> str:
+def _canonical_name(name: str, spec: ModelSpec) -> str:
     for other, ours in spec.names.prefixes.items():
         if name.startswith(other):
             return ours + name.removeprefix(other)
     return name
 
 
-def _take(found: _Found, part: Slice, spec: ModelSpec) -> Stored:
+def _take(found: _Found, part: Slice, spec: ModelSpec) -> TensorLocation:
     """Removes the tensor from `found`, with its scale if it has one."""
     stored, entry = found.pop(part.name)
     where, dtype = f"{stored.name} in {stored.path}", entry.get("dtype")
@@ -112,7 +112,7 @@ def _take(found: _Found, part: Slice, spec: ModelSpec) -> Stored:
     for ending in _SCALE_ENDINGS:
         scale, entry = found.pop(part.name + ending, (None, {}))
         if scale and entry.get("dtype") in _FLOAT_DTYPES and (block := _block(entry["shape"], part, spec)):
-            return Stored(stored.path, stored.name, scale, block)
+            return TensorLocation(stored.path, stored.name, scale, block)
     raise SetupError(
         f"{where} is in FP8, but has no scale for the tensor, its rows or its blocks. Use another checkpoint."
     )

@@ -10,17 +10,17 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from stallwatch.engine.loading.checkpoint import Stored
-from stallwatch.engine.loading.courier import Courier
-from stallwatch.engine.models.linear import to_fp8
-from stallwatch.engine.models.sharding import Slice, WeightTable
+from stallwatch.engine.kernels.linear import to_fp8
+from stallwatch.engine.loading.checkpoint import TensorLocation
+from stallwatch.engine.loading.pinned_copy import PinnedCopier
+from stallwatch.engine.model_config.sharding import Slice, WeightTable
 
 
 class WeightReader:
     def __init__(
         self,
         table: WeightTable,
-        files: dict[str, Stored] | None,
+        files: dict[str, TensorLocation] | None,
         dtype: torch.dtype,
         device: torch.device,
         on_tensor: Callable[[], None],
@@ -33,7 +33,7 @@ class WeightReader:
         self._device = device
         self._on_tensor = on_tensor
         self._rounds_to_fp8 = rounds_to_fp8
-        self._courier = Courier()
+        self._copier = PinnedCopier()
         self._open_files: dict[str, Any] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -47,9 +47,9 @@ class WeightReader:
         shape[axis] = sum(lengths)
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
         scales = []
-        for part, place in zip(slices, tensor.split_with_sizes(lengths, axis), strict=True):
+        for part, destination in zip(slices, tensor.split_with_sizes(lengths, axis), strict=True):
             values, row_scales = self._part(part)
-            self._courier.copy(place, values)
+            self._copier.copy(destination, values)
             scales += [] if row_scales is None else [row_scales]
             self._on_tensor()
         return tensor, torch.cat(scales) if len(scales) == len(slices) else None
@@ -66,7 +66,7 @@ class WeightReader:
             return rounded if part.axis == 0 else rounded[part.index], row_scales
         return self._values(part, stored), None
 
-    def _dequantised(self, part: Slice, stored: Stored, scale: Stored) -> tuple[Tensor, Tensor]:
+    def _dequantised(self, part: Slice, stored: TensorLocation, scale: TensorLocation) -> tuple[Tensor, Tensor]:
         rows, columns = (
             torch.arange(size, device=self._device)[part.index[-1] if axis == part.axis else slice(None)] // step
             for axis, (size, step) in enumerate(zip(part.shape, stored.scale_block, strict=True))
@@ -76,14 +76,14 @@ class WeightReader:
         values = self._values(part, stored).to(self._device).float()
         return values.mul_(by_row[:, columns]), by_row.amax(1, keepdim=True).clamp_(min=1e-30)
 
-    def _values(self, part: Slice, stored: Stored | None) -> Tensor:
+    def _values(self, part: Slice, stored: TensorLocation | None) -> Tensor:
         if stored is None:
             return self._random(part)
         tensor = self._open(stored).get_slice(stored.name)
         values: Tensor = tensor[(*part.index, slice(None))[:2][::-1]].T if part.transposed else tensor[part.index]
         return values
 
-    def _open(self, stored: Stored) -> Any:
+    def _open(self, stored: TensorLocation) -> Any:
         if stored.path not in self._open_files:
             self._open_files[stored.path] = safe_open(stored.path, framework="pt")
         return self._open_files[stored.path]

@@ -1,1 +1,1 @@
-"""The decoder, its families, and how it is split between ranks."""
+"""The torch modules: our own decoder, and the transformers backend."""

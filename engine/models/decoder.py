@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stallwatch.engine.models.anatomy import ModelSpec
+from stallwatch.engine.distributed import Group
+from stallwatch.engine.model_config.sharding import Shard
+from stallwatch.engine.model_config.spec import ModelSpec
 from stallwatch.engine.models.mlp import MixtureOfExperts, Mlp
 from stallwatch.engine.models.rotary import rotary_table, rotate_neighbours
-from stallwatch.engine.models.sharding import Shard
 from stallwatch.engine.models.weights import Weights
-from stallwatch.engine.ranks.group import Group
 
 Attend = Callable[[int, Tensor, Tensor | None], Tensor]
 """Layer index, heads and rotation, as `fused.rotate_and_store` takes them, to the attended values."""

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stallwatch.engine.models.anatomy import Experts, ModelSpec
+from stallwatch.engine.model_config.spec import Experts, ModelSpec
 from stallwatch.engine.models.weights import Weights
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

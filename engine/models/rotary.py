@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from stallwatch.engine.models.anatomy import Rope
+from stallwatch.engine.model_config.spec import Rope
 
 
 def rotary_table(rope: Rope, head_dim: int, max_len: int, of_neighbours: bool) -> Tensor:
@@ -19,11 +19,6 @@ def rotary_table(rope: Rope, head_dim: int, max_len: int, of_neighbours: bool) -
     if rope.rope_type == "yarn":
         table *= rope.attention_factor or 0.1 * math.log(max(rope.factor, 1)) + 1
     return table
-
-
-def rotate_halves(heads: Tensor, rotation: Tensor) -> Tensor:
-    """heads: [tokens, heads, head_dim]. rotation: the table's rows for these tokens."""
-    return torch.addcmul(heads * rotation[:, :1], heads.roll(heads.shape[-1] // 2, -1), rotation[:, 1:])
 
 
 def rotate_neighbours(heads: Tensor, rotation: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stallwatch.engine.kernels.fused import Fused
+from stallwatch.engine.kernels.linear import Linear, LinearFactory, fits_fp8, fp8_linear
 from stallwatch.engine.loading.reader import WeightReader
-from stallwatch.engine.models.anatomy import ModelSpec
-from stallwatch.engine.models.linear import Linear, LinearFactory, fits_fp8, fp8_linear
+from stallwatch.engine.model_config.spec import ModelSpec
 
 Norm = Callable[[Tensor], Tensor]
 AddAndNorm = Callable[[Tensor, Tensor | None], Tensor]

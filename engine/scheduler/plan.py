@@ -19,7 +19,7 @@ def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE_SIZE)
 
 
-class Shaping(Struct, frozen=True, array_like=True):
+class LogitsParams(Struct, frozen=True, array_like=True):
     """Changes to a request's logits before they are sampled. Few requests have any, and only those pay."""
 
     top_k: int = 0
@@ -41,12 +41,12 @@ class Sampling(Struct, frozen=True, array_like=True):
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0
-    shaping: Shaping | None = None
+    logits_params: LogitsParams | None = None
     num_logprobs: int | None = None
     """How many of the likeliest tokens to report beside the sampled one. None reports nothing."""
 
 
-class Submit(Struct, frozen=True, tag=True):
+class EngineRequest(Struct, frozen=True, tag=True):
     request_id: int
     prompt: list[int]
     max_tokens: int
@@ -58,7 +58,7 @@ class Submit(Struct, frozen=True, tag=True):
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
-    """Of one token and the likeliest in its place, by the model's own logits."""
+    """Of one token and the likeliest at its position, by the model's own logits."""
 
     chosen: float
     top_ids: list[int]
@@ -66,7 +66,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class Output(Struct, frozen=True, array_like=True):
-    """One request's news. Exactly one output of each request has a finish reason, and it is the last."""
+    """One step's output for one request. Exactly one output of each request has a finish reason, and it is the last."""
 
     request_id: int
     token_id: int | None
@@ -78,7 +78,7 @@ class Output(Struct, frozen=True, array_like=True):
     """For the next stretch of the prompt, whose first token has none."""
 
 
-class Occupancy(Struct, frozen=True, array_like=True):
+class SchedulerStats(Struct, frozen=True, array_like=True):
     num_running: int = 0
     num_used_pages: int = 0
     num_preemptions: int = 0
@@ -116,16 +116,16 @@ class StepPlan(Struct, tag=True, omit_defaults=True):
     """Since the last step. Some may be among `new_rows` again."""
     new_rows: list[tuple[int, Sampling]] = []
     new_pages: list[tuple[int, int, int]] = []
-    """Row, place in the row's page list, page."""
+    """Row, index in the row's page list, page."""
     histories: list[History] = []
     masks: dict[int, bytes] = {}
-    """By place in `sampled`."""
+    """By index in `sampled`."""
     scorings: list[Scoring] = []
 
 
 class StepResult(Struct, frozen=True):
     token_ids: list[int]
     logprobs: dict[int, Logprobs] = {}
-    """By place in `token_ids`."""
+    """By index in `token_ids`."""
     prompt_logprobs: list[list[Logprobs]] = []
     """One list for each of the plan's scorings."""

@@ -1,7 +1,7 @@
 """Continuous batching under one token budget.
 
-Each request has tokens that are computed and tokens that are owed. Prefill, chunking, decoding and
-cache hits are all the same act: pay as many owed tokens as the budget allows.
+Each request has tokens that are computed and tokens still to compute. Prefill, chunking, decoding and
+cache hits are all one operation: compute as many tokens as the budget allows.
 
 A step may be planned while the one before it still runs. Its sampled tokens are then *pending*: counted
 here, but known only to the device. Steps run in order on the device, so a row or page that is freed
@@ -17,22 +17,22 @@ from stallwatch.engine.scheduler.pages import PagePool, chain_hash
 from stallwatch.engine.scheduler.plan import (
     LAST_SAMPLED,
     PAGE_SIZE,
+    EngineRequest,
     FinishReason,
     History,
     Logprobs,
-    Occupancy,
     Output,
+    SchedulerStats,
     Scoring,
     StepPlan,
     StepResult,
-    Submit,
     pages_for,
 )
 
 
 @dataclass(eq=False)
 class _Request:
-    order: Submit
+    inputs: EngineRequest
     token_ids: list[int]
     num_pending: int = 0
     num_computed: int = 0  # includes the steps in flight
@@ -47,7 +47,7 @@ class _Request:
 
     @property
     def id(self) -> int:
-        return self.order.request_id
+        return self.inputs.request_id
 
     @property
     def length(self) -> int:
@@ -55,16 +55,16 @@ class _Request:
 
     @property
     def max_length(self) -> int:
-        return len(self.order.prompt) + self.order.max_tokens
+        return len(self.inputs.prompt) + self.inputs.max_tokens
 
     @property
     def awaits_mask(self) -> bool:
-        return self.mask is None and self.order.first_mask is not None
+        return self.mask is None and self.inputs.first_mask is not None
 
     @property
     def num_unscored(self) -> int:
         """Prompt tokens whose logprobs are wanted and not yet planned."""
-        return 0 if self.order.num_prompt_logprobs is None else len(self.order.prompt) - 1 - self.num_scored
+        return 0 if self.inputs.num_prompt_logprobs is None else len(self.inputs.prompt) - 1 - self.num_scored
 
     def output(self, token_id: int | None, reason: FinishReason | None, logprobs: Logprobs | None = None) -> Output:
         return Output(self.id, token_id, reason, self.num_cached, self.num_preemptions, logprobs)
@@ -101,11 +101,11 @@ class Scheduler:
         return bool(self._waiting or self._running)
 
     @property
-    def occupancy(self) -> Occupancy:
-        return Occupancy(len(self._running), self.pool.capacity - self.pool.num_free, self._num_preemptions)
+    def stats(self) -> SchedulerStats:
+        return SchedulerStats(len(self._running), self.pool.capacity - self.pool.num_free, self._num_preemptions)
 
-    def add(self, order: Submit) -> None:
-        self._waiting[order.request_id] = _Request(order, list(order.prompt), mask=order.first_mask)
+    def add(self, inputs: EngineRequest) -> None:
+        self._waiting[inputs.request_id] = _Request(inputs, list(inputs.prompt), mask=inputs.first_mask)
 
     def allow(self, request_id: int, mask: bytes) -> None:
         if request := self._find(request_id):
@@ -141,20 +141,20 @@ class Scheduler:
             for request_id, logprobs in zip(step.scored_request_ids, result.prompt_logprobs, strict=True)
             if self._find(request_id)
         ]
-        for place, (request_id, token_id) in enumerate(zip(step.sampled_request_ids, result.token_ids, strict=True)):
+        for index, (request_id, token_id) in enumerate(zip(step.sampled_request_ids, result.token_ids, strict=True)):
             request = self._find(request_id)
             if request is None:
                 continue  # it ended while this step was in flight
             request.num_pending -= 1
             request.token_ids.append(token_id)
             reason: FinishReason | None = None
-            if token_id in request.order.stop_token_ids:
+            if token_id in request.inputs.stop_token_ids:
                 reason = "stop"
             elif len(request.token_ids) == request.max_length:
                 reason = "length"
             if reason:
                 self._remove(request)
-            outputs.append(request.output(token_id, reason, result.logprobs.get(place)))
+            outputs.append(request.output(token_id, reason, result.logprobs.get(index)))
         return outputs
 
     def _find(self, request_id: int) -> _Request | None:
@@ -191,11 +191,11 @@ class Scheduler:
         request.num_computed = len(cached) * PAGE_SIZE
         if request.num_preemptions == 0:
             request.num_cached = request.num_computed
-        order = request.order
-        plan.new_rows.append((request.row, order.sampling))
-        if order.sampling.shaping and order.sampling.shaping.has_penalties:
-            plan.histories.append(History(request.row, order.prompt, request.token_ids[len(order.prompt) :]))
-        plan.new_pages.extend((request.row, place, page) for place, page in enumerate(request.pages))
+        inputs = request.inputs
+        plan.new_rows.append((request.row, inputs.sampling))
+        if inputs.sampling.logits_params and inputs.sampling.logits_params.has_penalties:
+            plan.histories.append(History(request.row, inputs.prompt, request.token_ids[len(inputs.prompt) :]))
+        plan.new_pages.extend((request.row, index, page) for index, page in enumerate(request.pages))
         return request
 
     def _claim(self, request: _Request, budget: int) -> int:
@@ -209,8 +209,8 @@ class Scheduler:
         num_full = min(request.num_computed, len(request.token_ids)) // PAGE_SIZE
         if self._cache_prefixes and num_full > request.num_remembered_pages:
             hashes = request.hash_full_pages()
-            for place in range(request.num_remembered_pages, num_full):
-                self.pool.remember(request.pages[place], hashes[place])
+            for index in range(request.num_remembered_pages, num_full):
+                self.pool.remember(request.pages[index], hashes[index])
             request.num_remembered_pages = num_full
         return count
 
@@ -235,10 +235,10 @@ class Scheduler:
 
     def _write_scoring(self, step: Step, request: _Request, start: int) -> None:
         """After a preemption, the chunk may begin with tokens that were scored already."""
-        order = request.order
-        if targets := order.prompt[request.num_scored + 1 : request.num_computed + 1]:
+        inputs = request.inputs
+        if targets := inputs.prompt[request.num_scored + 1 : request.num_computed + 1]:
             offset = len(step.plan.token_ids) + request.num_scored - start
-            step.plan.scorings.append(Scoring(offset, targets, order.num_prompt_logprobs or 0))
+            step.plan.scorings.append(Scoring(offset, targets, inputs.num_prompt_logprobs or 0))
             step.scored_request_ids.append(request.id)
             request.num_scored += len(targets)
 

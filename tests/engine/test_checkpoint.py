@@ -4,7 +4,7 @@ from safetensors.torch import load_file, save_file
 
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
-from stallwatch.engine.models.spec import parse_spec
+from stallwatch.engine.model_config.parsing import parse_spec
 from support.models import altered_copy
 
 NORM = "model.norm.weight"

@@ -10,10 +10,10 @@ from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.loading.checkpoint import read_json
-from stallwatch.engine.models.foreign import ForeignModel
-from stallwatch.engine.models.spec import choose_spec
-from stallwatch.engine.ranks.foreign_runner import ForeignRunner
-from stallwatch.engine.scheduler.plan import Submit
+from stallwatch.engine.model_config.parsing import choose_spec
+from stallwatch.engine.models.transformers_backend import TransformersModel
+from stallwatch.engine.scheduler.plan import EngineRequest
+from stallwatch.engine.worker.transformers_runner import TransformersRunner
 from support.models import FOREIGN_VARIANTS, altered_copy, reference_model, save_tiny_model
 from support.ranks import PROMPT, run_requests
 
@@ -26,7 +26,7 @@ def undo_going_offline(monkeypatch):
 
 def load(folder, **options):
     config = EngineConfig("m", **options)
-    foreign = ForeignModel(choose_spec(read_json(folder / "config.json"), folder, config), config)
+    foreign = TransformersModel(choose_spec(read_json(folder / "config.json"), folder, config), config)
     return foreign.load(torch.float32, torch.device("cpu"), lambda: None)
 
 
@@ -38,9 +38,11 @@ def assert_greedy(reference, prompt, tokens):
 @pytest.mark.parametrize("variant", FOREIGN_VARIANTS)
 @torch.inference_mode()
 def test_chunked_and_batched_runs_equal_transformers_whatever_the_cache(variant, tmp_path):
-    runner = ForeignRunner(load(save_tiny_model(tmp_path, variant)), torch_kernels().sample, 8, lambda: None)
+    runner = TransformersRunner(load(save_tiny_model(tmp_path, variant)), torch_kernels().sample, 8, lambda: None)
     prompts = [PROMPT[:20], PROMPT[5:6], PROMPT[9:30]]
-    replies = run_requests(runner, [Submit(number, each, 6) for number, each in enumerate(prompts)], token_budget=13)
+    replies = run_requests(
+        runner, [EngineRequest(number, each, 6) for number, each in enumerate(prompts)], token_budget=13
+    )
     for prompt, tokens in zip(prompts, replies, strict=True):
         assert len(tokens) == 6
         assert_greedy(reference_model(tmp_path), prompt, tokens)

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stallwatch.engine.errors import SetupError
+from stallwatch.engine.kernels.linear import fp8_linear, to_fp8
 from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
-from stallwatch.engine.models.linear import fp8_linear, to_fp8
-from stallwatch.engine.models.spec import parse_spec
+from stallwatch.engine.model_config.parsing import parse_spec
 from support.models import fp8_copies, save_tiny_model
 from support.ranks import logits_along_prompt
 

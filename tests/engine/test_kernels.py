@@ -13,8 +13,8 @@ import torch
 from stallwatch.engine.kernels import fused, reference
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels, triton_kernels
 from stallwatch.engine.kernels.cpu_build import CannotBuild, library
-from stallwatch.engine.loading.courier import Courier
-from stallwatch.engine.models.linear import can_pack, packed_linear, plain_linear, widening_linear
+from stallwatch.engine.kernels.linear import can_pack, packed_linear, plain_linear, widening_linear
+from stallwatch.engine.loading.pinned_copy import PinnedCopier
 from support.batches import random_batch
 from support.marks import slow
 
@@ -158,7 +158,7 @@ def test_triton_kernels_compile_for_real_gpus_once_whatever_the_batch(case, tmp_
 
 def test_weights_arrive_whole_in_pieces():
     values, merged = torch.randn(50, 30).bfloat16()[:, 5:20], torch.zeros(50, 25, device=TRITON_DEVICE)
-    Courier(piece_bytes=100).copy_in_pieces(merged[:, 10:], values)
+    PinnedCopier(piece_bytes=100).copy_in_pieces(merged[:, 10:], values)
     assert torch.equal(merged.cpu(), torch.cat([torch.zeros(50, 10), values.float()], dim=1))
 
 

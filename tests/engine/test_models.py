@@ -14,8 +14,8 @@ from transformers import AutoConfig
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels
-from stallwatch.engine.models.sharding import shard_for, weight_table
-from stallwatch.engine.models.spec import choose_spec, parse_spec
+from stallwatch.engine.model_config.parsing import choose_spec, parse_spec
+from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from support.marks import slow
 from support.models import VARIANTS, fp8_copies, reference_model, save_tiny_model
 from support.ranks import PROMPT, logits_along_prompt

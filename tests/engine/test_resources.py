@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.distributed import apply_default_settings
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.loading.checkpoint import read_json
-from stallwatch.engine.models.spec import parse_spec
-from stallwatch.engine.ranks.group import apply_default_settings
-from stallwatch.engine.ranks.host import available_memory_bytes, usable_cores
-from stallwatch.engine.ranks.memory import gpu_budget_bytes
-from stallwatch.engine.ranks.placement import assign_gpu, suit_gpu
+from stallwatch.engine.model_config.parsing import parse_spec
+from stallwatch.engine.worker.device_config import assign_gpu, configure_gpu
+from stallwatch.engine.worker.host_limits import available_memory_bytes, usable_cores
+from stallwatch.engine.worker.memory import gpu_budget_bytes
 
 GIB = 1 << 30
 CGROUP_V2 = {
@@ -73,5 +73,5 @@ def test_the_users_own_settings_win_even_from_a_conf_file(monkeypatch, tmp_path)
 def test_each_card_gets_what_it_can_run(tiny_model, monkeypatch, capability, options, description, records_graphs):
     monkeypatch.setenv("CC", "cc")
     spec = parse_spec(read_json(tiny_model / "config.json"))
-    placement = suit_gpu(EngineConfig("m", **options), spec, torch.device("cuda", 0), 1, "card", capability)
+    placement = configure_gpu(EngineConfig("m", **options), spec, torch.device("cuda", 0), 1, "card", capability)
     assert (placement.description, placement.records_graphs) == (f"card, {description}", records_graphs)

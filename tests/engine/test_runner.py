@@ -4,14 +4,16 @@ import pytest
 import torch
 
 from stallwatch.engine.kernels.backend import torch_kernels, triton_kernels
-from stallwatch.engine.ranks.graphs import CudaCapture, graph_sizes
-from stallwatch.engine.ranks.lifecycle import largest_step
-from stallwatch.engine.scheduler.plan import Sampling, Shaping, Submit
+from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
+from stallwatch.engine.worker.cuda_graphs import CudaCapture, graph_sizes
+from stallwatch.engine.worker.startup import largest_step
 from support.ranks import PROMPT, build_runner, run_requests
 
-GREEDY = [Submit(number, PROMPT[number : 9 * number + 1], 3 + 2 * number) for number in range(5)]
-SAMPLED = [Submit(number, PROMPT[:number], 20, sampling=Sampling(0.9, 0.8, number)) for number in (5, 17)]
-SHAPED = [Submit(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, Shaping(top_k=5, repetition_penalty=2), 2))]
+GREEDY = [EngineRequest(number, PROMPT[number : 9 * number + 1], 3 + 2 * number) for number in range(5)]
+SAMPLED = [EngineRequest(number, PROMPT[:number], 20, sampling=Sampling(0.9, 0.8, number)) for number in (5, 17)]
+SHAPED = [
+    EngineRequest(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, LogitsParams(top_k=5, repetition_penalty=2), 2))
+]
 
 
 @pytest.mark.slow

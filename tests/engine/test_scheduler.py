@@ -11,9 +11,9 @@ from stallwatch.engine.scheduler.plan import (
     LAST_SAMPLED,
     PAGE_SIZE,
     SCRATCH_PAGE,
-    Occupancy,
+    EngineRequest,
+    SchedulerStats,
     StepResult,
-    Submit,
     pages_for,
 )
 from stallwatch.engine.scheduler.scheduler import Scheduler
@@ -69,7 +69,7 @@ class Device:
 def assert_pages_add_up(scheduler):
     held = Counter(page for request in scheduler._running.values() for page in request.pages)
     assert {page: users for page, users in enumerate(scheduler.pool._users) if users} == held
-    assert scheduler.occupancy.num_used_pages == len(held) and held.keys().isdisjoint(scheduler.pool._free)
+    assert scheduler.stats.num_used_pages == len(held) and held.keys().isdisjoint(scheduler.pool._free)
 
 
 def simulate(scheduler, arrivals, aborts=(), overlap=False, mask_delay=1):
@@ -107,7 +107,7 @@ def workloads(draw):
             "num_prompt_logprobs": draw(st.sampled_from([None, 0])),
             "first_mask": draw(st.sampled_from([None, mask_after([])])),
         }
-        order = Submit(request_id, prompt, draw(st.integers(1, 60)), stops, **extras)
+        order = EngineRequest(request_id, prompt, draw(st.integers(1, 60)), stops, **extras)
         arrivals.append((draw(st.integers(0, 20)), order))
     return (
         arrivals,
@@ -136,29 +136,33 @@ def test_every_request_gets_the_tokens_it_would_get_alone(workload, spare_pages,
             assert scored == ([] if order.num_prompt_logprobs is None else prefixes)
             assert (last.finish_reason == "stop") == (last.token_id in order.stop_token_ids)
     assert all(len(plan.token_ids) <= budget and len(set(plan.rows)) == len(plan.rows) <= rows for plan in plans)
-    assert scheduler.occupancy == Occupancy(0, 0, sum(each[-1].num_preemptions for each in outputs.values()))
+    assert scheduler.stats == SchedulerStats(0, 0, sum(each[-1].num_preemptions for each in outputs.values()))
 
 
 def test_a_request_that_waits_for_its_mask_holds_up_nobody():
-    arrivals = [(0, Submit(0, [1] * 3, 2, first_mask=mask_after([]))), (0, Submit(1, [2] * 3, 5))]
+    arrivals = [(0, EngineRequest(0, [1] * 3, 2, first_mask=mask_after([]))), (0, EngineRequest(1, [2] * 3, 5))]
     _, plans = simulate(Scheduler(20, 4, 10, True), arrivals, mask_delay=50)
     assert [plan.rows for plan in plans] == [[0, 1], [1], [1], [1], [1], [0]]
 
 
 def test_a_long_prompt_is_chunked_around_running_decodes():
-    arrivals = [(0, Submit(0, [1] * 3, 5)), (1, Submit(1, [2] * 20, 1))]
+    arrivals = [(0, EngineRequest(0, [1] * 3, 5)), (1, EngineRequest(1, [2] * 20, 1))]
     _, plans = simulate(Scheduler(20, 4, 10, True), arrivals)
     assert [plan.counts for plan in plans] == [[3], [1, 9], [1, 9], [1, 2], [1]]
 
 
 def test_a_repeated_prompt_reuses_all_full_pages_but_its_last_token():
-    arrivals = [(0, Submit(0, [5] * 48, 1)), (9, Submit(1, [5] * 48, 1)), (19, Submit(2, [5] * 49, 1))]
+    arrivals = [
+        (0, EngineRequest(0, [5] * 48, 1)),
+        (9, EngineRequest(1, [5] * 48, 1)),
+        (19, EngineRequest(2, [5] * 49, 1)),
+    ]
     outputs, _ = simulate(Scheduler(20, 4, 100, True), arrivals)
     assert [outputs[number][-1].num_cached_tokens for number in range(3)] == [0, 32, 48]
 
 
 def test_the_newest_request_is_preempted():
-    arrivals = [(0, Submit(number, [number + 1] * 10, 50)) for number in range(2)]
+    arrivals = [(0, EngineRequest(number, [number + 1] * 10, 50)) for number in range(2)]
     outputs, _ = simulate(Scheduler(6, 4, 100, True), arrivals, overlap=True)
     assert [outputs[number][-1].num_preemptions for number in range(2)] == [0, 1]
 

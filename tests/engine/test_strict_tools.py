@@ -8,9 +8,9 @@ import pytest
 from stallwatch.engine.api.constraints import grammar_of
 from stallwatch.engine.api.schemas import ChatRequest
 from stallwatch.engine.api.tool_calls import FORMATS, CallParser
-from stallwatch.engine.front.grammar import Thinking
-from stallwatch.engine.front.guide import GrammarCompiler
-from stallwatch.engine.front.tokenizer import Tokenizer
+from stallwatch.engine.structured_output.grammar import Thinking
+from stallwatch.engine.structured_output.matcher import GrammarCompiler
+from stallwatch.engine.tokenizer import Tokenizer
 from support.models import save_byte_tokenizer
 
 END = 2

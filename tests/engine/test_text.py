@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.front.generation import Generation
-from stallwatch.engine.front.grammar import Thinking, choice_grammar
-from stallwatch.engine.front.guide import GrammarCompiler
-from stallwatch.engine.front.tokenizer import TextStream, Tokenizer
+from stallwatch.engine.frontend.generation import Generation
 from stallwatch.engine.sampling_params import SamplingParams
-from stallwatch.engine.scheduler.plan import Output, Submit
+from stallwatch.engine.scheduler.plan import EngineRequest, Output
+from stallwatch.engine.structured_output.grammar import Thinking, choice_grammar
+from stallwatch.engine.structured_output.matcher import GrammarCompiler
+from stallwatch.engine.tokenizer import IncrementalDetokenizer, Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def sentencepiece_style(tmp_path_factory):
 @given(st.text("a 🍰é語", min_size=1, max_size=6), st.text("a 🍰é語", max_size=12))
 def test_streamed_pieces_add_up_and_never_split_a_character(bytewise, sentencepiece_style, prompt, text):
     for tokenizer in (bytewise, sentencepiece_style):
-        stream = TextStream(tokenizer, tokenizer.encode(prompt))
+        stream = IncrementalDetokenizer(tokenizer, tokenizer.encode(prompt))
         assert "".join(stream.add(token) for token in tokenizer.encode(text)) == text
 
 
@@ -52,7 +52,9 @@ def test_streamed_pieces_add_up_and_never_split_a_character(bytewise, sentencepi
 )
 def test_no_part_of_a_stop_string_is_ever_shown(bytewise, text, stops, expected, reason):
     tokens = bytewise.encode(text)
-    generation = Generation(Submit(0, [5], len(tokens)), TextStream(bytewise, [5]), SamplingParams(stop=stops))
+    generation = Generation(
+        EngineRequest(0, [5], len(tokens)), IncrementalDetokenizer(bytewise, [5]), SamplingParams(stop=stops)
+    )
     for place, token in enumerate(tokens, 1):
         generation.accept(Output(0, token, "length" if place == len(tokens) else None))
         assert expected.startswith(generation.text[: generation.settled_length])
@@ -63,22 +65,24 @@ def test_no_part_of_a_stop_string_is_ever_shown(bytewise, text, stops, expected,
 
 @given(st.lists(st.sampled_from([b"\xf0", b"\x9f" * 30, b"\xf0" * 23, "🍰".encode(), b"a"]), max_size=8))
 def test_bytes_that_make_no_character_are_not_held_for_ever(bytewise, pieces):
-    token_of = {bytewise.spell(token)[1][0]: token for token in range(3, 259)}
-    stream, raw = TextStream(bytewise, [5]), b"".join(pieces)
+    token_of = {bytewise.token_text(token)[1][0]: token for token in range(3, 259)}
+    stream, raw = IncrementalDetokenizer(bytewise, [5]), b"".join(pieces)
     streamed = "".join(stream.add(token_of[byte]) for byte in raw)
     assert streamed + stream.rest() == raw.decode(errors="replace") and len(stream.rest()) < 24
 
 
 def test_a_tokens_spelling_keeps_its_space_and_its_bytes(bytewise, sentencepiece_style):
     for tokenizer in (bytewise, sentencepiece_style):
-        assert b"".join(tokenizer.spell(token)[1] for token in tokenizer.encode(" a é🍰")) == " a é🍰".encode()
+        assert b"".join(tokenizer.token_text(token)[1] for token in tokenizer.encode(" a é🍰")) == " a é🍰".encode()
 
 
 @pytest.mark.parametrize(
     ("options", "expected"), [({"min_tokens": 2}, "a,b"), ({"include_stop_str_in_output": True}, "a,")]
 )
 def test_a_stop_string_can_be_put_off_or_kept(bytewise, options, expected):
-    generation = Generation(Submit(0, [5], 9), TextStream(bytewise, [5]), SamplingParams(stop=[",", "long"], **options))
+    generation = Generation(
+        EngineRequest(0, [5], 9), IncrementalDetokenizer(bytewise, [5]), SamplingParams(stop=[",", "long"], **options)
+    )
     for token in bytewise.encode("a,b,c"):
         if not generation.finish_reason:
             generation.accept(Output(0, token))

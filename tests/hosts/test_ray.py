@@ -114,8 +114,8 @@ def test_a_host_without_the_fronts_files_fetches_the_same_commit_or_says_what_it
         from pathlib import Path
         from stallwatch.engine.config import EngineConfig
         from stallwatch.engine.loading.checkpoint import Stored, read_json
-        from stallwatch.engine.loading.guest import files_on_this_host
-        from stallwatch.engine.models.spec import choose_spec
+        from stallwatch.engine.loading.remote_host import files_on_this_host
+        from stallwatch.engine.model_config.parsing import choose_spec
         model, repo, theirs = sys.argv[1:]
         spec = choose_spec(read_json(Path(model, "config.json")), Path(model), EngineConfig(model))
         for name in (repo, model):

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stallwatch.engine.front.ray_cluster import private_settings
+from stallwatch.engine.executor.ray_cluster import private_settings
 from stallwatch.probes.sockets import socket_beside
 from support.hosts import Hosts, can_make_hosts
 from support.server import PATIENCE_S, Server, wait_for
@@ -24,7 +24,7 @@ _HEAD = "10.1.0.1:6379"
 # Even when it is given its address, `ray start` looks for the route to 8.8.8.8 unless it is kept from that.
 _RAY = """
 import sys, ray._private.services, ray.scripts.scripts
-from stallwatch.engine.front.ray_cluster import keep_api_server_off
+from stallwatch.engine.executor.ray_cluster import keep_api_server_off
 keep_api_server_off()
 ray._private.ray_constants.ENABLE_RAY_CLUSTER = True
 ray._private.services.node_ip_address_from_perspective = lambda *_: sys.argv[-1].partition("=")[2]

@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from stallwatch.engine.distributed import Group, connect
 from stallwatch.engine.kernels.backend import torch_kernels
+from stallwatch.engine.kernels.linear import plain_linear
 from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
 from stallwatch.engine.loading.reader import WeightReader
+from stallwatch.engine.model_config.parsing import parse_spec
+from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.models.decoder import Decoder
-from stallwatch.engine.models.linear import plain_linear
-from stallwatch.engine.models.sharding import shard_for, weight_table
-from stallwatch.engine.models.spec import parse_spec
 from stallwatch.engine.models.weights import Weights
-from stallwatch.engine.ranks.group import Group, connect
-from stallwatch.engine.ranks.runner import Runner
-from stallwatch.engine.scheduler.plan import Submit
+from stallwatch.engine.scheduler.plan import EngineRequest
 from stallwatch.engine.scheduler.scheduler import Scheduler
+from stallwatch.engine.worker.model_runner import ModelRunner
 
 PROMPT = [(7 * place * place + 3) % 259 for place in range(45)]
 MAX_LEN = 128
@@ -33,7 +33,7 @@ def build_runner(
     files = locate_tensors(folder, spec)
     reader = WeightReader(weight_table(spec, shard), files, dtype, torch.device(device), lambda: None, rounds_to_fp8)
     weights = Weights(reader, plain_linear, kernels.fused, multiplies_fp8)
-    runner = Runner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN)
+    runner = ModelRunner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN)
     runner.allocate_cache(64)
     return runner
 
@@ -58,7 +58,7 @@ def logits_along_prompt(folder, kernels=None, **options):
         return torch.tensor([*PROMPT, 0], device=logits.device)[positions + 1]
 
     runner = build_runner(folder, replace(kernels or torch_kernels(), sample=force_next), **options)
-    run_requests(runner, [Submit(0, PROMPT[:20], len(PROMPT) - 19)], token_budget=13)
+    run_requests(runner, [EngineRequest(0, PROMPT[:20], len(PROMPT) - 19)], token_budget=13)
     return torch.cat(seen)
 
 

@@ -1,0 +1,76 @@
+"""One HTTP request while it runs: its choices, and how much of each its client has been given."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from stallwatch.engine.api.errors import ApiError
+from stallwatch.engine.frontend.generation import Generation
+from stallwatch.engine.scheduler.plan import FinishReason, Logprobs
+from stallwatch.engine.structured_output.matcher import GrammarMatcher
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The news of one choice."""
+
+    index: int
+    is_first: bool
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprobs]
+    finish_reason: FinishReason | None
+
+
+class RequestStream:
+    def __init__(
+        self, generations: Sequence[Generation], matchers: Sequence[GrammarMatcher], arrived_at: float
+    ) -> None:
+        self.generations = generations
+        self.matchers = dict(zip(generations, matchers, strict=False))
+        self.arrived_at = arrived_at
+        self.error: ApiError | None = None
+        self._indices = {generation: index for index, generation in enumerate(generations)}
+        self._given: dict[Generation, tuple[int, int]] = {}  # characters and tokens
+        self._changed: dict[Generation, None] = {}
+        self._updated = asyncio.Event()
+
+    def notify(self, generation: Generation) -> None:
+        self._changed[generation] = None
+        self._updated.set()
+
+    async def deltas(self) -> AsyncIterator[list[Delta]]:
+        """A slow reader gets fewer, larger deltas, so nothing piles up for it."""
+        num_open = len(self.generations)
+        while num_open:
+            await self._wait()
+            deltas = self._take()
+            num_open -= sum(delta.finish_reason is not None for delta in deltas)
+            yield deltas
+
+    async def everything(self) -> list[Delta]:
+        """One delta for each choice, in order."""
+        await self._wait()
+        while not all(generation.finish_reason for generation in self.generations):
+            await self._wait()
+        return sorted(self._take(), key=lambda delta: delta.index)
+
+    async def _wait(self) -> None:
+        await self._updated.wait()
+        self._updated.clear()
+        if self.error:
+            raise self.error.with_traceback(None)
+
+    def _take(self) -> list[Delta]:
+        changed, self._changed = self._changed, {}
+        return [self._delta(generation) for generation in changed]
+
+    def _delta(self, generation: Generation) -> Delta:
+        is_first = generation not in self._given
+        num_characters, num_tokens = self._given.get(generation, (0, 0))
+        text = generation.text[num_characters : generation.settled_length]
+        self._given[generation] = num_characters + len(text), len(generation.token_ids)
+        tokens = generation.token_ids[num_tokens:], generation.logprobs[num_tokens:]
+        return Delta(self._indices[generation], is_first, text, *tokens, generation.finish_reason)

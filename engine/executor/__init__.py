@@ -1,0 +1,1 @@
+"""Starts the ranks, on this host or on Ray, and detects their failures. No torch."""

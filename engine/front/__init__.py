@@ -1,1 +1,0 @@
-"""What runs in the front process, without torch: text in, ranks coordinated, text out."""

@@ -1,0 +1,62 @@
+"""One request as its sender sees it: tokens, text, stop strings and why it ended."""
+
+from __future__ import annotations
+
+from stallwatch.engine.sampling_params import SamplingParams
+from stallwatch.engine.scheduler.plan import EngineRequest, FinishReason, Logprobs, Output
+from stallwatch.engine.tokenizer import IncrementalDetokenizer
+
+
+class Generation:
+    def __init__(self, request: EngineRequest, stream: IncrementalDetokenizer | None, params: SamplingParams) -> None:
+        self.request = request
+        self.token_ids: list[int] = []
+        self.logprobs: list[Logprobs] = []
+        self.prompt_logprobs: list[Logprobs] = []
+        self.text = ""
+        self.finish_reason: FinishReason | None = None
+        self.num_cached_tokens = 0
+        self.num_preemptions = 0
+        self.first_token_at: float | None = None
+        self._stream = stream
+        self._params = params
+        self._stop_strings = params.stop_strings
+        self._stop_overhang = max(map(len, self._stop_strings), default=1) - 1
+
+    @property
+    def settled_length(self) -> int:
+        """How much of `text` is final. The rest may yet turn out to begin a stop string."""
+        return len(self.text) if self.finish_reason else max(len(self.text) - self._stop_overhang, 0)
+
+    def accept(self, output: Output) -> None:
+        if output.prompt_logprobs:
+            self.prompt_logprobs += output.prompt_logprobs
+            return
+        search_from, known_length = self.settled_length, len(self.text)
+        self.finish_reason = output.finish_reason
+        self.num_cached_tokens, self.num_preemptions = output.num_cached_tokens, output.num_preemptions
+        if self._params.max_tokens == 0:  # the ranks always sample once
+            self.finish_reason = "length"
+            return
+        if output.token_id is not None:
+            self.token_ids.append(output.token_id)
+            if output.logprobs:
+                self.logprobs.append(output.logprobs)
+            if self._stream and (output.finish_reason != "stop" or self._params.include_stop_str_in_output):
+                self.text += self._stream.add(output.token_id)
+        if self._stream and output.finish_reason:
+            self.text += self._stream.rest()
+        if self._stop_strings and len(self.token_ids) > self._params.min_tokens:
+            self._cut_at_stop_string(search_from, known_length)
+
+    def _cut_at_stop_string(self, search_from: int, known_length: int) -> None:
+        """Only one that ends in the new text counts: `min_tokens` may have let earlier ones pass."""
+        found = [
+            (at, at + len(stop))
+            for stop in self._stop_strings
+            if (at := self.text.find(stop, max(search_from, known_length - len(stop) + 1))) >= 0
+        ]
+        if found:
+            start, end = min(found)
+            self.text = self.text[: end if self._params.include_stop_str_in_output else start]
+            self.finish_reason = "stop"

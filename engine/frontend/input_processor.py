@@ -1,0 +1,134 @@
+"""Tokenises and validates prompts, and turns them into engine requests."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections.abc import Collection, Iterable, Sequence
+
+from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.errors import RequestError
+from stallwatch.engine.frontend.generation import Generation
+from stallwatch.engine.sampling_params import SamplingParams
+from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
+from stallwatch.engine.tokenizer import IncrementalDetokenizer, Tokenizer
+
+_GREEDY_BELOW = 1e-5  # a lower temperature would only overflow
+_PLAUSIBLE_CHARACTERS_PER_TOKEN = 8
+_CHOICE_SEED_STEP = 0x9E3779B97F4A7C15  # so that seed 1's second choice isn't seed 2's first
+
+
+class InputProcessor:
+    """Any thread may call this."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        eos_token_ids: frozenset[int],
+        vocab_size: int,
+        max_len: int,
+        config: EngineConfig,
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
+        self.vocab_size = vocab_size
+        self.max_len = max_len
+        self._max_logprobs = config.max_logprobs
+        self._seeds = random.Random(config.seed)
+        self._request_ids = itertools.count()
+
+    def need_tokenizer(self, field: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise RequestError(
+                f"The model has no tokenizer.json, which `{field}` needs. Send only a prompt of token ids.", field
+            )
+        return self.tokenizer
+
+    def encode(self, prompt: str | Sequence[int], field: str = "prompt", add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(prompt, str):
+            return list(prompt)
+        tokenizer, length = self.need_tokenizer(field), len(prompt)
+        # Tokenising megabytes takes seconds, and a hundred times their size in memory.
+        if length > self.max_len * _PLAUSIBLE_CHARACTERS_PER_TOKEN and length > self.max_len * tokenizer.longest_token:
+            raise RequestError(
+                f"The maximum context length is {self.max_len} tokens, and {length:,} characters can't fit. "
+                "Shorten the prompt.",
+                field,
+            )
+        return tokenizer.encode(prompt, add_special_tokens)
+
+    def check_token_ids(self, token_ids: Iterable[int], field: str) -> None:
+        vocabulary = range(self.vocab_size)
+        if not all(type(token) is int and token in vocabulary for token in token_ids):
+            raise RequestError(f"Token ids in `{field}` must be whole numbers from 0 to {vocabulary[-1]}.", field)
+
+    def check_logprobs(self, count: int | None, field: str) -> None:
+        if count is not None and not 0 <= count <= self._max_logprobs:
+            limit = f"from 0 to {self._max_logprobs} (--max-logprobs)"
+            raise RequestError(f"{field} must be {limit}, not {count}.", field)
+
+    def prepare(
+        self,
+        prompt: list[int],
+        params: SamplingParams,
+        field: str = "prompt",
+        shown: Collection[int] = (),
+    ) -> list[Generation]:
+        """One for each of `params.n`. The special tokens in `shown` stay in the text."""
+        room = self._check_prompt(prompt, params, field)
+        self.check_token_ids(params.stop_token_ids or (), "stop_token_ids")
+        self.check_token_ids(params.logit_bias or (), "logit_bias")
+        self.check_logprobs(params.logprobs, "logprobs")
+        self.check_logprobs(params.prompt_logprobs, "prompt_logprobs")
+        if params.stop_strings:
+            self.need_tokenizer("stop")
+        stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self.eos_token_ids)
+        max_tokens = room if params.max_tokens is None else max(params.max_tokens, 1)
+        temperature = 0.0 if params.temperature < _GREEDY_BELOW else min(params.temperature, 1e30)
+        top_p = max(params.top_p, 1e-30)  # both bounds keep within float32
+        logits_params = self._logits_params(params, len(prompt), stop_ids, is_greedy=temperature == 0)
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        tokenizer = self.tokenizer
+        hidden = tokenizer.special_ids.difference(shown) if tokenizer and params.skip_special_tokens else frozenset()
+        generations = []
+        for choice in range(params.n):
+            own_seed = (seed + choice * _CHOICE_SEED_STEP) % 2**63
+            sampling = Sampling(float(temperature), float(top_p), own_seed, logits_params, params.logprobs)
+            request = EngineRequest(
+                next(self._request_ids), prompt, max_tokens, stop_ids, sampling, params.prompt_logprobs
+            )
+            stream = IncrementalDetokenizer(tokenizer, prompt, hidden) if tokenizer else None
+            generations.append(Generation(request, stream, params))
+        return generations
+
+    def _check_prompt(self, prompt: list[int], params: SamplingParams, field: str) -> int:
+        """Returns the room that is left. The cache holds `max_len` tokens, so what passes here fits it too."""
+        if not prompt:
+            raise RequestError("The prompt is empty. Send at least one token.", field)
+        room = self.max_len - len(prompt)
+        asked = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        if room < asked:
+            limit = "min_tokens" if params.max_tokens is None and params.min_tokens else "max_tokens"
+            raise RequestError(
+                f"The maximum context length is {self.max_len} tokens, but the prompt has {len(prompt)} and "
+                f"{asked} more are asked for. Shorten the prompt or lower {limit}.",
+                limit if room > 0 else field,
+            )
+        self.check_token_ids(prompt, field)
+        return room
+
+    def _logits_params(
+        self, params: SamplingParams, prompt_length: int, stop_ids: frozenset[int], is_greedy: bool
+    ) -> LogitsParams | None:
+        bans_early = bool(params.min_tokens and stop_ids)
+        logits_params = LogitsParams(
+            top_k=params.top_k if 0 < params.top_k < self.vocab_size and not is_greedy else 0,
+            min_p=0.0 if is_greedy else float(params.min_p),
+            presence_penalty=float(params.presence_penalty),
+            frequency_penalty=float(params.frequency_penalty),
+            repetition_penalty=min(max(float(params.repetition_penalty), 1e-9), 1e9),
+            logit_bias={token: float(bias) for token, bias in (params.logit_bias or {}).items()},
+            banned_early=sorted(stop_ids) if bans_early else [],
+            min_length=prompt_length + params.min_tokens if bans_early else 0,
+        )
+        return None if logits_params == LogitsParams() else logits_params

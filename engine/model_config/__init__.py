@@ -1,0 +1,1 @@
+"""From config.json to a model's spec and its sharding. No torch, so the API server can use it."""

@@ -1,0 +1,63 @@
+"""Gemma 3: norms around each block, and local layers with a rope of their own. Its vision tower is left out."""
+
+from stallwatch.engine.model_config.family import (
+    Family,
+    Fields,
+    NotNative,
+    RawConfig,
+    llama_fields,
+    rope_fields,
+    windows_by_type,
+)
+from stallwatch.engine.model_config.spec import Names
+
+_DEFAULTS: RawConfig = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "tie_word_embeddings": True,
+}
+_NAMES = Names(
+    after_attention_norm="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    after_mlp_norm="post_feedforward_layernorm",
+    prefixes={"language_model.": "", "model.language_model.": "model."},
+    unused=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
+)
+
+
+def _describe(outer: RawConfig) -> Fields:
+    raw = _DEFAULTS | outer | {key: value for key, value in outer.get("text_config", {}).items() if value is not None}
+    if raw.get("use_bidirectional_attention") or raw.get("attn_logit_softcapping"):
+        raise NotNative("Gemma 3 with bidirectional or capped attention has no native implementation")
+    ropes = raw.get("rope_parameters") or {}
+    local_rope = {"rope_theta": raw["rope_local_base_freq"]} | ropes.get("sliding_attention", {})
+    fields = llama_fields(
+        raw | {"rope_parameters": ropes.get("full_attention"), "hidden_act": raw["hidden_activation"]}
+    )
+    layer_types = raw.get("layer_types") or [
+        "sliding_attention" if (layer + 1) % raw["sliding_window_pattern"] else "full_attention"
+        for layer in range(raw["num_hidden_layers"])
+    ]
+    return fields | {
+        "names": _NAMES,
+        "windows": windows_by_type(layer_types, raw["sliding_window"]),
+        "window_rope": rope_fields(local_rope, raw),
+        "norm": "rms_plus_one",
+        "qk_norm": "shared",
+        "embedding_scale": raw["hidden_size"] ** 0.5,
+        "query_scale": (raw["head_dim"] / raw["query_pre_attn_scalar"]) ** 0.5,
+        "logit_cap": raw.get("final_logit_softcapping"),
+        "overflows_float16": True,
+    }
+
+
+FAMILY = Family({"gemma3_text": "Gemma3ForCausalLM", "gemma3": "Gemma3ForConditionalGeneration"}, _describe)

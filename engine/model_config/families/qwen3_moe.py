@@ -1,0 +1,25 @@
+"""Qwen3-MoE: Qwen3 with experts in some or all layers."""
+
+from stallwatch.engine.model_config.families.qwen2 import DEFAULTS, window_of
+from stallwatch.engine.model_config.family import Family, Fields, RawConfig, llama_fields, same_window
+from stallwatch.engine.model_config.spec import Experts, MlpNames
+
+_EXPERT = "mlp.experts.{}."
+
+
+def _describe(raw: RawConfig) -> Fields:
+    step, dense = raw.get("decoder_sparse_step", 1), raw.get("mlp_only_layers") or ()
+    experts = Experts(
+        count=raw.get("num_experts") or raw.get("num_local_experts", 128),
+        per_token=raw.get("num_experts_per_tok", 8),
+        intermediate_size=raw.get("moe_intermediate_size", 768),
+        renormalises=raw.get("norm_topk_prob", False),
+        layers=tuple(layer for layer in range(step - 1, raw["num_hidden_layers"], step) if layer not in dense),
+        router="mlp.gate",
+        names=MlpNames((_EXPERT + "gate_proj", _EXPERT + "up_proj"), _EXPERT + "down_proj"),
+    )
+    own = {"windows": same_window(raw, window_of(raw)), "qk_norm": "shared", "experts": experts}
+    return llama_fields(DEFAULTS | {"num_key_value_heads": 4} | raw) | own
+
+
+FAMILY = Family({"qwen3_moe": "Qwen3MoeForCausalLM"}, _describe)

@@ -1,0 +1,81 @@
+"""Reads a model's config.json into a spec, or says why it can't be run.
+
+transformers' config classes import torch, which the API server must not do and the ranks shouldn't wait
+for, so the few defaults that matter are in `families/`. A test compares them with transformers'.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+
+from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.errors import SetupError
+from stallwatch.engine.model_config.families import FAMILIES
+from stallwatch.engine.model_config.family import Family, NotNative, RawConfig, checkpoint_dtype
+from stallwatch.engine.model_config.quantization import fp8_of
+from stallwatch.engine.model_config.sharding import check_divisible
+from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
+
+
+def choose_spec(raw: RawConfig, folder: Path, config: EngineConfig) -> ModelSpec | TransformersSpec:
+    """Our own decoder if it can run the model, and otherwise transformers."""
+    raw = raw | (config.hf_overrides or {})
+    try:
+        if config.model_impl == "transformers":
+            raise NotNative("--model-impl transformers was given")
+        spec = parse_spec(raw)
+    except NotNative as reason:
+        _check_fallback(raw, config, str(reason))
+        return TransformersSpec(str(folder), str(reason), str(checkpoint_dtype(raw)))
+    if config.quantization == "compressed-tensors" and not spec.fp8:
+        raise SetupError("The model is not in the compressed-tensors format. Use --quantization fp8, or leave it out.")
+    check_divisible(spec, config.tensor_parallel_size)
+    return spec
+
+
+def parse_spec(raw: RawConfig) -> ModelSpec:
+    try:
+        fp8 = fp8_of(raw)
+        family = _find_family(raw)
+        spec = msgspec.convert(msgspec.to_builtins(family.describe(raw) | {"fp8": fp8}), ModelSpec)
+    except KeyError as error:
+        raise SetupError(f"config.json has no {error}. Use the config.json that came with the model.") from None
+    except (AttributeError, TypeError, ValueError, ZeroDivisionError, msgspec.ValidationError) as error:
+        raise SetupError(f"config.json has a value that can't be used ({error}). Correct it.") from None
+    sizes = [spec.vocab_size, spec.hidden_size, spec.intermediate_size, spec.num_layers, spec.head_dim]
+    if experts := spec.experts:
+        sizes += [experts.intermediate_size, experts.per_token, experts.count - experts.per_token + 1]
+    if min(*sizes, spec.num_kv_heads) < 1 or spec.num_heads % spec.num_kv_heads or (spec.rope and spec.head_dim % 2):
+        raise SetupError(
+            "config.json describes no working model: sizes must be positive, the head size even, and "
+            "num_attention_heads a multiple of num_key_value_heads. Correct it."
+        )
+    return spec
+
+
+def choose_max_len(asked: int | None, limit: int) -> int:
+    if asked and asked > limit:
+        raise SetupError(f"The model's context is {limit} tokens, not {asked}. Use --max-model-len {limit}.")
+    return asked or limit
+
+
+def _find_family(raw: RawConfig) -> Family:
+    named = raw.get("architectures") or []
+    for family in FAMILIES:
+        for model_type, architecture in family.architectures.items():
+            if architecture in named or (not named and raw.get("model_type") == model_type):
+                return family
+    found = ", ".join(named) or raw.get("model_type") or "(none named in config.json)"
+    raise NotNative(f"the architecture {found} has no native implementation")
+
+
+def _check_fallback(raw: RawConfig, config: EngineConfig, reason: str) -> None:
+    if config.model_impl == "vllm":
+        raise SetupError(f"This model needs transformers: {reason}. Use --model-impl auto.")
+    lead = f"This model would run through transformers ({reason}), which"
+    if config.tensor_parallel_size > 1:
+        raise SetupError(f"{lead} has only one rank. Use --tensor-parallel-size 1.")
+    if config.quantization or raw.get("quantization_config"):
+        raise SetupError(f"{lead} takes no quantisation here. Use an unquantised checkpoint, without --quantization.")

@@ -1,0 +1,103 @@
+"""Loads a model through transformers, with no pickles, no code from a repository and no traffic."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.errors import SetupError
+from stallwatch.engine.loading.checkpoint import CONFIG_FILE, read_json
+from stallwatch.engine.model_config.parsing import choose_max_len
+from stallwatch.engine.model_config.spec import TransformersSpec
+
+_LEN_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
+_LEN_IF_UNLIMITED = 8192
+
+
+class TransformersModel:
+    """Making one checks the config and reads no weights."""
+
+    def __init__(self, spec: TransformersSpec, options: EngineConfig) -> None:
+        transformers = _import_offline()
+        self._folder = spec.folder
+        self._needs_weights = options.needs_weights
+        raw = read_json(Path(spec.folder) / CONFIG_FILE) | (options.hf_overrides or {})
+        self._config = _config_of(raw, transformers)
+        self._auto = transformers.AutoModelForCausalLM
+        text = self._config.get_text_config()
+        limit = next((value for key in _LEN_KEYS if (value := getattr(text, key, None)) and value > 0), None)
+        self.max_len = choose_max_len(options.max_model_len, limit or options.max_model_len or _LEN_IF_UNLIMITED)
+        with torch.device("meta"):
+            self.num_parameters = int(self._build(torch.float32).num_parameters())
+        # An estimate, for the scheduler's accounting: the model keeps its cache in its own way.
+        num_heads = getattr(text, "num_attention_heads", None)
+        share_of_heads = (getattr(text, "num_key_value_heads", None) or num_heads) / num_heads if num_heads else 1
+        self.cached_values_per_token = int(2 * text.num_hidden_layers * text.hidden_size * share_of_heads)
+
+    def load(self, dtype: torch.dtype, device: torch.device, on_progress: Callable[[], None]) -> Any:
+        model = self._read(dtype) if self._needs_weights else self._build(dtype)
+        for module in reversed(list(model.modules())):  # leaves first, so that progress shows
+            module.to(device)
+            on_progress()
+        return model.eval()
+
+    def _build(self, dtype: torch.dtype) -> Any:
+        torch.manual_seed(0)
+        return self._auto.from_config(self._config, dtype=dtype, trust_remote_code=False, attn_implementation="eager")
+
+    def _read(self, dtype: torch.dtype) -> Any:
+        model, report = self._auto.from_pretrained(
+            self._folder,
+            config=self._config,
+            dtype=dtype,
+            attn_implementation="eager",  # config.json could name a kernel on the hub
+            trust_remote_code=False,
+            use_safetensors=True,
+            local_files_only=True,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        # transformers would go on with random values in their place.
+        if bad := sorted(report["missing_keys"]) + sorted(name for name, *_ in report["mismatched_keys"]):
+            raise SetupError(
+                f"The weights in {self._folder} lack {len(bad)} tensors of the right shape, such as {bad[0]}. "
+                "Download the whole model again, with its own config.json."
+            )
+        return model
+
+
+def _import_offline() -> Any:
+    """Some models would fetch compiled kernels from the hub as they are imported."""
+    os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    import huggingface_hub.constants
+    import transformers
+
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # a forked rank has read the variable already
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    return transformers
+
+
+def _config_of(raw: dict[str, Any], transformers: Any) -> Any:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+
+    model_type, named = str(raw.get("model_type")), raw.get("architectures") or []
+    found = ", ".join(named) or model_type
+    if model_type not in transformers.CONFIG_MAPPING:
+        remedy = "Upgrade transformers, or use another model."
+        if "auto_map" in raw:
+            remedy = f"It comes with code of its own, which never runs, even with --trust-remote-code. {remedy}"
+        raise SetupError(f"The architecture {found} is unknown to transformers {transformers.__version__}. {remedy}")
+    generates = not named or any(n == CAUSAL.get(model_type) or n.endswith("ForConditionalGeneration") for n in named)
+    if model_type not in CAUSAL or not generates or raw.get("is_encoder_decoder"):
+        raise SetupError(f"The architecture {found} ({model_type}) is not a causal language model. Use one that is.")
+    own = {key: value for key, value in raw.items() if key not in ("auto_map", "transformers_weights")}
+    try:
+        return transformers.CONFIG_MAPPING[model_type].from_dict(own)
+    except Exception as error:  # its validators raise what they like
+        raise SetupError(f"config.json has a value that can't be used ({error}). Correct it.") from None

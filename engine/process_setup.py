@@ -1,0 +1,57 @@
+"""Sets a process's title, registers it with the watchdog, and reports its imports as progress."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from stallwatch.watchdog import heartbeat
+
+PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_PTRACER = 0x59616D61
+
+
+def prctl(option: int, argument: int | bytes) -> None:
+    ctypes.CDLL(None).prctl(option, argument if isinstance(argument, bytes) else ctypes.c_ulong(argument), 0, 0, 0)
+
+
+def register_process(role: str, rank: int | None = None) -> None:
+    if rank is not None:
+        prctl(_PR_SET_NAME, f"stallwatch-r{rank}".encode())
+    heartbeat.describe(role=role, rank=rank)
+    if (watchdog_pid := heartbeat.watchdog_pid(outermost=True)) is not None:
+        prctl(_PR_SET_PTRACER, watchdog_pid)  # under Yama, lets the watchdog's py-spy in and nobody else
+        _register_stack_dump()
+
+
+def _register_stack_dump() -> None:
+    """For where ptrace is forbidden. SIGURG is ignored by default, so asking for a dump can't kill."""
+    path = Path(os.environ[heartbeat.ADDRESS_VARIABLE]).with_name(f"stacks-{os.getpid()}")
+    with contextlib.suppress(OSError):
+        faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        heartbeat.add_facts(stack_dump_file=str(path))
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """The `import` stage. Each module is progress, so imports from a slow disk aren't taken for a hang."""
+    with heartbeat.stage("import", unit="modules") as progress:
+
+        class Counter:
+            def find_spec(self, *_: object, **__: object) -> None:
+                progress.advance()
+
+        counter = Counter()
+        sys.meta_path.insert(0, counter)
+        try:
+            yield
+        finally:
+            # A new list, because other threads may be walking the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not counter]

@@ -1,1 +1,0 @@
-"""The rank processes: how they start, talk, run steps and end."""

@@ -1,0 +1,1 @@
+"""Grammars, and the token masks that enforce them."""

@@ -1,0 +1,147 @@
+"""Text to tokens and back, and the chat template. Importing this loads neither transformers nor torch."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from stallwatch.engine.errors import RequestError, SetupError
+
+_BROKEN_CHARACTER = "\ufffd"
+_CONTEXT_TOKENS = 5
+_MAX_HELD_TOKENS = 24
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_BY_SYMBOL = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE_BYTES)))
+}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        from transformers import PreTrainedTokenizerFast  # unlike AutoTokenizer, it doesn't import torch
+
+        try:
+            self._templates: Any = PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        except Exception as error:
+            raise SetupError(f"The tokenizer in {folder} can't be loaded ({error}). Download it again.") from None
+        # Used directly, because the wrapper changes its settings on each call and so isn't thread-safe.
+        self._core: Any = self._templates.backend_tokenizer
+        self._core.no_truncation()
+        self._core.no_padding()
+        self.eos_token_id: int | None = self._templates.eos_token_id
+        added = self._core.get_added_tokens_decoder()
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._token_texts: dict[int, tuple[str, bytes]] = {}
+        if chat_template is not None:
+            _check_syntax(chat_template)
+            self._templates.chat_template = chat_template
+
+    @property
+    def template_takes_tools(self) -> bool:
+        return "tools" in str(self._templates.chat_template)
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """In characters. It takes a moment, so ask only about a text that may be too long."""
+        return max(map(len, self._core.get_vocab()))
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self._core.get_vocab_size())
+
+    def as_json(self) -> str:
+        return str(self._core.to_str())
+
+    def token_id(self, text: str) -> int | None:
+        token_id: int | None = self._core.token_to_id(text)
+        return token_id
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # The batch form releases the GIL, so a long prompt doesn't hold up other requests' streams.
+        return list(self._core.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None, **options: Any
+    ) -> str:
+        """`variables` come from a client and reach only the template. `options` are `apply_chat_template`'s."""
+        if not self._templates.chat_template:
+            raise RequestError(
+                "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
+            )
+        render = self._templates.apply_chat_template
+        if variables and (taken := variables.keys() & {*inspect.signature(render).parameters, "messages"}):
+            raise RequestError(f"`{min(taken)}` can't be set in chat_template_kwargs.", "chat_template_kwargs")
+        try:
+            options = {"add_generation_prompt": True, **(variables or {}), **options}
+            return str(render(list(messages), tokenize=False, **options))
+        except Exception as error:  # templates raise what they like
+            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens included."""
+        return str(self._core.decode(token_ids, skip_special_tokens=False))
+
+    def token_text(self, token_id: int) -> tuple[str, bytes]:
+        """A token's text in the middle of a sequence, and its bytes, which may be only part of a character."""
+        if token_id not in self._token_texts:
+            text = self.decode([*self._anchor, token_id])[len(self.decode(self._anchor)) :]
+            raw = _bytes_of(self._core.id_to_token(token_id)) if _BROKEN_CHARACTER in text else text.encode()
+            self._token_texts[token_id] = text, raw
+        return self._token_texts[token_id]
+
+
+def _bytes_of(symbols: str) -> bytes:
+    if re.fullmatch("<0x[0-9A-F]{2}>", symbols):
+        return bytes.fromhex(symbols[3:5])
+    if all(symbol in _BYTE_BY_SYMBOL for symbol in symbols):
+        return bytes(_BYTE_BY_SYMBOL[symbol] for symbol in symbols)
+    return symbols.encode()
+
+
+def _check_syntax(template: str) -> None:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)
+    except TemplateSyntaxError as error:
+        raise SetupError(f"--chat-template has a mistake in line {error.lineno}: {error} Correct it.") from None
+
+
+class IncrementalDetokenizer:
+    """Decodes token by token. A token's text depends on its neighbours, and may be part of a character."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: Collection[int] = ()) -> None:
+        self._decode = tokenizer.decode
+        self._hidden = hidden
+        self._context = [token for token in prompt[-_CONTEXT_TOKENS:] if token not in tokenizer.special_ids]
+        while _BROKEN_CHARACTER in self._decode(self._context):
+            del self._context[0]
+        self._held: list[int] = []
+
+    def add(self, token_id: int) -> str:
+        if token_id in self._hidden:
+            return ""
+        self._held.append(token_id)
+        text = self.rest()
+        if text and not text.endswith(_BROKEN_CHARACTER):
+            self._context, self._held = self._held, []
+            return text
+        if len(self._held) < _MAX_HELD_TOKENS:
+            return ""
+        # Bytes that never make a character would be decoded again and again. Only the last few still can.
+        older, self._held = self._held[:-4], self._held[-4:]
+        settled = len(self._decode(self._context + older)) - len(self._decode(self._context))
+        self._context = older
+        return text[:settled]
+
+    def rest(self) -> str:
+        """What is held back, whole or not."""
+        return self._decode(self._context + self._held)[len(self._decode(self._context)) :]

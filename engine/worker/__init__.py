@@ -1,0 +1,1 @@
+"""What runs in a rank: start-up, the step loop, the model runner and the sampler."""

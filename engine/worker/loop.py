@@ -1,0 +1,64 @@
+"""The serving loop: receive, plan, launch, collect."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from stallwatch.engine.scheduler.plan import EngineRequest, StepPlan
+from stallwatch.engine.scheduler.scheduler import Scheduler, Step
+from stallwatch.engine.worker.messages import Abort, Channel, GrammarMask, Outputs
+from stallwatch.engine.worker.model_runner import ModelRunner
+from stallwatch.engine.worker.results import PendingResult
+from stallwatch.engine.worker.transformers_runner import TransformersRunner
+from stallwatch.watchdog.heartbeat import Stage
+
+AnyRunner = ModelRunner | TransformersRunner
+
+
+def run_driver(
+    frontend: Channel, followers: list[Channel], scheduler: Scheduler, runner: AnyRunner, overlaps: bool, steps: Stage
+) -> NoReturn:
+    """Rank 0. With overlap, step N+1 is launched before step N's tokens are read."""
+    in_flight: tuple[Step, PendingResult] | None = None
+    is_idle, reported = True, scheduler.stats
+    while True:
+        outputs = []
+        for message in frontend.receive_all(wait=is_idle):
+            if isinstance(message, EngineRequest):
+                scheduler.add(message)
+            elif isinstance(message, GrammarMask):
+                scheduler.allow(message.request_id, message.mask)
+            elif isinstance(message, Abort) and (aborted := scheduler.abort(message.request_id)):
+                outputs.append(aborted)
+
+        launched = None
+        if step := scheduler.schedule():
+            for follower in followers:
+                follower.send(step.plan)
+            launched = step, _launch(runner, step.plan, steps)
+
+        due, in_flight = (in_flight, launched) if overlaps else (launched, None)
+        if due:
+            outputs += scheduler.complete(due[0], due[1].wait())
+            steps.advance()
+        # Only now are aborts confirmed, so a hung step keeps its requests open and the watchdog alert.
+        if outputs or scheduler.stats != reported:
+            reported = scheduler.stats
+            frontend.send(Outputs(outputs, reported))
+        is_idle = not (launched or due)  # any requests that are left wait for a mask
+
+
+def run_follower(leader: Channel, runner: AnyRunner, steps: Stage) -> NoReturn:
+    """The other ranks. They sample the same tokens as rank 0, so only plans need to travel."""
+    in_flight = None
+    while True:
+        launched = _launch(runner, leader.expect(StepPlan), steps)
+        due, in_flight = (in_flight, launched) if launched.arrived else (launched, None)
+        if due:
+            due.wait()
+            steps.advance()
+
+
+def _launch(runner: AnyRunner, plan: StepPlan, steps: Stage) -> PendingResult:
+    # Layers count as progress, because one step of a large model on a CPU can take minutes.
+    return runner.launch(plan, on_layer=lambda: steps.advance(0))

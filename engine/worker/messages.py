@@ -1,0 +1,127 @@
+"""The messages between the API server and the ranks, and the socket that carries them.
+
+    rank:                    Hello            Loaded         CacheCapacity             Ready  Outputs ...
+    API server: RankPlacement     Join  Load        Proceed               AllocateCache       EngineRequest ...
+
+The API server answers once every rank has reported. So a slow rank keeps the others waiting here, asleep and
+without a time limit, and never inside a collective, which would spin and then time out.
+"""
+
+from __future__ import annotations
+
+import socket
+from multiprocessing.connection import Connection
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.loading.checkpoint import TensorLocation
+from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
+from stallwatch.engine.scheduler.plan import EngineRequest, Output, SchedulerStats, StepPlan
+
+
+class RankPlacement(Struct, tag=True):
+    """A rank's position among those on its host."""
+
+    local_rank: int
+    num_local: int
+    store_address: str | None = None
+    """Rank 0's address, if the ranks span hosts."""
+
+
+class Hello(Struct, tag=True):
+    """Rank 0's says where the ranks meet."""
+
+    store_path: str = ""
+    """A file's, or else the prefix of the keys at `store_port`."""
+    ras_port: int = 0
+    store_port: int = 0
+
+
+class Join(Struct, tag=True):
+    config: EngineConfig
+    spec: ModelSpec | TransformersSpec
+    host: Hello
+
+
+class Load(Struct, tag=True):
+    files: dict[str, TensorLocation] | None
+
+
+class Loaded(Struct, tag=True):
+    vocab_size: int
+    max_len: int
+
+
+class Proceed(Struct, tag=True):
+    pass
+
+
+class CacheCapacity(Struct, tag=True):
+    num_pages: int
+
+
+class AllocateCache(Struct, tag=True):
+    num_pages: int
+
+
+class Ready(Struct, tag=True):
+    hardware: str
+
+
+class Abort(Struct, tag=True):
+    request_id: int
+
+
+class GrammarMask(Struct, tag=True):
+    """The tokens that may come next in a request that follows a grammar."""
+
+    request_id: int
+    mask: bytes
+
+
+class Outputs(Struct, tag=True):
+    items: list[Output]
+    stats: SchedulerStats
+
+
+class Failed(Struct, tag=True):
+    message: str
+    traceback: str | None
+    """None for a `SetupError`, whose message says it all."""
+
+
+_StartUp = RankPlacement | Hello | Join | Load | Loaded | Proceed | CacheCapacity | AllocateCache | Ready
+Message = _StartUp | EngineRequest | GrammarMask | Abort | StepPlan | Outputs | Failed
+Expected = TypeVar("Expected")
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def listen_on(address: str) -> socket.socket:
+    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+
+
+class Channel:
+    """Raises EOFError or OSError once the other end is gone."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+
+    def send(self, message: Message) -> None:
+        self.connection.send_bytes(msgspec.msgpack.encode(message))
+
+    def receive(self) -> Message:
+        return _decoder.decode(self.connection.recv_bytes())
+
+    def expect(self, kind: type[Expected]) -> Expected:
+        message = self.receive()
+        assert isinstance(message, kind), f"expected {kind.__name__}, got {type(message).__name__}"
+        return message
+
+    def receive_all(self, wait: bool) -> list[Message]:
+        messages = [self.receive()] if wait else []
+        while self.connection.poll():
+            messages.append(self.receive())
+        return messages

@@ -1,0 +1,66 @@
+"""A step's tokens and logprobs on their way from the device to the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from stallwatch.engine.scheduler.plan import Logprobs, Scoring, StepResult
+from stallwatch.engine.worker.transfer import upload
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_SCORED_AT_ONCE = 64  # the logits of a whole chunk could be gigabytes
+
+
+class Scores:
+    """The logprobs of `tokens`, and of the `counts` likeliest tokens at each position."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, counts: Sequence[int]) -> None:
+        logprobs = logits.float().log_softmax(-1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
+        top = logprobs.topk(min(max(counts), logprobs.shape[1]))
+        columns = logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values
+        self._columns = [column.to("cpu", non_blocking=True) for column in columns]
+        self._counts = counts
+
+    def read(self) -> list[Logprobs]:
+        rows = zip(*(column.tolist() for column in self._columns), self._counts, strict=True)
+        return [Logprobs(chosen, ids[:count], top[:count]) for chosen, ids, top, count in rows]
+
+
+SampledScores = tuple[list[int], Scores]
+"""The indices, among the sampled tokens, of those that have scores."""
+
+
+def score_prompts(
+    scorings: list[Scoring], logits_of: Callable[[slice], Tensor], on_progress: Callable[[], None]
+) -> list[list[Scores]]:
+    """`logits_of` takes a span of the step's tokens."""
+
+    def score(scoring: Scoring, first: int) -> Scores:
+        on_progress()
+        targets = scoring.targets[first : first + _SCORED_AT_ONCE]
+        logits = logits_of(slice(scoring.offset + first, scoring.offset + first + len(targets)))
+        return Scores(logits, upload([targets], torch.int64, logits.device)[0], [scoring.num_logprobs] * len(targets))
+
+    return [[score(each, first) for first in range(0, len(each.targets), _SCORED_AT_ONCE)] for each in scorings]
+
+
+class PendingResult:
+    def __init__(
+        self, tokens: Tensor, scores: SampledScores | None = None, prompt_scores: Sequence[list[Scores]] = ()
+    ) -> None:
+        self._tokens = tokens.to("cpu", non_blocking=True, copy=True)
+        self._scores = scores
+        self._prompt_scores = prompt_scores
+        self.arrived = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
+
+    def wait(self) -> StepResult:
+        if self.arrived is not None:
+            self.arrived.synchronize()
+        return StepResult(
+            self._tokens.tolist(),
+            dict(zip(self._scores[0], self._scores[1].read(), strict=True)) if self._scores else {},
+            [[each for block in blocks for each in block.read()] for blocks in self._prompt_scores],
+        )

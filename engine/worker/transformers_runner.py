@@ -1,0 +1,114 @@
+"""Runs step plans through a transformers model, one sequence at a time, each with a cache of the model's own."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stallwatch.engine.errors import SetupError
+from stallwatch.engine.kernels.backend import Sample
+from stallwatch.engine.scheduler.plan import StepPlan
+from stallwatch.engine.worker.results import PendingResult, score_prompts
+from stallwatch.engine.worker.sampler import Sampler
+from stallwatch.engine.worker.transfer import upload
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+_CACHE_MODES = ("chunks", "tokens", "no_cache")
+"""How a sequence goes on: its cache takes many tokens at once, or one at a time, or there is no cache."""
+
+
+@dataclass
+class _Sequence:
+    token_ids: list[int] = field(default_factory=list)
+    cache: Any = None
+
+
+class TransformersRunner:
+    """Steps must not overlap: every token comes with the plan. Pages only bound how much is cached."""
+
+    def __init__(self, model: Any, sample: Sample, max_num_seqs: int, on_progress: Callable[[], None]) -> None:
+        self.padding_row = max_num_seqs
+        self._model = model
+        self._on_layer = on_progress
+        for stack in (module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
+            for layer in stack:
+                layer.register_forward_pre_hook(lambda *_: self._on_layer())
+        parameters = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
+        self._can_skip_logits = "logits_to_keep" in parameters
+        self._sequences: dict[int, _Sequence] = {}
+        self._cache_mode, self.vocab_size = self._find_cache_mode()
+        self._sampler = Sampler(sample, max_num_seqs + 1, self.vocab_size, model.device)
+
+    def launch(self, plan: StepPlan, on_layer: Callable[[], None] = lambda: None) -> PendingResult:
+        self._on_layer = on_layer
+        self._sampler.update(plan)
+        for row in plan.freed_rows:
+            self._sequences.pop(row, None)
+        last_logits, prompt_scores, offset = [], [], 0
+        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
+            if start == 0:
+                self._sequences[row] = _Sequence()
+            scorings = [each for each in plan.scorings if offset <= each.offset < offset + count]
+            token_ids = plan.token_ids[offset : offset + count]
+            logits = self._extend(self._sequences[row], token_ids, self._cache_mode, count if scorings else 1)
+            prompt_scores += score_prompts(scorings, _spans_of(logits, offset), on_layer)
+            last_logits.append(logits[-1].clone())
+            offset += count
+        rows, positions = upload(
+            [[plan.rows[i] for i in plan.sampled], [plan.starts[i] + plan.counts[i] - 1 for i in plan.sampled]],
+            torch.int64,
+            self._model.device,
+        )
+        if not plan.sampled:
+            return PendingResult(rows, None, prompt_scores)
+        logits = torch.stack([last_logits[sequence] for sequence in plan.sampled])
+        return PendingResult(*self._sampler.choose(plan, logits, rows, positions), prompt_scores)
+
+    def _extend(self, sequence: _Sequence, token_ids: list[int], mode: str, num_logits: int) -> Tensor:
+        """The logits after each of the last `num_logits` tokens."""
+        if mode == "tokens" and sequence.token_ids and len(token_ids) > 1:
+            return torch.cat([self._extend(sequence, [token], mode, 1) for token in token_ids])[-num_logits:]
+        sequence.token_ids += token_ids
+        options: dict[str, Any] = {"logits_to_keep": num_logits} if self._can_skip_logits else {}
+        if mode == "no_cache":
+            token_ids = sequence.token_ids
+        else:
+            options[str(self._cache_name)] = sequence.cache
+        inputs = torch.tensor([token_ids], device=self._model.device)
+        output = self._model(input_ids=inputs, use_cache=mode != "no_cache", **options)
+        if mode != "no_cache":
+            sequence.cache = next(output[name] for name in _CACHE_NAMES if name in output)
+        logits: Tensor = output.logits[0, -num_logits:]
+        return logits
+
+    def _find_cache_mode(self) -> tuple[str, int]:
+        """Models differ in what their caches can do, and some fail silently, so each mode is tried."""
+        token_ids = list(range(3, 11))
+        expected = self._extend(_Sequence(), token_ids, "no_cache", 8).float()
+        tolerance = float(expected.std()) * (1e-3 if self._model.dtype == torch.float32 else 0.1)
+
+        def agrees(mode: str) -> bool:
+            sequence = _Sequence()
+            parts = [self._extend(sequence, part, mode, len(part)) for part in (token_ids[:3], token_ids[3:7], [10])]
+            return bool((torch.cat(parts) - expected).abs().mean(-1).max() <= tolerance)
+
+        for mode in _CACHE_MODES:
+            try:
+                if agrees(mode):
+                    return mode, expected.shape[1]
+            except Exception:  # whatever a cache raises, the next mode does without
+                continue
+        raise SetupError(
+            "The model's logits change with the tokens that follow, so it isn't causal or its numbers overflow. "
+            "Use --dtype float32, or a causal language model."
+        )
+
+
+def _spans_of(logits: Tensor, offset: int) -> Callable[[slice], Tensor]:
+    return lambda span: logits[span.start - offset : span.stop - offset]
