@@ -25,6 +25,7 @@ test-all: $(COMPILED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	.ci/typecheck
 
 install: $(COMPILED)

@@ -19,14 +19,14 @@ from pathlib import Path
 from unittest import mock
 
 from stallwatch.probes.nccl import parse_ras
-from stallwatch.watchdog.bundles.anonymize import anonymize
-from stallwatch.watchdog.bundles.bundle import pack_bundle
-from stallwatch.watchdog.bundles.redact import redact_for
-from stallwatch.watchdog.judging.conclusion import conclude
-from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
-from stallwatch.watchdog.wrapped import pulse
-from stallwatch.watchdog.wrapped.nccl_logs import warnings_in
-from stallwatch.watchdog.wrapped.transcript import News, Transcript
+from stallwatch.watchdog.collect.anonymize import anonymize
+from stallwatch.watchdog.collect.logs import evidence_from_logs, read_log
+from stallwatch.watchdog.diagnosis.trial_results import conclude
+from stallwatch.watchdog.monitor.log_stream import LogEvents, LogStream
+from stallwatch.watchdog.output.bundle import pack_bundle
+from stallwatch.watchdog.redaction.redact import redact_for
+from stallwatch.watchdog.supervisor.watch import pulse
+from stallwatch.watchdog.supervisor.watch.nccl_logs import warnings_in
 
 HEADER = "(Worker_TP0 pid=50) INFO 01-02 03:04:05 [loggers.py:9]"
 WORDS = ["".join(random.choices("ghijklmnopqrstuvwxyz", k=6)) for _ in range(5000)]
@@ -101,9 +101,9 @@ def judge(lines: list[str]) -> None:
 
 
 def follow(line: str) -> None:
-    transcript, output = Transcript(), line.encode()
+    log_stream, output = LogStream(), line.encode()
     for at in range(0, len(output), 1 << 16):  # as a pipe hands it over
-        transcript.take("output", 0, output[at : at + (1 << 16)], News())
+        log_stream.take("output", 0, output[at : at + (1 << 16)], LogEvents())
 
 
 def read_metrics(line: str) -> None:

@@ -1,13 +1,13 @@
 """Coverage-guided fuzzing of the readers of logs, live output, secrets, heartbeats and bundles.
 
-It checks the properties in tests/parsers/properties.py, starting from the tests' fixtures. atheris is no dependency
+It checks the properties in tests/support/properties.py, starting from the tests' fixtures. atheris is no dependency
 of the project, so put it in a folder of its own:
 
     .venv/bin/python -m pip install --target /tmp/atheris atheris
     PYTHONPATH=/tmp/atheris .venv/bin/python benchmarks/fuzz.py log /tmp/fuzz -max_total_time=90
 
 Flags after the folder are libFuzzer's. A run stops at its first find, and saves that input in the folder. Keep
-each find as an example in tests/parsers/.
+each find as an example in tests/watchdog/.
 """
 
 import argparse
@@ -24,13 +24,13 @@ import atheris
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 with atheris.instrument_imports(include=["stallwatch"], enable_loader_override=False):
-    from parsers import properties
-    from parsers.forms import FORMS
-    from parsers.garbling import garbled
-    from stallwatch.watchdog.causes import vocabulary
-    from stallwatch.watchdog.progress import Failure
-    from stallwatch.watchdog.tracking.beats import Heartbeat, Outpost, StageCount
+    from stallwatch.watchdog.diagnosis.causes import vocabulary
+    from stallwatch.watchdog.model.progress import Failure
+    from stallwatch.watchdog.monitor.messages import Heartbeat, Outpost, StageCount
+    from support import properties
     from support.evidence import FIXTURES, log_cases
+    from support.garbling import garbled
+    from support.log_forms import FORMS
 
 TARGETS = {
     "log": properties.check_log,

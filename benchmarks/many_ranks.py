@@ -21,16 +21,16 @@ from rich.console import Console
 from stallwatch.cli.display.verdict import print_unpadded, verdict_screen
 from stallwatch.probes.counters import Counters
 from stallwatch.probes.host import Host
+from stallwatch.watchdog.collect.engine import engine_evidence
+from stallwatch.watchdog.collect.hosts.updates import UPDATE_INTERVAL_S, UpdateWriter
+from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.heartbeat import authenticated
-from stallwatch.watchdog.hosts.pulse import PULSE_S, PulseWriter
-from stallwatch.watchdog.judging.diagnosis import diagnose
-from stallwatch.watchdog.options import Patience
-from stallwatch.watchdog.outlets.status import notice_for
-from stallwatch.watchdog.progress import STAGES
-from stallwatch.watchdog.report import report_at_a_glance
-from stallwatch.watchdog.served.examination import examine_served
-from stallwatch.watchdog.served.lookout import Lookout
-from stallwatch.watchdog.tracking.beats import Heartbeat, Outpost, StageCount
+from stallwatch.watchdog.model.options import StallTimeouts
+from stallwatch.watchdog.model.progress import STAGES
+from stallwatch.watchdog.model.report import report_from_progress
+from stallwatch.watchdog.monitor.messages import Heartbeat, Outpost, StageCount
+from stallwatch.watchdog.output.status import notice_for
+from stallwatch.watchdog.supervisor.serve.engine_monitor import EngineMonitor
 from support.evidence import IN_ALL_REDUCE, process, silent
 
 NUM_HOSTS, RANKS_A_HOST, ODD_RANK, SECRET = 128, 8, 617, "benchmark"
@@ -42,7 +42,7 @@ def agent(listener, host, hangs):
     ranks, work = range(host * RANKS_A_HOST, (host + 1) * RANKS_A_HOST), 0
     processes = [process(rank) if rank == ODD_RANK else process(rank, IN_ALL_REDUCE, cpu=100) for rank in ranks]
     evidence = dataclasses.asdict(silent(None, *processes, host=Host(f"host-{host}")))
-    writer = PulseWriter()
+    writer = UpdateWriter()
     while True:
         stages = STAGES if work == 0 else ["serving"]
         work += not hangs.is_set()
@@ -53,7 +53,7 @@ def agent(listener, host, hangs):
         ]
         counters = {100 + rank: Counters("R", 1, time.monotonic(), 0, 1 << 30, 0, None, 0) for rank in ranks}
         connection.send_bytes(writer.write(beats, counters, False))
-        if connection.poll(PULSE_S):
+        if connection.poll(UPDATE_INTERVAL_S):
             connection.send_bytes(json.dumps({"look": int(connection.recv_bytes()), "evidence": evidence}).encode())
 
 
@@ -68,12 +68,12 @@ def main(seconds):
     simulation.start()
     outposts = [Outpost(f"host-{n}", *each.getsockname(), RANKS_A_HOST) for n, each in enumerate(listeners)]
     front = Heartbeat(role="front", answers_http=True, has_requests=True, outposts=outposts, secret=SECRET)
-    lookout = Lookout(Patience(5))
+    monitor = EngineMonitor(StallTimeouts(5))
 
     def turn():
-        lookout.hear(os.getpid(), front, lookout.clock.now())
-        progress = lookout.turn()
-        lookout.tell(notice_for(progress, report_at_a_glance(progress)))
+        monitor.on_heartbeat(os.getpid(), front, monitor.clock.now())
+        progress = monitor.turn()
+        monitor.tell(notice_for(progress, report_from_progress(progress)))
         return progress
 
     while len(turn().members) <= NUM_HOSTS * RANKS_A_HOST:
@@ -88,14 +88,14 @@ def main(seconds):
     while (progress := turn()).condition != "silent":
         pass
     began = time.monotonic()
-    evidence = examine_served(progress, [], lookout.fleet)
+    evidence = engine_evidence(progress, [], monitor.remote_hosts)
     evidence = dataclasses.replace(evidence, processes=evidence.workers)  # this script is no real front
     report, console = diagnose(evidence), Console(width=80)
     screen = verdict_screen(report, evidence)
     print(f"The verdict took {time.monotonic() - began:.1f} s, and has {len(console.render_lines(screen))} lines:")
     print_unpadded(console, screen)
     simulation.kill()
-    lookout.close()
+    monitor.close()
     assert [culprit.rank for culprit in report.culprits] == [ODD_RANK]
 
 

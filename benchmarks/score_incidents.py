@@ -13,8 +13,8 @@ from collections import Counter
 from pathlib import Path
 
 from stallwatch.cli.wiring.diagnose import from_logs
-from stallwatch.watchdog.bundles.bundle import pack_bundle
-from stallwatch.watchdog.judging.diagnosis import diagnose
+from stallwatch.watchdog.diagnosis.diagnose import diagnose
+from stallwatch.watchdog.output.bundle import pack_bundle
 
 
 def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:
@@ -33,7 +33,7 @@ def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:
         checks["undecidable: names the next step"] = report.next_step is not None
         checks["undecidable: among the candidates"] = cause in found
     if cause in found and case["fix_mentions_one_of"]:
-        fixes = " ".join(f"{fix.summary} {fix.spelling}" for fix in found[cause].fixes).lower()
+        fixes = " ".join(f"{fix.summary} {fix.setting}" for fix in found[cause].fixes).lower()
         checks["named: a right fix"] = any(word.lower() in fixes for word in case["fix_mentions_one_of"])
     if case.get("core"):
         bundle = zipfile.ZipFile(io.BytesIO(pack_bundle(report, evidence)))

@@ -64,7 +64,7 @@ def check(
     from stallwatch.watchdog.checks.cluster import find_cluster
     from stallwatch.watchdog.checks.options import TRIALS, CheckOptions
     from stallwatch.watchdog.checks.outputs import Outputs
-    from stallwatch.watchdog.options import OptionError
+    from stallwatch.watchdog.model.options import OptionError
 
     try:
         chosen = tuple(name for each in only for name in each.split(",")) if only else TRIALS

@@ -6,19 +6,19 @@ from collections.abc import Callable
 
 
 def causes() -> list[tuple[str, str]]:
-    from stallwatch.watchdog.causes import CATALOGUE
+    from stallwatch.watchdog.diagnosis.causes import CATALOGUE
 
     return [(name, CATALOGUE[name].summary) for name in sorted(CATALOGUE)]
 
 
 def stall_actions() -> list[str]:
-    from stallwatch.watchdog.options import ON_STALL
+    from stallwatch.watchdog.model.options import ON_STALL
 
     return list(ON_STALL)
 
 
 def stages() -> list[str]:
-    from stallwatch.watchdog.progress import STAGES
+    from stallwatch.watchdog.model.progress import STAGES
 
     return [f"{stage}=" for stage in STAGES]
 

@@ -47,7 +47,7 @@ def diagnose(
     With no target it finds this user's inference job, or else describes the host.
     """
     from stallwatch.cli.wiring import diagnose as wiring
-    from stallwatch.watchdog.options import OptionError, require_positive
+    from stallwatch.watchdog.model.options import OptionError, require_positive
 
     if sum(target is not None for target in (pid, log or None, bundle or None)) > 1:
         refuse("Give only one of --pid, --log and --bundle.")

@@ -7,16 +7,16 @@ from typing import Any
 import typer
 
 
-def option(section: str, spelling: str, text: str, values: Any = None, variables: str | list[str] | None = None) -> Any:
+def option(section: str, setting: str, text: str, values: Any = None, variables: str | list[str] | None = None) -> Any:
     """`spelling` is as in the help: `--output -o FILE`. `values` is a function of `completion`."""
-    flags = [word for word in spelling.split() if word.startswith("-")]
-    metavar = next((word for word in spelling.split() if word not in flags), None)
+    flags = [word for word in setting.split() if word.startswith("-")]
+    metavar = next((word for word in setting.split() if word not in flags), None)
     return typer.Option(
         *flags, help=text, metavar=metavar, rich_help_panel=section, autocompletion=values, envvar=variables
     )
 
 
-def option_with_variable(section: str, spelling: str, text: str, values: Any = None) -> Any:
+def option_with_variable(section: str, setting: str, text: str, values: Any = None) -> Any:
     """`--act-after` is also STALLWATCH_ACT_AFTER."""
-    name = spelling.split()[0].removeprefix("--")
-    return option(section, spelling, text, values, f"STALLWATCH_{name.replace('-', '_').upper()}")
+    name = setting.split()[0].removeprefix("--")
+    return option(section, setting, text, values, f"STALLWATCH_{name.replace('-', '_').upper()}")

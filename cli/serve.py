@@ -147,7 +147,7 @@ def serve(
     from stallwatch.cli.wiring.serve import serve_alone, serve_watched
     from stallwatch.engine.config import EngineConfig, ServerConfig, export_api_keys
     from stallwatch.engine.errors import SetupError
-    from stallwatch.watchdog.options import OptionError
+    from stallwatch.watchdog.model.options import OptionError
 
     for name in watching.NAMES:
         source = context.get_parameter_source(name)

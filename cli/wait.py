@@ -21,9 +21,9 @@ def wait(
     It fails at once if the server's watchdog reports a crash.
     """
     from stallwatch.cli.display.verdict import plain
-    from stallwatch.watchdog.bundles.redact import redact_for
-    from stallwatch.watchdog.options import OptionError, checked_url
-    from stallwatch.watchdog.waiting import wait_for_server
+    from stallwatch.watchdog.model.options import OptionError, checked_url
+    from stallwatch.watchdog.monitor.wait_for_server import wait_for_server
+    from stallwatch.watchdog.redaction.redact import redact_for
 
     def say(text: str) -> None:
         typer.echo(plain(f"stallwatch: {redact_for(text)}").plain, err=True)

@@ -65,7 +65,7 @@ def watch(
     from dataclasses import replace
 
     from stallwatch.cli.wiring.watch import watch_command
-    from stallwatch.watchdog.options import OptionError, WrapOptions
+    from stallwatch.watchdog.model.options import OptionError, WrapOptions
 
     try:
         options = replace(watching.watch_options(context), termination_log=termination_log)

@@ -11,7 +11,7 @@ from stallwatch.cli import completion
 from stallwatch.cli.option import option_with_variable
 
 if TYPE_CHECKING:
-    from stallwatch.watchdog.options import WatchOptions
+    from stallwatch.watchdog.model.options import WatchOptions
 
 NAMES = ("stall_after", "act_after", "ready_timeout", "on_stall", "report_dir", "then", "max_restarts", "on_report")
 SECTION = "Watchdog (--act-after is also STALLWATCH_ACT_AFTER, and so on)"
@@ -64,11 +64,11 @@ OnReport = Annotated[
 
 
 def watch_options(context: typer.Context) -> WatchOptions:
-    from stallwatch.watchdog.options import Patience, WatchOptions
+    from stallwatch.watchdog.model.options import StallTimeouts, WatchOptions
 
     given = context.params
     return WatchOptions(
-        patience=Patience.parse(given["stall_after"] or ()),
+        timeouts=StallTimeouts.parse(given["stall_after"] or ()),
         act_after_s=given["act_after"],
         ready_timeout_s=given["ready_timeout"],
         on_stall=given["on_stall"],

@@ -25,7 +25,7 @@ class Unavailable(Exception):
     """A fact that couldn't be had. The message is the reason."""
 
 
-class Probing:
+class ProbeGroup:
     """Probes that run side by side under one deadline. `gaps` says which gave nothing, and why."""
 
     def __init__(self, timeout_s: float) -> None:
@@ -35,7 +35,7 @@ class Probing:
 
     def start(self, name: str, probe: Callable[[], Result]) -> Callable[[], Result | None]:
         """Returns a function that waits for the result."""
-        future = abandonable(probe)
+        future = run_in_daemon_thread(probe)
 
         def collect() -> Result | None:
             if not wait([future], max(self._deadline - time.monotonic(), 0)).done:
@@ -49,7 +49,7 @@ class Probing:
         return collect
 
 
-def abandonable(work: Callable[[], Result]) -> Future[Result]:
+def run_in_daemon_thread(work: Callable[[], Result]) -> Future[Result]:
     """Runs on a thread that nobody has to wait for, not even at exit."""
     future: Future[Result] = Future()
     try:
@@ -61,7 +61,7 @@ def abandonable(work: Callable[[], Result]) -> Future[Result]:
 
 def unless_mount_is_dead(first_touch: Callable[[], Result]) -> Result:
     """A call on a dead mount never returns. This raises an OSError instead, as any other unusable folder does."""
-    future = abandonable(first_touch)
+    future = run_in_daemon_thread(first_touch)
     if not wait([future], _DEAD_MOUNT_AFTER_S).done:
         raise OSError(errno.ETIMEDOUT, f"no answer within {_DEAD_MOUNT_AFTER_S:g} s")
     return first_touch() if isinstance(future.exception(), Unavailable) else future.result()  # with no thread to spare
@@ -94,7 +94,7 @@ def run_tool(command: Sequence[str], timeout_s: float) -> str:
         raise Unavailable(f"{command[0]} can't be run ({error.strerror})") from None
     except subprocess.TimeoutExpired:
         child.kill()
-        _overrun[tuple(command)] = abandonable(child.communicate)
+        _overrun[tuple(command)] = run_in_daemon_thread(child.communicate)
         raise Unavailable(f"no answer within {timeout_s:g} s") from None
     if child.returncode != 0:
         raise Unavailable(

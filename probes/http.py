@@ -48,3 +48,9 @@ def ask(
         raise NotHttp("it doesn't speak HTTP") from None
     except (http.client.HTTPException, ValueError) as error:
         raise Unavailable(type(error).__name__) from None
+
+
+def url_for(host: str, port: int, scheme: str = "http") -> str:
+    """An address at which this host reaches a listener that is bound so."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stallwatch.probes import procfs
-from stallwatch.probes.deadline import abandonable
+from stallwatch.probes.deadline import run_in_daemon_thread
 
 # From linux/netlink.h, inet_diag.h, tcp.h and sched.h.
 _NETLINK_SOCK_DIAG = 4
@@ -76,7 +76,7 @@ def socket_beside(pid: int, family: int, kind: int, protocol: int = 0) -> socket
 
     if procfs.namespace_of(pid, "net") in (None, procfs.namespace_of("self", "net")):
         return socket.socket(family, kind, protocol)
-    return abandonable(enter_and_open).result()  # only that thread moves, and it ends at once
+    return run_in_daemon_thread(enter_and_open).result()  # only that thread moves, and it ends at once
 
 
 def _all_sockets(pid: int) -> list[Connection]:

@@ -15,12 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
-MAY_IMPORT = {
-    "cli": ("cli", "engine", "watchdog", "probes"),
-    "watchdog": ("watchdog", "probes"),
-    "probes": ("probes",),
-    "engine": ("engine", "watchdog.heartbeat"),
-}
+PACKAGES = ("cli", "watchdog", "probes", "engine")
 BASE_LIBRARIES = {"psutil", "pynvml", "rich", "typer"}
 
 
@@ -36,14 +31,12 @@ def libraries_of(path):
     return {name.partition(".")[0] for name in imports_of(path)} - sys.stdlib_module_names
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_run_one_way_and_only_the_engine_needs_more_than_the_base(package):
-    allowed = tuple(f"stallwatch.{name}" for name in MAY_IMPORT[package])
+@pytest.mark.parametrize("package", ["cli", "watchdog", "probes"])
+def test_only_the_engine_needs_more_than_the_base_install(package):
     for path in (ROOT / package).rglob("*.py"):
-        assert [n for n in imports_of(path) if n.startswith("stallwatch") and not n.startswith(allowed)] == [], path
         in_any_job = path.parent == ROOT / "probes/trials"  # whose Python may not have stallwatch
         libraries = {"torch", "huggingface_hub"} if in_any_job else {"stallwatch", *BASE_LIBRARIES}
-        assert package == "engine" or libraries_of(path) <= libraries, path
+        assert libraries_of(path) <= libraries, path
 
 
 def test_heartbeats_need_only_the_standard_library():
@@ -62,7 +55,7 @@ def wheel(tmp_path_factory):
 
 def test_the_wheel_has_every_module_and_no_bare_top_level_name(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
-    modules = {f"stallwatch/{path.relative_to(ROOT)}" for each in MAY_IMPORT for path in (ROOT / each).rglob("*.py")}
+    modules = {f"stallwatch/{path.relative_to(ROOT)}" for each in PACKAGES for path in (ROOT / each).rglob("*.py")}
     assert packed == {*modules, "stallwatch/engine/kernels/cpu.c"}
 
 

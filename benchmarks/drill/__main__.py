@@ -25,7 +25,7 @@ import vllm_cases
 from case import Case, Outcome
 from rig import run_case
 
-from stallwatch.watchdog.causes import CATALOGUE
+from stallwatch.watchdog.diagnosis.causes import CATALOGUE
 from support import server
 
 server.PATIENCE_S = 600

@@ -12,9 +12,9 @@ from rich.table import Table
 from rich.text import Text
 
 from stallwatch.cli.display.verdict import fix_text, labelled, plain, print_unpadded, wide_console
-from stallwatch.watchdog.errands import Errands
-from stallwatch.watchdog.render.sections import attempt_result, headline
-from stallwatch.watchdog.report import Attempt, Check, Report
+from stallwatch.watchdog.model.report import Attempt, Check, Report
+from stallwatch.watchdog.output.background_writer import BackgroundWriter
+from stallwatch.watchdog.output.sections import attempt_result, headline
 
 _STYLES = {"pass": "green", "warn": "bold yellow", "fail": "bold red", "skip": "dim"}
 _MAX_FIXES = 4
@@ -26,7 +26,7 @@ class Checklist:
 
     def __init__(self, stderr: bool) -> None:
         self._console = wide_console(stderr)
-        self._errands = Errands()
+        self._errands = BackgroundWriter()
         self._doing = "", time.monotonic()
         self._searching: set[str] = set()
         self._live: Live | None = None

@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from stallwatch.watchdog.progress import Member, Progress, seconds_by_stage
+from stallwatch.watchdog.model.progress import Member, Progress, seconds_by_stage
 
 _LINE_EVERY_S = 5
 _QUIET_WORTH_SAYING_S = 5

@@ -11,11 +11,11 @@ from rich.text import Text
 from stallwatch.cli.display.stages import StageLines, live_table, time_spent
 from stallwatch.cli.display.stderr import unbuffered_stderr, write_all
 from stallwatch.cli.display.verdict import bundle_line, labelled, plain, print_unpadded, verdict_screen, wide_console
-from stallwatch.watchdog.errands import Errands
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.progress import Progress
-from stallwatch.watchdog.report import Report
-from stallwatch.watchdog.supervision.mishaps import Mishaps
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.progress import Progress
+from stallwatch.watchdog.model.report import Report
+from stallwatch.watchdog.output.background_writer import BackgroundWriter
+from stallwatch.watchdog.supervisor.error_boundary import ErrorBoundary
 
 
 class Terminal:
@@ -24,8 +24,8 @@ class Terminal:
     def __init__(self, may_redraw: bool = True) -> None:
         self._console = wide_console(stderr=True)
         self._console.file = unbuffered_stderr()
-        self._errands = Errands()
-        self._mishaps = Mishaps(self.error)
+        self._errands = BackgroundWriter()
+        self._errors = ErrorBoundary(self.error)
         self._lines = StageLines()
         self._progress: Progress | None = None
         self._live: Live | None = None
@@ -72,12 +72,12 @@ class Terminal:
         self._errands.finish(timeout_s=2)
 
     def _live_table(self) -> RenderableType:
-        with self._mishaps.contained("show the stages"):  # every line that is printed redraws it
+        with self._errors.contained("show the stages"):  # every line that is printed redraws it
             return live_table(self._progress) if self._progress else ""
         return ""
 
     def _show(self, report: Report, evidence: Evidence) -> None:
-        with self._mishaps.contained("lay the report out"):
+        with self._errors.contained("lay the report out"):
             print_unpadded(self._console, verdict_screen(report, evidence))
             return
         self._console.print(plain(report.to_json()), soft_wrap=True)

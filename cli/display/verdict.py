@@ -8,9 +8,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.render.sections import headline, host_facts, proof_of, stack_groups
-from stallwatch.watchdog.report import Fix, Report
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.report import Fix, Report
+from stallwatch.watchdog.output.sections import headline, host_facts, proof_of, stack_groups
 
 _WIDTH_IN_A_PIPE = 120
 _MAX_LINES = 22  # with the bundle's line and the prompt, an 80 by 24 terminal
@@ -51,7 +51,7 @@ def bundle_line(whereabouts: str) -> Text:
 
 def fix_text(fix: Fix) -> Text:
     style = "dim" if fix.verified is False else "bold green"
-    return Text.assemble((proof_of(fix), style), plain(fix.summary), " ", plain(fix.spelling, style))
+    return Text.assemble((proof_of(fix), style), plain(fix.summary), " ", plain(fix.setting, style))
 
 
 def labelled(sections: dict[str, list[Text]]) -> Table:

@@ -11,15 +11,15 @@ import traceback
 from concurrent.futures import Future, wait
 
 from stallwatch.cli.display.checklist import Checklist
-from stallwatch.probes.deadline import abandonable
+from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.watchdog.checks.cluster import Cluster
-from stallwatch.watchdog.checks.ledger import Ledger
+from stallwatch.watchdog.checks.multi_node import MultiNodeCheck
 from stallwatch.watchdog.checks.options import CheckOptions
 from stallwatch.watchdog.checks.outputs import Outputs
-from stallwatch.watchdog.checks.smoke import Smoke
-from stallwatch.watchdog.checks.together import SmokeTogether
-from stallwatch.watchdog.judging.conclusion import conclude
-from stallwatch.watchdog.report import Check
+from stallwatch.watchdog.checks.results import CheckResults
+from stallwatch.watchdog.checks.single_node import SingleNodeCheck
+from stallwatch.watchdog.diagnosis.trial_results import conclude
+from stallwatch.watchdog.model.report import Check
 from stallwatch.watchdog.trials.trial import Deadline
 
 _WINDING_UP_S = 6  # for a trial's evidence and end
@@ -38,21 +38,25 @@ def run_check(options: CheckOptions, cluster: Cluster | None, outputs: Outputs, 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
     with contextlib.closing(Checklist(stderr=as_json)) as checklist:
-        ledger = Ledger(checklist, options.strict)
-        smoke = SmokeTogether(options, deadline, ledger, cluster) if cluster else Smoke(options, deadline, ledger)
-        if fault := _await(abandonable(smoke.run), deadline):
-            ledger.add(Check("check", "fail", fault))
-        evidence = ledger.evidence()
+        results = CheckResults(checklist, options.strict)
+        smoke = (
+            MultiNodeCheck(options, deadline, results, cluster)
+            if cluster
+            else SingleNodeCheck(options, deadline, results)
+        )
+        if fault := _await(run_in_daemon_thread(smoke.run), deadline):
+            results.add(Check("check", "fail", fault))
+        evidence = results.evidence()
         report = conclude(evidence)
-        writing = abandonable(lambda: outputs.write(report, evidence))
+        writing = run_in_daemon_thread(lambda: outputs.write(report, evidence))
         is_written = bool(wait([writing], _WRITING_S).done)
         report = writing.result() if is_written else report
         checklist.conclude(report, outputs.whereabouts if is_written else {"Lacks": "The disk doesn't answer."})
     if as_json:
-        wait([abandonable(lambda: _print_unbuffered(report.to_json().encode()))], _WRITING_S)
+        wait([run_in_daemon_thread(lambda: _print_unbuffered(report.to_json().encode()))], _WRITING_S)
     if signals:
         return 128 + signals[0]
-    if ledger.has_bad_input:
+    if results.has_bad_input:
         return 2
     return 0 if report.verdict == "ready" and is_written and outputs.is_complete else 1
 

@@ -13,15 +13,15 @@ import typer
 
 from stallwatch.cli.display.verdict import bundle_line, print_unpadded, verdict_screen, wide_console
 from stallwatch.cli.errors import refuse
-from stallwatch.watchdog.bundles import anonymize as anonymizing
-from stallwatch.watchdog.bundles.bundle import UnusableBundle, pack_bundle, read_bundle
-from stallwatch.watchdog.bundles.redact import redact_for
-from stallwatch.watchdog.bundles.store import bundle_name, new_run_folder, write_privately
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.hosts.merging import Unmergeable, merge_bundles
-from stallwatch.watchdog.judging.conclusion import conclude
+from stallwatch.watchdog.collect import anonymize as anonymizing
+from stallwatch.watchdog.collect.hosts.merging import Unmergeable, merge_bundles
+from stallwatch.watchdog.collect.logs import evidence_from_logs, read_log
+from stallwatch.watchdog.diagnosis.trial_results import conclude
 from stallwatch.watchdog.logs.decoding import UnusableLog
-from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.output.bundle import UnusableBundle, pack_bundle, read_bundle
+from stallwatch.watchdog.output.store import bundle_name, new_run_folder, write_privately
+from stallwatch.watchdog.redaction.redact import redact_for
 
 _EXIT_STATUS = {"ready": 0, "progressing": 0, "stalled": 1, "crashed": 1, "unknown": 3}
 

@@ -9,8 +9,8 @@ from rich.markdown import Markdown
 
 from stallwatch.cli.display.verdict import print_unpadded, wide_console
 from stallwatch.cli.errors import refuse
-from stallwatch.watchdog.causes import CATALOGUE
-from stallwatch.watchdog.render.catalogue import catalogue_page, cause_list, cause_section
+from stallwatch.watchdog.diagnosis.causes import CATALOGUE
+from stallwatch.watchdog.output.catalogue import catalogue_page, cause_list, cause_section
 
 _MAX_GUESSES = 8
 

@@ -11,10 +11,10 @@ from stallwatch.cli.errors import refuse
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.procfs import command_of
 from stallwatch.probes.tree import find_inference_jobs
-from stallwatch.watchdog.bundles.redact import redact_for
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.looking.visit import visit_host, visit_job
-from stallwatch.watchdog.render.sections import attempt_line
+from stallwatch.watchdog.collect.attach import attach_to_job, describe_host
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.output.sections import attempt_line
+from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.trials.trial import Deadline
 from stallwatch.watchdog.trials.verify import verify
 
@@ -23,14 +23,14 @@ def from_machine(pid: int | None, duration_s: float) -> Evidence:
     if pid is None:
         jobs = find_inference_jobs()
         if not jobs:
-            return visit_host()
+            return describe_host()
         if len(jobs) > 1:
             listed = "".join(f"\n  --pid {each}  {redact_for(command_of(each))[:100]}" for each in jobs)
             refuse(f"{len(jobs)} inference jobs are running. Choose one:{listed}")
         pid = jobs[0]
     typer.echo(f"stallwatch: Watching pid {pid} for {duration_s:g} s.", err=True)
     try:
-        return visit_job(pid, duration_s)
+        return attach_to_job(pid, duration_s)
     except Unavailable as error:
         refuse(f"{error}. Use a pid as `ps` shows it here; if the job has ended, use --log.")
 

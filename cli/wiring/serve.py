@@ -16,13 +16,13 @@ from stallwatch.cli.display.terminal import Terminal
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import EngineError
 from stallwatch.probes.deadline import python_module
-from stallwatch.watchdog.bundles.redact import redact_for
-from stallwatch.watchdog.options import Patience, WatchOptions
-from stallwatch.watchdog.outlets.port import bind, url_of
-from stallwatch.watchdog.report import Fix
-from stallwatch.watchdog.served.job import ServedJob
-from stallwatch.watchdog.served.narrator import narrated
-from stallwatch.watchdog.supervision.supervisor import Supervisor
+from stallwatch.watchdog.model.options import StallTimeouts, WatchOptions
+from stallwatch.watchdog.model.report import Fix
+from stallwatch.watchdog.output.status_server import bind, url_of
+from stallwatch.watchdog.redaction.redact import redact_for
+from stallwatch.watchdog.supervisor.serve.job import ServedJob
+from stallwatch.watchdog.supervisor.serve.startup_reporter import reporting_startup
+from stallwatch.watchdog.supervisor.supervisor import Supervisor
 from stallwatch.watchdog.trials.settings import environment_with, shell_line
 
 
@@ -32,13 +32,13 @@ class _EngineLauncher:
 
     config: ServerConfig
     listener: socket.socket
-    patience: Patience
+    timeouts: StallTimeouts
     terminal: Terminal
 
     def can_apply(self, fix: Fix) -> Fix | None:
         return fix if _fields_set_by(fix).keys() <= asdict(self.config.engine).keys() else None
 
-    def spell(self, fixes: list[Fix]) -> str:
+    def command_line(self, fixes: list[Fix]) -> str:
         return redact_for(shell_line(fixes, ["stallwatch", *sys.argv[1:]]))
 
     def launch(self, fixes: list[Fix]) -> ServedJob:
@@ -53,7 +53,7 @@ class _EngineLauncher:
         command = python_module("stallwatch.engine", *(f"{name}={value}" for name, value in arguments.items()))
         environment = environment_with(fixes, os.environ)
         return ServedJob(
-            command, environment, self.listener, self.patience, config.shutdown_timeout, self.terminal.job_output
+            command, environment, self.listener, self.timeouts, config.shutdown_timeout, self.terminal.job_output
         )
 
 
@@ -66,7 +66,7 @@ def serve_watched(config: ServerConfig, host: str, port: int, options: WatchOpti
     fill_closed_descriptors()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the engine inherits this, and serves on without its terminal
     with bind(host, port) as listener, contextlib.closing(Terminal()) as terminal:
-        launcher = _EngineLauncher(config, listener, options.patience, terminal)
+        launcher = _EngineLauncher(config, listener, options.timeouts, terminal)
         stops = (signal.SIGINT, signal.SIGTERM)
         return Supervisor(launcher, options, terminal, listener, stops, "server").run(url_of(listener))
 
@@ -78,7 +78,7 @@ def serve_alone(config: ServerConfig, host: str, port: int) -> NoReturn:
     listener, status = bind(host, port), 0
     with contextlib.closing(Terminal()) as terminal:
         try:
-            with narrated(listener, terminal):
+            with reporting_startup(listener, terminal):
                 serve(config, listener, watched=False)
         except EngineError as error:
             terminal.error(redact_for(getattr(error, "traceback", "") + str(error)))

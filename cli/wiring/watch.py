@@ -8,13 +8,13 @@ import textwrap
 
 from stallwatch.cli.display.stderr import fill_closed_descriptors
 from stallwatch.cli.display.terminal import Terminal
-from stallwatch.watchdog.bundles.redact import redact_for
-from stallwatch.watchdog.options import WatchOptions, WrapOptions
-from stallwatch.watchdog.outlets.port import bind, url_of
-from stallwatch.watchdog.supervision.supervisor import Supervisor
-from stallwatch.watchdog.wrapped.child import CannotRun
-from stallwatch.watchdog.wrapped.launcher import CommandLauncher
-from stallwatch.watchdog.wrapped.signalling import signals_to_forward
+from stallwatch.watchdog.model.options import WatchOptions, WrapOptions
+from stallwatch.watchdog.output.status_server import bind, url_of
+from stallwatch.watchdog.redaction.redact import redact_for
+from stallwatch.watchdog.supervisor.supervisor import Supervisor
+from stallwatch.watchdog.supervisor.watch.child import CannotRun
+from stallwatch.watchdog.supervisor.watch.launcher import CommandLauncher
+from stallwatch.watchdog.supervisor.watch.signal_forwarding import signals_to_forward
 
 _TITLE_WIDTH = 60
 
@@ -27,7 +27,7 @@ def watch_command(command: list[str], options: WatchOptions, wrapping: WrapOptio
             listener = stack.enter_context(bind(wrapping.status_host, wrapping.status_port, "--status-"))
         terminal = stack.enter_context(contextlib.closing(Terminal(may_redraw=False)))  # the screen is the job's
         launcher = stack.enter_context(
-            contextlib.closing(CommandLauncher(command, wrapping, options.patience, terminal))
+            contextlib.closing(CommandLauncher(command, wrapping, options.timeouts, terminal))
         )
         supervisor = Supervisor(launcher, options, terminal, listener, signals_to_forward(), "job")
         try:

@@ -19,7 +19,7 @@ import pytest
 
 from stallwatch.probes import processes, procfs, stacks
 from stallwatch.probes.counters import compiler_cpu_s, read_counters, stat_fields
-from stallwatch.probes.deadline import Probing, Unavailable, run_tool
+from stallwatch.probes.deadline import ProbeGroup, Unavailable, run_tool
 from stallwatch.probes.gpus import read_gpu, read_gpus
 from stallwatch.probes.hub_cache import read_hub_cache
 from stallwatch.probes.isolated import isolated
@@ -237,11 +237,11 @@ def test_nccl_settings_follow_nccls_precedence(tmp_path):
 
 
 def test_a_probe_that_hangs_or_raises_leaves_a_reason():
-    probing, never = Probing(0.05), threading.Event()
-    assert probing.start("hung", never.wait)() is None
-    patient = Probing(60)
+    probes, never = ProbeGroup(0.05), threading.Event()
+    assert probes.start("hung", never.wait)() is None
+    patient = ProbeGroup(60)
     assert [patient.start("broken", lambda: 1 / 0)(), patient.start("fine", lambda: 7)()] == [None, 7]
-    assert probing.gaps | patient.gaps == {
+    assert probes.gaps | patient.gaps == {
         "hung": "no answer within 0.05 s",
         "broken": "ZeroDivisionError('division by zero')",
     }

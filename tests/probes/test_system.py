@@ -9,12 +9,12 @@ import pytest
 
 from stallwatch.probes import nccl
 from stallwatch.probes.cgroup import Cgroup, inspect_cgroup
-from stallwatch.probes.deadline import Unavailable, abandonable
+from stallwatch.probes.deadline import Unavailable, run_in_daemon_thread
 from stallwatch.probes.host import acs_bridges, inspect_host
 from stallwatch.probes.sockets import _listed_in_proc
 from stallwatch.probes.storage import read_storage
 from stallwatch.probes.tree import Node
-from stallwatch.watchdog.looking.roles import engine_of, identify
+from stallwatch.watchdog.monitor.roles import engine_of, identify
 
 RAS_STATUS = """
 #0-0 (6368c1e9c7054196) MISMATCH
@@ -41,7 +41,7 @@ def test_ras_is_asked_only_on_a_port_that_the_job_listens_on():
                     stream.flush()
                 return heard
 
-        serving = abandonable(serve)
+        serving = run_in_daemon_thread(serve)
         with pytest.raises(Unavailable, match="isn't listening"):
             nccl.ask_ras(os.getpid(), f"localhost:{port}", [], 60)
         status = nccl.ask_ras(os.getpid(), f"localhost:{port}", [port], 60)
@@ -53,7 +53,7 @@ def ask_recorder(folder, dump):
     os.mkfifo(folder / "trigger1.pipe")
     (folder / "dump1").write_bytes(pickle.dumps({"pg_status": {}, "from": "an earlier run"}))
     with os.fdopen(os.open(folder / "trigger1.pipe", os.O_RDWR), "rb", buffering=0) as pipe:
-        abandonable(lambda: pipe.read(1) and (folder / "dump1").write_bytes(pickle.dumps(dump)))
+        run_in_daemon_thread(lambda: pipe.read(1) and (folder / "dump1").write_bytes(pickle.dumps(dump)))
         variables = {
             "TORCH_NCCL_DEBUG_INFO_PIPE_FILE": f"{folder}/trigger",
             "TORCH_FR_DUMP_TEMP_FILE": f"{folder}/dump",

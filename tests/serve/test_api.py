@@ -108,13 +108,13 @@ def test_a_pydantic_model_comes_back_parsed(server):
 
 
 def test_seeds_repeat_among_more_requests_than_rows_and_top_p_narrows(server):
-    def story(seed, top_p=0.95):
+    def log(seed, top_p=0.95):
         return server.complete("Once", max_tokens=6, temperature=1.2, top_p=top_p, seed=seed).choices[0].text
 
     with ThreadPoolExecutor(6) as pool:
-        stories = list(pool.map(story, [1, 2, -3, 1, 2, -3]))
+        stories = list(pool.map(log, [1, 2, -3, 1, 2, -3]))
     assert stories[:3] == stories[3:] and len(set(stories)) == 3
-    assert story(5, top_p=1e-6) == server.complete("Once", max_tokens=6).choices[0].text
+    assert log(5, top_p=1e-6) == server.complete("Once", max_tokens=6).choices[0].text
 
 
 @pytest.mark.parametrize("stream", [False, True])

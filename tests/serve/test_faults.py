@@ -149,8 +149,8 @@ def test_a_front_whose_event_loop_is_blocked_does_not_look_healthy(serve, tiny_m
 def test_a_fork_after_openmp_deadlocks_and_spawn_cures_it(serve, tiny_model, tmp_path):
     env = faults.at_startup(tmp_path / "fault", "import torch; torch.ones(1 << 22).exp()", "--listen-fd")
     env["OMP_NUM_THREADS"] = "2"
-    patience = ("--stall-after", "weight_load=3,kv_cache=3,warmup=3,comm_init=3")
-    server = serve(tiny_model, "--start-method", "fork", *patience, env=env)
+    timeouts = ("--stall-after", "weight_load=3,kv_cache=3,warmup=3,comm_init=3")
+    server = serve(tiny_model, "--start-method", "fork", *timeouts, env=env)
     report = server.wait_verdict("stalled")
     assert (causes(report)[0], culprit_ranks(report)) == ("fork-thread-deadlock", [0])
     assert serve(tiny_model, *report["findings"][0]["fixes"][0]["args"], env=env).wait_ready().complete().choices

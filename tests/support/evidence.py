@@ -8,9 +8,9 @@ from stallwatch.probes.gpus import Gpu
 from stallwatch.probes.nccl import Setting
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.stacks import Frame, ThreadStack, parse_py_spy
-from stallwatch.watchdog.evidence import Evidence, Process
-from stallwatch.watchdog.logs.reading import evidence_from_logs, read_log
-from stallwatch.watchdog.progress import Member
+from stallwatch.watchdog.collect.logs import evidence_from_logs, read_log
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.model.progress import Member
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 HANGS = json.loads((FIXTURES / "nccl_hangs.json").read_text())

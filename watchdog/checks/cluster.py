@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stallwatch.watchdog.options import OptionError
+from stallwatch.watchdog.model.options import OptionError
 
 _DEFAULT_PORT = 29500
 _MAX_NODES = 1024

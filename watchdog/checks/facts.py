@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field, replace
 
-from stallwatch.probes.deadline import Probing
+from stallwatch.probes.deadline import ProbeGroup
 from stallwatch.probes.gpus import Gpu, visible_gpus
 from stallwatch.probes.host import gpu_kernel_messages
 from stallwatch.probes.hub_cache import cache_folder
 from stallwatch.probes.isolated import isolated
 from stallwatch.probes.readiness import cuda_of_torch, locking_fault, ptrace_fault
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.looking.gather import gather
-from stallwatch.watchdog.progress import Member
+from stallwatch.watchdog.collect.probes import gather
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.progress import Member
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,12 @@ class Facts:
 
 
 def gather_facts(timeout_s: float) -> Facts:
-    probing, for_child_s = Probing(timeout_s), timeout_s - 0.1
-    cuda = probing.start("torch's CUDA", cuda_of_torch)
-    messages = probing.start("kernel log", lambda: gpu_kernel_messages(None))
-    locking = probing.start("cache locking", lambda: isolated(locking_fault, for_child_s, cache_folder(os.environ)))
-    ptrace = probing.start("ptrace", lambda: ptrace_fault(for_child_s))
+    probes, for_child_s = ProbeGroup(timeout_s), timeout_s - 0.1
+    cuda = probes.start("torch's CUDA", cuda_of_torch)
+    messages = probes.start("kernel log", lambda: gpu_kernel_messages(None))
+    locking = probes.start("cache locking", lambda: isolated(locking_fault, for_child_s, cache_folder(os.environ)))
+    ptrace = probes.start("ptrace", lambda: ptrace_fault(for_child_s))
     evidence = gather([Member(os.getpid(), "helper")], timeout_s, vantage_pid=os.getpid())
     found = cuda(), messages(), locking(), ptrace()
-    evidence = replace(evidence, source="host", gaps=evidence.gaps | probing.gaps)
+    evidence = replace(evidence, source="host", gaps=evidence.gaps | probes.gaps)
     return Facts(evidence, visible_gpus(evidence.gpus, os.environ), *found, os.path.isdir("/dev/infiniband"))  # noqa: PTH112

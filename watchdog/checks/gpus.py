@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from stallwatch.probes.gpus import Gpu
-from stallwatch.watchdog.causes.cause import size
-from stallwatch.watchdog.causes.hardware import is_hardware_xid
 from stallwatch.watchdog.checks.facts import Facts
-from stallwatch.watchdog.report import Check
+from stallwatch.watchdog.diagnosis.causes.cause import size
+from stallwatch.watchdog.diagnosis.causes.hardware import is_hardware_xid
+from stallwatch.watchdog.model.report import Check
 
 _MORE_THAN_THE_DRIVERS_SHARE = 2e9
 

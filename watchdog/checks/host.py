@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stallwatch.watchdog.causes.cause import sentence, size
-from stallwatch.watchdog.causes.network import unfit_interface_settings
 from stallwatch.watchdog.checks.facts import Facts
-from stallwatch.watchdog.report import Check
+from stallwatch.watchdog.diagnosis.causes.cause import sentence, size
+from stallwatch.watchdog.diagnosis.causes.network import unfit_interface_settings
+from stallwatch.watchdog.model.report import Check
 
 _ENOUGH_SHM_BYTES = 1e9
 _ENOUGH_DISK_BYTES = 10e9

@@ -8,14 +8,14 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from stallwatch.probes.deadline import Probing
+from stallwatch.probes.deadline import ProbeGroup
 from stallwatch.probes.host import Host
-from stallwatch.watchdog.bundles.redact import redact_for
-from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES, unfit_interface_settings
 from stallwatch.watchdog.checks.cluster import Cluster
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.hosts.differences import differences, makeup_of
-from stallwatch.watchdog.report import Check, Fix
+from stallwatch.watchdog.diagnosis.causes.network import INTERFACE_VARIABLES, unfit_interface_settings
+from stallwatch.watchdog.model.differences import configuration_of, differences
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.report import Check, Fix
+from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.trials.candidates import interface_fix, is_plain_name
 
 _LOOK_UP_S = 3
@@ -35,7 +35,7 @@ class Node:
     advertised: dict[str, str] = field(default_factory=dict)
     """For gloo and NCCL: the address to which it has the others connect."""
     unfit_settings: dict[str, str] = field(default_factory=dict)
-    makeup: dict[str, str] = field(default_factory=dict)
+    configuration: dict[str, str] = field(default_factory=dict)
     """Versions and settings that should be the same on all hosts."""
 
     def __str__(self) -> str:
@@ -49,9 +49,9 @@ class Node:
 
 
 def describe_this_node(node: Node, cluster: Cluster, evidence: Evidence) -> Node:
-    host, probing = evidence.host or Host(), Probing(_LOOK_UP_S)
-    source = probing.start("", lambda: _source_toward(cluster.address, cluster.port))
-    by_name = probing.start("", lambda: str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]))
+    host, probes = evidence.host or Host(), ProbeGroup(_LOOK_UP_S)
+    source = probes.start("", lambda: _source_toward(cluster.address, cluster.port))
+    by_name = probes.start("", lambda: str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]))
     addresses = {name: own for name, own in (host.addresses or {}).items() if is_plain_name(name)}
     plain = {name: own.partition("/")[0] for name, own in addresses.items()}
     gloo, nccl = map(evidence.variable, INTERFACE_VARIABLES)
@@ -62,7 +62,7 @@ def describe_this_node(node: Node, cluster: Cluster, evidence: Evidence) -> Node
         addresses=addresses,
         advertised={library: address for library, address in advertised.items() if address},
         unfit_settings=unfit_interface_settings(evidence),
-        makeup=makeup_of(evidence),
+        configuration=configuration_of(evidence),
     )
     return redact_for(replace(node, toward_master=node.interface_of(source())))
 
@@ -83,7 +83,7 @@ def _nccl_choice(names: Sequence[str], setting: str | None) -> str:
 
 
 def compare(nodes: Sequence[Node]) -> Check:
-    if found := differences({f"node {node.number}": node.makeup for node in nodes}):
+    if found := differences({f"node {node.number}": node.configuration for node in nodes}):
         return Check("hosts-alike", "warn", " ".join(found))
     return Check("hosts-alike", "pass", "Versions and NCCL's settings are the same.")
 

@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from stallwatch.watchdog.options import OptionError, require_positive
+from stallwatch.watchdog.model.options import OptionError, require_positive
 from stallwatch.watchdog.trials.kinds import START_METHODS
 
 TRIALS = ("gpu-pairs", "collectives", *(f"start-{method}" for method in START_METHODS), "hub", "engine")

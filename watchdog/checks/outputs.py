@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from stallwatch.watchdog.bundles.store import ENV_FILE, ReportStore, write_privately
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.options import OptionError
-from stallwatch.watchdog.render.env_file import render_env_file
-from stallwatch.watchdog.render.junit import render_junit
-from stallwatch.watchdog.render.markdown import render_summary
-from stallwatch.watchdog.report import Report
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.options import OptionError
+from stallwatch.watchdog.model.report import Report
+from stallwatch.watchdog.output.env_file import render_env_file
+from stallwatch.watchdog.output.junit import render_junit
+from stallwatch.watchdog.output.markdown import render_summary
+from stallwatch.watchdog.output.store import ENV_FILE, ReportStore, write_privately
 
 
 class Outputs:

@@ -11,12 +11,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any, TypeVar, cast
 
-from stallwatch.probes.deadline import abandonable
+from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.probes.records import RecordError, load
 from stallwatch.watchdog.checks.cluster import Cluster
 from stallwatch.watchdog.trials.children import Children
 from stallwatch.watchdog.trials.launching import body_command, prepare
-from stallwatch.watchdog.trials.trial import Bench
+from stallwatch.watchdog.trials.trial import TrialContext
 
 Data = TypeVar("Data")
 SECRET_VARIABLE = "STALLWATCH_SECRET"
@@ -29,7 +29,7 @@ _LOST_AFTER_S = 20
 class Peers(contextlib.ExitStack):
     """A child holds the store, since the watchdog never imports torch. So nothing here can block."""
 
-    def __init__(self, cluster: Cluster, bench: Bench) -> None:
+    def __init__(self, cluster: Cluster, context: TrialContext) -> None:
         super().__init__()
         self.cluster = cluster
         self.has_heard_strangers = False
@@ -38,8 +38,8 @@ class Peers(contextlib.ExitStack):
         self._secret = os.fsencode(os.environ.get(SECRET_VARIABLE, ""))
         self._messages: dict[tuple[str, int], object] = {}
         self._heard_at: dict[int, float] = {}
-        self._children = self.enter_context(Children(bench))
-        events = prepare(self._children.folder, bench).open("rb")
+        self._children = self.enter_context(Children(context))
+        events = prepare(self._children.folder, context).open("rb")
         self._outbox = self.enter_context((self._children.folder / "outbox").open("w", buffering=1))
         orders = {
             "address": cluster.address,
@@ -48,9 +48,9 @@ class Peers(contextlib.ExitStack):
             "ping": self._sealed("", None),
         }
         orders["is_host"] = cluster.node == 0 and not cluster.has_store
-        command = body_command("liaison.relay", orders, self._children, bench)
-        self._child = self._children.start("liaison", command, {**IMPATIENT_RESOLVER, **bench.environment_with([])})
-        abandonable(lambda: self._listen(events))
+        command = body_command("liaison.relay", orders, self._children, context)
+        self._child = self._children.start("liaison", command, {**IMPATIENT_RESOLVER, **context.environment_with([])})
+        run_in_daemon_thread(lambda: self._listen(events))
 
     @property
     def is_cut_off(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stallwatch.probes.gpus import Gpu
-from stallwatch.watchdog.report import Check
+from stallwatch.watchdog.model.report import Check
 
 _SLOW_SHARE = 0.5
 _MAX_NAMED = 4

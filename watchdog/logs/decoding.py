@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
-from stallwatch.watchdog.logs.cutting import cut_in_two
+from stallwatch.watchdog.logs.truncation import cut_in_two
 
 _BLOCK_BYTES = 1 << 20
 _SAMPLE_BYTES = 1 << 16

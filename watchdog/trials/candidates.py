@@ -6,12 +6,12 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
-from stallwatch.watchdog.causes import remedy
-from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES, spans_hosts, unfit_interface_settings
-from stallwatch.watchdog.causes.remedy import Remedy
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.judging.matching import CONFIDENCES
-from stallwatch.watchdog.report import Finding, Fix, Report
+from stallwatch.watchdog.diagnosis.causes import remedy
+from stallwatch.watchdog.diagnosis.causes.network import INTERFACE_VARIABLES, spans_hosts, unfit_interface_settings
+from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
+from stallwatch.watchdog.diagnosis.matching import CONFIDENCES
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.report import Finding, Fix, Report
 
 # All that a remedy may change, cheapest first. Each touches only the job's own processes, and leaves what it
 # serves as it is: no smaller context or cache, no other model, no remote code.
@@ -61,12 +61,12 @@ def candidates_of(finding: Finding, evidence: Evidence) -> list[Fix]:
     if finding.cause in _INTERFACE_CAUSES:
         return _usable([*_interface_fixes(finding.cause, evidence), *finding.fixes], evidence)
     own = [fix for fix in finding.fixes if "NCCL_P2P_LEVEL" not in fix.env]  # the levels depend on the topology
-    return _usable([*own, *_spelt(_further_remedies(finding.cause, evidence), evidence)], evidence)
+    return _usable([*own, *_for_engine(_further_remedies(finding.cause, evidence), evidence)], evidence)
 
 
 def nccl_ladder(evidence: Evidence) -> list[Fix]:
     """For an NCCL failure that no cause explains, where a try costs only seconds."""
-    return _usable(_spelt([*_around_p2p(evidence), remedy.NO_SHM, remedy.NO_RDMA], evidence), evidence)
+    return _usable(_for_engine([*_around_p2p(evidence), remedy.NO_SHM, remedy.NO_RDMA], evidence), evidence)
 
 
 def is_allowed(fix: Fix) -> bool:
@@ -85,7 +85,7 @@ def cost(fix: Fix) -> int:
 def distinct(fixes: Iterable[Fix]) -> list[Fix]:
     first: dict[str, Fix] = {}
     for fix in fixes:
-        first.setdefault(fix.spelling or fix.summary, fix)
+        first.setdefault(fix.setting or fix.summary, fix)
     return list(first.values())
 
 
@@ -102,8 +102,8 @@ def _is_in_effect(fix: Fix, evidence: Evidence) -> bool:
     )
 
 
-def _spelt(remedies: Iterable[Remedy], evidence: Evidence) -> list[Fix]:
-    return [fix for each in remedies if (fix := each.spelt_for(evidence.engine))]
+def _for_engine(remedies: Iterable[Remedy], evidence: Evidence) -> list[Fix]:
+    return [fix for each in remedies if (fix := each.for_engine(evidence.engine))]
 
 
 def _further_remedies(cause: str, evidence: Evidence) -> Sequence[Remedy]:

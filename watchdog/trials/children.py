@@ -16,32 +16,32 @@ import psutil
 from stallwatch.probes import procfs
 from stallwatch.probes.children import family_of, kill_on_hangup
 from stallwatch.probes.counters import read_counters
-from stallwatch.watchdog.logs.reading import read_end_of
-from stallwatch.watchdog.trials.trial import Bench
+from stallwatch.watchdog.collect.logs import read_end_of
+from stallwatch.watchdog.trials.trial import TrialContext
 
 _MAX_FOLDER_LENGTH = 20  # sockets are made below it, and a socket's whole path must fit in 108 bytes
 _KILL_WAIT_S = 3
 
 
 class Children(contextlib.AbstractContextManager["Children"]):
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, context: TrialContext) -> None:
         parent = tempfile.gettempdir()
         is_usable = len(parent) <= _MAX_FOLDER_LENGTH or not os.access("/tmp", os.W_OK)
         self.folder = Path(tempfile.mkdtemp(prefix="stallwatch-", dir=parent if is_usable else "/tmp"))
         self.started: list[subprocess.Popen[bytes]] = []
-        self._bench = bench
+        self._context = context
         self._lifelines: list[int] = []
 
     def start(self, name: str, command: Sequence[str], environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """In a process group of its own, which the kernel kills if we die."""
-        user, group, groups = self._bench.owner or (None, None, None)
+        user, group, groups = self._context.owner or (None, None, None)
         lifeline, our_end = os.pipe()
         self._lifelines.append(our_end)
         with os.fdopen(lifeline, "rb"), (self.folder / f"{name}.log").open("wb") as log:
             child = subprocess.Popen(
                 command,
                 env={**environment, "TMPDIR": str(self.folder)},
-                cwd=self._bench.folder,
+                cwd=self._context.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -14,16 +14,16 @@ from pathlib import Path
 from stallwatch.probes import procfs
 from stallwatch.probes.deadline import python_module
 from stallwatch.probes.records import load
-from stallwatch.watchdog.bundles.bundle import read_bundle
-from stallwatch.watchdog.bundles.redact import redact_for
-from stallwatch.watchdog.judging.diagnosis import diagnose
-from stallwatch.watchdog.logs.reading import evidence_from_logs
-from stallwatch.watchdog.progress import STAGES
-from stallwatch.watchdog.report import Fix, Report
+from stallwatch.watchdog.collect.logs import evidence_from_logs
+from stallwatch.watchdog.diagnosis.diagnose import diagnose
+from stallwatch.watchdog.model.progress import STAGES
+from stallwatch.watchdog.model.report import Fix, Report
+from stallwatch.watchdog.output.bundle import read_bundle
+from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.trials import counting_model
 from stallwatch.watchdog.trials.children import Children
 from stallwatch.watchdog.trials.settings import command_with
-from stallwatch.watchdog.trials.trial import Bench, Outcome
+from stallwatch.watchdog.trials.trial import Outcome, TrialContext
 
 _EVIDENCE_ON_SIGTERM_S = 3
 _EXIT_BAD_INPUT = 2
@@ -38,17 +38,17 @@ class EngineTrial:
     model: str | None
     """None for a tiny generated one."""
 
-    def run(self, bench: Bench, fixes: Sequence[Fix] = ()) -> Outcome:
-        if not bench.deadline.left_s:
-            return Outcome(None, f"It didn't start: {bench.deadline.reason}.")
+    def run(self, context: TrialContext, fixes: Sequence[Fix] = ()) -> Outcome:
+        if not context.deadline.left_s:
+            return Outcome(None, f"It didn't start: {context.deadline.reason}.")
         began = time.monotonic()
         try:
-            with Children(bench) as children:
-                command = command_with(fixes, self._command(children.folder, bench))
-                environment = bench.environment_with(fixes)
+            with Children(context) as children:
+                command = command_with(fixes, self._command(children.folder, context))
+                environment = context.environment_with(fixes)
                 environment.pop("VLLM_API_KEY", None)  # it is for the real server, and would lock our request out
                 server = children.start("the engine", command, environment)
-                while server.poll() is None and bench.deadline.left_s:
+                while server.poll() is None and context.deadline.left_s:
                     time.sleep(0.05)
                 if is_cut_short := server.returncode is None:
                     server.terminate()
@@ -59,10 +59,10 @@ class EngineTrial:
             return Outcome(None, f"It couldn't be run: {error}.")
         if is_cut_short:
             stage = (outcome.report and outcome.report.stage) or "its start"
-            outcome = replace(outcome, passed=None, summary=f"It was in {stage} when {bench.deadline.reason}.")
+            outcome = replace(outcome, passed=None, summary=f"It was in {stage} when {context.deadline.reason}.")
         return replace(outcome, seconds=time.monotonic() - began)
 
-    def _command(self, folder: Path, bench: Bench) -> list[str]:
+    def _command(self, folder: Path, context: TrialContext) -> list[str]:
         question = [_PROMPT, _NUM_TOKENS] if self.model else [counting_model.PROMPT, len(counting_model.ANSWER)]
         options = {
             "--device": "cuda" if self.num_gpus else "cpu",
@@ -70,7 +70,7 @@ class EngineTrial:
             "--max-model-len": 2 * counting_model.NUM_TOKENS,
             "--max-num-seqs": 2,
             "--port": 0,
-            "--stall-after": bench.stall_after_s,
+            "--stall-after": context.stall_after_s,
             "--act-after": 0,
             "--on-stall": "exit",
             "--report-dir": folder / "reports",

@@ -6,9 +6,9 @@ import json
 from dataclasses import replace
 from typing import IO, Any
 
-from stallwatch.watchdog.progress import Failure
-from stallwatch.watchdog.tracking.beats import Heartbeat, StageCount
-from stallwatch.watchdog.tracking.tracker import Tracker
+from stallwatch.watchdog.model.progress import Failure
+from stallwatch.watchdog.monitor.messages import Heartbeat, StageCount
+from stallwatch.watchdog.monitor.tracker import Tracker
 
 
 class Events:
@@ -43,4 +43,4 @@ class Events:
                 self._results.setdefault(event["finished"], {})[pid] = event["result"]
             self.unable, self.doing = event.get("unable", self.unable), event.get("doing", self.doing)
             self._beats[pid] = beat
-            self._tracker.hear(pid, beat, now)
+            self._tracker.on_heartbeat(pid, beat, now)

@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stallwatch.probes import trials as bodies
-from stallwatch.watchdog.causes import remedy
-from stallwatch.watchdog.progress import label_of
-from stallwatch.watchdog.report import Fix
-from stallwatch.watchdog.tracking.tracker import Tracker
+from stallwatch.watchdog.diagnosis.causes import remedy
+from stallwatch.watchdog.model.progress import label_of
+from stallwatch.watchdog.model.report import Fix
+from stallwatch.watchdog.monitor.tracker import Tracker
 from stallwatch.watchdog.trials.children import Children
-from stallwatch.watchdog.trials.trial import Bench, Trial
+from stallwatch.watchdog.trials.trial import Trial, TrialContext
 
 _PACKAGE = "stallwatch_trial"
 # The current folder mustn't shadow any import.
@@ -31,26 +31,28 @@ def orders_of(fixes: Sequence[Fix]) -> dict[str, object]:
     return {name: value for name, value in orders.items() if value}
 
 
-def prepare(folder: Path, bench: Bench) -> Path:
+def prepare(folder: Path, context: TrialContext) -> Path:
     """Returns the file for events. The bodies are copied, since the job's user may not get at our installation."""
     shutil.copytree(Path(bodies.__file__).parent, folder / _PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
     (folder / _PACKAGE).chmod(0o700)
     (folder / "events").touch()
-    for path in [*folder.rglob("*"), folder] if bench.owner else []:
-        os.chown(path, *(bench.owner or (-1, -1))[:2])
+    for path in [*folder.rglob("*"), folder] if context.owner else []:
+        os.chown(path, *(context.owner or (-1, -1))[:2])
     return folder / "events"
 
 
-def body_command(body: str, orders: Mapping[str, object], children: Children, bench: Bench) -> list[str]:
+def body_command(body: str, orders: Mapping[str, object], children: Children, context: TrialContext) -> list[str]:
     common = {"body": body, "folder": str(children.folder), "watchdog_pid": os.getpid()}
     launch = _LAUNCH.format(folder=str(children.folder), package=_PACKAGE)
-    return [bench.python, "-c", launch, json.dumps({**orders, **common})]
+    return [context.python, "-c", launch, json.dumps({**orders, **common})]
 
 
-def start_bodies(trial: Trial, bench: Bench, fixes: Sequence[Fix], children: Children, tracker: Tracker) -> None:
-    environment = {"NCCL_DEBUG": "WARN", **bench.environment_with(fixes), **_QUIET_NEIGHBOUR}
+def start_bodies(
+    trial: Trial, context: TrialContext, fixes: Sequence[Fix], children: Children, tracker: Tracker
+) -> None:
+    environment = {"NCCL_DEBUG": "WARN", **context.environment_with(fixes), **_QUIET_NEIGHBOUR}
     for place, orders in enumerate(trial.processes):
         rank, role = orders.get("rank"), "rank" if "rank" in orders else "process"
-        command = body_command(trial.body, {**orders, **orders_of(fixes)}, children, bench)
+        command = body_command(trial.body, {**orders, **orders_of(fixes)}, children, context)
         own = trial.environments[place] if trial.environments else {}
         tracker.expect(children.start(label_of(role, rank), command, {**environment, **own}).pid, role, rank, 0)

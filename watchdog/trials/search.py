@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.model.report import Fix
 from stallwatch.watchdog.trials.candidates import changed_by, cost
 from stallwatch.watchdog.trials.trial import Outcome
 
@@ -39,8 +39,8 @@ class Search:
         return sum(outcome.passed is False for fixes, outcome in self.runs if not fixes) > 1
 
     def outcome_with(self, fixes: Sequence[Fix]) -> Outcome | None:
-        wanted = {fix.spelling for fix in fixes}
-        return next((outcome for tried, outcome in self.runs if {fix.spelling for fix in tried} == wanted), None)
+        wanted = {fix.setting for fix in fixes}
+        return next((outcome for tried, outcome in self.runs if {fix.setting for fix in tried} == wanted), None)
 
     def verdict_on(self, fix: Fix) -> bool | None:
         """Whether it alone cures the trial. Where the failure comes and goes, nothing is proved."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping, Sequence
 
-from stallwatch.watchdog.report import Fix
+from stallwatch.watchdog.model.report import Fix
 
 
 def environment_with(fixes: Sequence[Fix], environment: Mapping[str, str]) -> dict[str, str]:

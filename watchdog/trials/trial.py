@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.progress import Span
-from stallwatch.watchdog.report import Fix, Report
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.progress import Span
+from stallwatch.watchdog.model.report import Fix, Report
 from stallwatch.watchdog.trials.settings import environment_with
 
 # These tie a process to a running job. A trial that had them would join it, or overwrite its files.
@@ -44,7 +44,7 @@ class Deadline:
 
 
 @dataclass(frozen=True)
-class Bench:
+class TrialContext:
     """Whose Python runs the trials, and for how long."""
 
     deadline: Deadline
@@ -101,7 +101,7 @@ class Outcome:
         return float(f"{min(rates):.3g}") if rates else None
 
 
-class Company(Protocol):
+class OtherNodes(Protocol):
     """The other hosts of a trial that spans several."""
 
     def are_others_starting(self, has_imported: bool) -> bool: ...

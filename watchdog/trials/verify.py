@@ -11,18 +11,18 @@ from functools import partial
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.gpus import visible_gpus
 from stallwatch.probes.interpreter import find_interpreter
-from stallwatch.watchdog.bundles.redact import redact_for
-from stallwatch.watchdog.causes.network import INTERFACE_VARIABLES, unfit_interface_settings
-from stallwatch.watchdog.evidence import Evidence
-from stallwatch.watchdog.judging.diagnosis import diagnose
-from stallwatch.watchdog.report import Attempt, Finding, Report
+from stallwatch.watchdog.diagnosis.causes.network import INTERFACE_VARIABLES, unfit_interface_settings
+from stallwatch.watchdog.diagnosis.diagnose import diagnose
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.report import Attempt, Finding, Report
+from stallwatch.watchdog.monitor.stacks import uses_nccl
+from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.trials.candidates import candidates_of, cost, distinct
 from stallwatch.watchdog.trials.kinds import group_trial, hub_trial, worker_trial
-from stallwatch.watchdog.trials.proof import OnAttempt, can_try, proved_findings, recorded, suggestions_for
+from stallwatch.watchdog.trials.results import OnAttempt, can_try, proved_findings, recorded, suggestions_for
 from stallwatch.watchdog.trials.runner import run_trial
 from stallwatch.watchdog.trials.search import search
-from stallwatch.watchdog.trials.trial import Bench, Deadline, Trial, default_stall_after_s
-from stallwatch.watchdog.waits import uses_nccl
+from stallwatch.watchdog.trials.trial import Deadline, Trial, TrialContext, default_stall_after_s
 
 _CAUSES_BY_TRIAL = {
     "collectives": (
@@ -48,26 +48,28 @@ def verify(
 
     for name, suspected in _trials_for(report).items():
         try:
-            bench = _bench_of(evidence, report, deadline)
-            trial, gpus = _PLANS[name](evidence, suspected, partial(_gpus_for, evidence, bench.environment, force))
+            context = _bench_of(evidence, report, deadline)
+            trial, gpus = _PLANS[name](evidence, suspected, partial(_gpus_for, evidence, context.environment, force))
         except Unavailable as reason:
             note(Attempt(name, "", None, f"{reason}."))
             findings += _noted(suspected, f"Its fixes were not tried. {reason}.")
             continue
-        bench = replace(
-            bench,
+        context = replace(
+            context,
             stall_after_s=stall_after_s or default_stall_after_s(bool(gpus)),
-            environment={**bench.environment, "CUDA_VISIBLE_DEVICES": ",".join(gpus)},
+            environment={**context.environment, "CUDA_VISIBLE_DEVICES": ",".join(gpus)},
         )
-        findings += _try(trial, bench, suspected, evidence, note)
+        findings += _try(trial, context, suspected, evidence, note)
     return redact_for(replace(evidence, attempts=attempts, findings=findings))
 
 
-def _try(trial: Trial, bench: Bench, suspected: list[Finding], evidence: Evidence, note: OnAttempt) -> list[Finding]:
+def _try(
+    trial: Trial, context: TrialContext, suspected: list[Finding], evidence: Evidence, note: OnAttempt
+) -> list[Finding]:
     advised = [fix for finding in suspected for fix in finding.fixes if can_try(fix)]
     further = [fix for finding in suspected for fix in candidates_of(finding, evidence) if can_try(fix)]
     candidates = sorted(distinct([*further, *advised]), key=cost)
-    run = recorded(trial.name, partial(run_trial, trial, bench), note)
+    run = recorded(trial.name, partial(run_trial, trial, context), note)
     found = search(run, lambda failure: distinct([*candidates, *suggestions_for(failure)]), advised)
     if found.first.passed is False:
         return proved_findings(trial.name, found, suspected, evidence)
@@ -91,13 +93,13 @@ def _trials_for(report: Report) -> dict[str, list[Finding]]:
     return by_trial or ({} if is_explained else {"collectives": []})
 
 
-def _bench_of(evidence: Evidence, report: Report, deadline: Deadline) -> Bench:
+def _bench_of(evidence: Evidence, report: Report, deadline: Deadline) -> TrialContext:
     """The last process before the first, which may be a launcher with a Python of its own."""
     others = [each.member.pid for each in [*evidence.workers, *reversed(evidence.processes)]]
     found = find_interpreter([pid for pid in [*(each.pid for each in report.culprits), *others] if pid])
     if found.uid != os.geteuid() and os.geteuid() != 0:
         raise Unavailable(f"The job is user {found.uid}'s. Run this as that user")
-    return Bench(
+    return TrialContext(
         deadline,
         stall_after_s=0,
         engine=evidence.engine,

@@ -1,0 +1,97 @@
+"""The search for the smallest set of remedies, with scripted trials."""
+
+import itertools
+from dataclasses import replace
+from unittest.mock import Mock
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stallwatch.watchdog.checks.results import CheckResults
+from stallwatch.watchdog.diagnosis.diagnose import diagnose
+from stallwatch.watchdog.model.report import Fix
+from stallwatch.watchdog.trials.launching import orders_of
+from stallwatch.watchdog.trials.results import proved_findings, suggestions_for
+from stallwatch.watchdog.trials.search import MAX_SINGLE_TRIES, search
+from stallwatch.watchdog.trials.trial import Outcome
+from support.evidence import IN_ALL_REDUCE, process, silent
+
+A, B, C, D = FIXES = [Fix(name, {name: "1"}) for name in "ABCD"]
+
+
+def scripted(*passes):
+    answers = iter(passes)
+    return search(lambda _: Outcome(next(answers)), lambda _: FIXES)
+
+
+@given(st.sets(st.sampled_from("ABCD"), min_size=1), st.booleans())
+def test_exactly_the_remedies_that_are_needed_are_found(needed, shows_progress):
+    def run(fixes):
+        met = needed & {fix.summary for fix in fixes}
+        return Outcome(met == needed, reached=len(met) * shows_progress)
+
+    assert {fix.summary for fix in search(run, lambda _: FIXES).cure} == needed
+
+
+def test_the_cheapest_cure_ends_the_search_and_is_confirmed_by_failing_again():
+    found = scripted(False, False, True, False)
+    assert found.cure == [B] and [fixes for fixes, _ in found.runs] == [[], [A], [B], []]
+    assert list(map(found.verdict_on, FIXES)) == [False, True, None, None]
+
+
+def test_a_failure_that_goes_by_itself_is_not_put_down_to_a_remedy():
+    found = scripted(False, False, True, True)
+    assert found.is_flaky and found.cure == [] and set(map(found.verdict_on, FIXES)) == {None}
+
+
+def test_what_was_cut_short_proves_nothing():
+    for found in (scripted(False, None), scripted(False, True, None)):
+        assert found.cure == [] and not found.is_flaky and found.verdict_on(A) is None
+
+
+def test_the_search_is_bounded_and_never_gives_a_variable_two_values():
+    names = itertools.count()
+    found = search(lambda _: Outcome(False), lambda _: [Fix("", {"IF": str(next(names))}) for _ in range(99)])
+    assert len(found.runs) == MAX_SINGLE_TRIES + 2 and max(len(fixes) for fixes, _ in found.runs) == 1
+
+
+def test_an_unexplained_nccl_failure_is_named_by_its_cure_with_the_lasting_one():
+    ranks = [process(0, IN_ALL_REDUCE, facts={"backend": "nccl"}), process(1, facts={"backend": "nccl"})]
+    evidence = silent("comm_init", *ranks, engine="stallwatch")
+    failure = Outcome(False, "It hung.", evidence=evidence, report=diagnose(evidence))
+    cured = replace(failure, passed=True, results={"collectives": [{"gb_per_s": 9.0}, {"gb_per_s": 7.5}]})
+    found = search(
+        lambda fixes: cured if any("NCCL_SHM_DISABLE" in fix.env for fix in fixes) else failure, suggestions_for
+    )
+    finding = proved_findings("collectives", found)[0]
+    assert (finding.cause, finding.fixes[0].env, finding.fixes[0].verified) == (
+        "shm-too-small",
+        {"NCCL_SHM_DISABLE": "1"},
+        True,
+    )
+    assert "7.5 GB/s" in finding.evidence[0] and "--shm-size" in finding.fixes[1].summary
+
+
+def test_two_faults_get_two_remedies_and_half_a_cure_is_not_refuted():
+    def failing_in(stage, reached):
+        ranks = [process(rank, IN_ALL_REDUCE, facts={"backend": "nccl"}) for rank in (0, 1)]
+        evidence = silent(stage, *ranks, engine="stallwatch")
+        return Outcome(False, "It hung.", reached=reached, evidence=evidence, report=diagnose(evidence))
+
+    def run(fixes):
+        if not any("NCCL_P2P_DISABLE" in fix.env for fix in fixes):
+            return failing_in("comm_init", 1)
+        return Outcome(True) if orders_of(fixes) == {"is_eager": True} else failing_in("graph_capture", 2)
+
+    findings = proved_findings("collectives", search(run, suggestions_for))
+    marks = {fix.setting: fix.verified for finding in findings for fix in finding.fixes if fix.setting}
+    assert {"p2p-broken", "nccl-graph-deadlock"} <= {finding.cause for finding in findings}
+    assert (marks["NCCL_P2P_DISABLE=1 --enforce-eager"], marks["NCCL_P2P_DISABLE=1"]) == (True, None)
+    assert marks["NCCL_CUMEM_ENABLE=0"] is False
+
+
+def test_the_steps_behind_a_flaky_one_count_by_the_run_that_reached_them():
+    runs = iter([Outcome(False, "It hung."), Outcome(True, results={"rendezvous": [], "collectives": []})])
+    results = CheckResults(Mock(), strict=False)
+    results.add_trial("collectives", search(lambda _: next(runs), lambda _: []), {"rendezvous": "", "collectives": ""})
+    assert [check.status for check in results.evidence().checks] == ["warn", "pass"]

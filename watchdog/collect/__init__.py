@@ -1,0 +1,1 @@
+"""Assembles evidence from probes, logs, bundles and other hosts, and redacts it."""

@@ -1,0 +1,112 @@
+"""Gives hosts, addresses and users stand-ins. One name has one stand-in throughout, so the evidence still reads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import getpass
+import ipaddress
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable
+
+from stallwatch.watchdog.diagnosis.causes import vocabulary
+from stallwatch.watchdog.logs.prefixes import parse_line
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.redaction.redact import rewrite
+
+_ADDRESS = re.compile(
+    r"(?<![\w.=+-]=)(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?!\w|\.\d)"
+    r"|(?<![\w:.])(?:[0-9a-fA-F]{0,4}:){2,7}[0-9a-fA-F]{1,4}(?![\w:.])"
+)
+_USER = re.compile(r"/(?:home|Users|u)/([\w.-]+)|\b([a-z_][\w.-]{0,31})@[\w.-]+:[~/]")
+_HOST = re.compile(
+    r"\b[a-z][a-z0-9+]{1,9}://(?:[^\s/@]{0,200}@)?([\w.-]+)|@([\w.-]+):[~/]|\[pod/([\w.-]+)/"
+    r"|(?:HOSTNAME|MASTER_ADDR|master_addr|[Hh]ost(?:name)?) ?[=:] ?['\"]?([\w.-]+)"
+    r"|\(([\w.-]+), \d{2,5}\)|\[([\w.-]+)\]:\d{2,5}"
+)
+_WORD = re.compile(r"[A-Za-z0-9]+")
+_MAX_NAME_LENGTH = 253
+_FIRST_IPV4, _FIRST_IPV6 = ipaddress.ip_address("198.18.0.0"), ipaddress.ip_address("2001:db8::")
+# These say nothing about anyone, and rules and readers depend on them.
+_TELLING_NETWORKS = [ipaddress.ip_network(each) for each in ("169.254.0.0/16", "172.17.0.0/16")]
+_COMMON_NAMES = re.compile(
+    r"localhost|root|None|user|watch|[\d.]+|(.*\.)?(huggingface\.co|hf\.co|github\.com|pytorch\.org|nvidia\.com|vllm\.ai|ray\.io)"
+)
+
+
+def anonymize(evidence: Evidence) -> Evidence:
+    with_stand_ins = _replacer(_name_stand_ins(evidence))
+    numbers = itertools.count(1)
+
+    @functools.cache
+    def for_address(text: str) -> str:
+        """From ranges that are set aside for tests and documentation."""
+        if re.fullmatch(r"(?:\w\w:){5}\w\w", text):
+            number = next(numbers)
+            return f"02:00:00:00:{number >> 8 & 255:02x}:{number & 255:02x}"
+        return str((_FIRST_IPV6 if ":" in text else _FIRST_IPV4) + next(numbers)) if _identifies(text) else text
+
+    return rewrite(evidence, lambda text: with_stand_ins(_ADDRESS.sub(lambda found: for_address(found[0]), text)))
+
+
+def _replacer(stand_ins: dict[str, str]) -> Callable[[str], str]:
+    """Replaces whole words, the longest name first. One pattern of all names would be tried name by name."""
+    lengths: dict[str, set[int]] = {}
+    for name in stand_ins:
+        lengths.setdefault(_WORD.findall(name)[0], set()).add(len(name))
+
+    def change(text: str) -> str:
+        parts, done = [], 0
+        for word in _WORD.finditer(text):
+            if word[0] in lengths and (start := word.start()) >= done:
+                ends = (start + length for length in lengths[word[0]])
+                whole = (end for end in ends if end <= len(text) and not _WORD.match(text, end, end + 1))
+                if end := max((end for end in whole if text[start:end] in stand_ins), default=0):
+                    parts += [text[done:start], stand_ins[text[start:end]]]
+                    done = end
+        return "".join(parts) + text[done:]
+
+    return change
+
+
+def _identifies(text: str) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return not (address.is_loopback or address.is_unspecified or any(address in each for each in _TELLING_NETWORKS))
+
+
+def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
+    texts: list[str] = []
+
+    def note(text: str) -> str:
+        texts.append(text)
+        return text
+
+    rewrite(evidence, note)
+    hosts = [evidence.host.name if evidence.host else "", evidence.variable("MASTER_ADDR") or ""]
+    hosts += [name for site in evidence.sites for name in (site.name, site.host.name if site.host else "")]
+    hosts += [parse_line(text, "").host or "" for lines in evidence.logs.values() for text in lines]
+    hosts += ["".join(groups) for text in texts for groups in _HOST.findall(text)]
+    users = ["".join(groups) for text in texts for groups in _USER.findall(text)]
+    if evidence.source != "log":
+        with contextlib.suppress(KeyError, OSError):
+            users.append(getpass.getuser())
+    kinds = {name.strip("._-"): kind for kind, found in (("user", users), ("host", hosts)) for name in found}
+    numbers: Counter[str] = Counter()
+    stand_ins = {}
+    for name, kind in kinds.items():
+        is_plain_word = name.lower().encode() in vocabulary().words  # which tells of nobody, and rules need it
+        if (
+            1 < len(name) <= _MAX_NAME_LENGTH
+            and _WORD.match(name)
+            and not is_plain_word
+            and not _COMMON_NAMES.fullmatch(name)
+            and not re.fullmatch(r"(host|user)-\d+", name)
+        ):
+            numbers[kind] += 1
+            stand_ins[name] = f"{kind}-{numbers[kind]}"
+    return stand_ins

@@ -1,0 +1,109 @@
+"""The watchdog's agent on one host: it passes on the ranks' heartbeats, and looks at them from beside them.
+
+The engine starts it with a listening socket, and the job's secret on its standard input. It ends when that closes.
+All that the watchdog can send is the number of a look, so it can't be made to run or read anything else.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from multiprocessing.connection import Connection
+
+from stallwatch.probes import procfs
+from stallwatch.probes.counters import compiler_cpu_s, read_counters
+from stallwatch.probes.deadline import run_in_daemon_thread
+from stallwatch.watchdog.collect.hosts.updates import UPDATE_INTERVAL_S, UpdateWriter
+from stallwatch.watchdog.collect.probes import WATCH_DEADLINE_S, gather
+from stallwatch.watchdog.heartbeat import authenticated
+from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.monitor.channel import Channel
+from stallwatch.watchdog.monitor.messages import Heartbeat
+from stallwatch.watchdog.redaction.redact import redact_for
+
+_TURN_S = 0.1
+_MAX_BACKLOG = 1000
+_MAX_NUMBER_BYTES = 20
+_MAY_COMPILE = ("kv_cache", "compile", "graph_capture", "warmup")
+
+
+class Agent:
+    def __init__(self, listener: socket.socket, secret: str) -> None:
+        self.channel = Channel()
+        self.channel.admits = lambda pid, beat: beat.role == "rank"
+        self._listener = listener
+        self._secret = secret
+        self._watchdog: Connection | None = None
+        self._sending = threading.Lock()
+        self._latest: dict[int, Heartbeat] = {}
+        self._turning_points: list[tuple[int, Heartbeat]] = []
+        self._writer = UpdateWriter()
+        self._compilers: dict[int, float] = {}
+
+    def relay(self) -> None:
+        """Changes of stage go at once. Of the other heartbeats, each of which is a whole state, only the last."""
+        pulsed_at = 0.0
+        while True:
+            for pid, beat in self.channel.receive(_TURN_S):
+                before, self._latest[pid] = self._latest.get(pid), beat
+                if before is None or _stage_names(before) != _stage_names(beat):
+                    self._turning_points = [*self._turning_points[-_MAX_BACKLOG:], (pid, beat)]
+            if self._watchdog and (self._turning_points or time.monotonic() - pulsed_at >= UPDATE_INTERVAL_S):
+                pulsed_at = time.monotonic()
+                self._pulse()
+
+    def admit(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):
+                run_in_daemon_thread(partial(self._answer, self._listener.accept()[0]))
+
+    def _pulse(self) -> None:
+        beats, self._turning_points = [*self._turning_points, *self._latest.items()], []
+        starting = [pid for pid, beat in self._latest.items() if set(_stage_names(beat)) & set(_MAY_COMPILE)]
+        before, self._compilers = self._compilers, {k: v for pid in starting for k, v in compiler_cpu_s(pid).items()}
+        has_compiled = bool(self._compilers) and self._compilers != before
+        counters = {pid: read_counters(pid) for pid in self._latest}
+        self._send(lambda: self._writer.write(beats, counters, has_compiled))
+
+    def _answer(self, caller: socket.socket) -> None:
+        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = authenticated(caller, self._secret, is_caller=False)
+        with self._sending:
+            self._watchdog, self._writer = connection, UpdateWriter()
+        while True:
+            number = int(connection.recv_bytes(_MAX_NUMBER_BYTES))
+            run_in_daemon_thread(partial(self._look, number))
+
+    def _look(self, number: int) -> None:
+        members = [Member(pid, beat.role, beat.rank, facts=beat.facts) for pid, beat in self._latest.copy().items()]
+        living = [member for member in members if procfs.command_of(member.pid or 0)]
+        evidence = gather(living, WATCH_DEADLINE_S, vantage_pid=None if living else os.getpid())
+        evidence = redact_for(evidence, *(procfs.environment_of(member.pid or 0) for member in living))
+        self._send(lambda: json.dumps({"look": number, "evidence": dataclasses.asdict(evidence)}).encode())
+
+    def _send(self, message: Callable[[], bytes]) -> None:
+        with self._sending, contextlib.suppress(OSError):  # the watchdog calls again
+            if self._watchdog:
+                self._watchdog.send_bytes(message())
+
+
+def _stage_names(beat: Heartbeat) -> list[str]:
+    return [stage.name for stage in beat.stages]
+
+
+if __name__ == "__main__":
+    agent = Agent(socket.socket(fileno=int(sys.argv[1])), sys.stdin.readline().strip())
+    for work in (agent.relay, agent.admit):
+        threading.Thread(target=work, daemon=True).start()
+    print(agent.channel.address, flush=True)
+    sys.stdin.read()
+    agent.channel.close()
+    os._exit(0)

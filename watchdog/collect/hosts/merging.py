@@ -1,0 +1,89 @@
+"""Joins the evidence of several hosts. Nothing here compares their clocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stallwatch.watchdog.model.evidence import Evidence, Process, Site
+from stallwatch.watchdog.model.progress import STAGES, Condition
+
+_WORST_FIRST: tuple[Condition, ...] = ("dead", "stopped", "silent", "starting", "ready", "stopping", "unseen")
+_LOST_A_PEER = ("Connection closed by peer", "Connection reset by peer", "remote process exited")
+
+
+class Unmergeable(Exception):
+    """The message names the remedy."""
+
+
+def placed(evidence: Evidence, name: str, address: str | None = None) -> Evidence:
+    """One host's evidence, with everything in it marked as that host's."""
+    facts = evidence.host, evidence.cgroup, evidence.storage, evidence.hub_cache, evidence.gpus
+    return replace(
+        evidence.with_facts_of(Site(name)),
+        sites=[Site(name, address, *facts)],
+        processes=[replace(each, member=replace(each.member, host=name)) for each in evidence.processes],
+        logs={f"{source} on {name}": lines for source, lines in evidence.logs.items()},
+        gaps={f"{fact} on {name}": reason for fact, reason in evidence.gaps.items()},
+    )
+
+
+def joined(whole: Evidence, parts: Sequence[Evidence]) -> Evidence:
+    """`whole` says what state the job is in, and the `placed` parts bring the facts."""
+    sites: dict[str, Site] = {}
+    for site in (site for part in parts for site in part.sites):
+        earlier = sites.get(site.name, site)  # the front's view, which has the hub cache that it downloads to
+        sites[site.name] = replace(site, hub_cache=earlier.hub_cache or site.hub_cache)
+    return replace(
+        whole.with_facts_of(Site("")),
+        sites=list(sites.values()),
+        processes=sorted((each for part in parts for each in part.processes), key=_by_rank),
+        collectives=list(dict.fromkeys(count for part in parts for count in part.collectives)),
+        logs={source: lines for part in parts for source, lines in part.logs.items()},
+        gaps={fact: reason for part in parts for fact, reason in part.gaps.items()},
+    )
+
+
+def merge_bundles(bundles: dict[str, Evidence]) -> Evidence:
+    """`bundles` is by file name. Their order changes nothing."""
+    parts: list[Evidence] = []
+    origins: dict[str, str] = {}
+    for file, evidence in bundles.items():
+        if evidence.checks or evidence.source not in ("watch", "pid"):
+            raise Unmergeable(f"{file} is not of a running job. Merge bundles from `watch` or `diagnose --pid`.")
+        name = (evidence.host and evidence.host.name) or file
+        parts.append(evidence if evidence.sites else placed(evidence, name))
+        for site in parts[-1].sites:
+            if origins.setdefault(site.name, file) != file:
+                raise Unmergeable(f"{origins[site.name]} and {file} are both from {site.name}. Give one for each host.")
+    parts.sort(key=lambda part: (_WORST_FIRST.index(part.condition), _lost_a_peer(part), part.sites[0].name))
+    if parts[0].condition == "dead" and not _lost_a_peer(parts[0]):
+        parts = [_as_victim(part) if _lost_a_peer(part) else part for part in parts]
+    movements = [movement for part in parts for movement in part.movements if part.condition == "starting"]
+    waits_for_work = parts[0].condition == "silent" and bool(movements)
+    stages = [part.stage for part in parts if part.stage in STAGES and part.condition == parts[0].condition]
+    whole = replace(
+        parts[0],
+        condition="starting" if waits_for_work else parts[0].condition,
+        stage=min(stages, key=STAGES.index, default=parts[0].stage),
+        source="watch" if all(part.source == "watch" for part in parts) else "pid",
+        engine=next((part.engine for part in parts if part.engine), None),
+        quiet_s=min(part.quiet_s for part in parts),
+        movements=movements,
+        timeline=[span for part in parts for span in part.timeline],
+        attempts=[],
+        findings=[],
+    )
+    return joined(whole, parts)
+
+
+def _lost_a_peer(part: Evidence) -> bool:
+    return any(phrase in line for lines in part.logs.values() for line in lines for phrase in _LOST_A_PEER)
+
+
+def _as_victim(part: Evidence) -> Evidence:
+    return replace(part, sites=[replace(site, lost_a_peer=True) for site in part.sites])
+
+
+def _by_rank(process: Process) -> int:
+    return -1 if process.member.rank is None else process.member.rank

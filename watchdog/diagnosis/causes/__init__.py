@@ -1,0 +1,62 @@
+"""The catalogue of causes. Each has one home: its id, explanation, evidence and fixes."""
+
+from __future__ import annotations
+
+import functools
+
+from stallwatch.watchdog.diagnosis.causes import (
+    collectives,
+    compilation,
+    downloads,
+    environment,
+    hardware,
+    hosts,
+    interconnect,
+    limits,
+    network,
+    placement,
+    processes,
+    rdma,
+    rendezvous,
+    serving,
+    weights,
+)
+from stallwatch.watchdog.diagnosis.causes.cause import Cause
+from stallwatch.watchdog.logs import markers
+from stallwatch.watchdog.logs.phrases import Vocabulary
+
+# Among findings that are otherwise equal, the earlier one here comes first.
+_MODULES = (
+    hosts,
+    processes,
+    interconnect,
+    network,
+    rendezvous,
+    placement,
+    rdma,
+    hardware,
+    collectives,
+    downloads,
+    weights,
+    limits,
+    compilation,
+    environment,
+    serving,
+)
+CATALOGUE: dict[str, Cause] = {
+    cause.id: cause for module in _MODULES for cause in vars(module).values() if isinstance(cause, Cause)
+}
+
+# One host's facts decide these, whatever goes on at the others.
+OF_ONE_HOST = frozenset(
+    cause.id
+    for module in (hardware, downloads, weights, limits, compilation, environment)
+    for cause in vars(module).values()
+    if isinstance(cause, Cause)
+) | {network.ifname_invalid.id}
+
+
+@functools.cache
+def vocabulary() -> Vocabulary:
+    """Every phrase that makes a log line worth keeping."""
+    return Vocabulary([*markers.ALL, *(phrase for cause in CATALOGUE.values() for phrase in cause.phrases)])

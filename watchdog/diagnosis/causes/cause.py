@@ -1,0 +1,141 @@
+"""What a cause is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
+from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
+from stallwatch.watchdog.logs.phrases import says
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.model.report import Action, Confidence, Verdict
+
+DIAGNOSE_LIVE = "Run `stallwatch diagnose --pid PID` on the job while it hangs."
+ASK_NCCL = "Start it again with `NCCL_DEBUG=INFO`, and give that output to `stallwatch diagnose --log`."
+
+
+def try_it(setting: str) -> str:
+    """The next step where a trial would decide."""
+    return (
+        f"Run `stallwatch check` on the host, which tries {setting}, or `stallwatch diagnose --verify` during a hang."
+    )
+
+
+ONE_GPU = ("tensor_parallel_size=1", "Tensor Parallel Size = 1", "tp_size=1", "world_size=1 rank")
+
+
+@dataclass(frozen=True)
+class Match:
+    confidence: Confidence
+    evidence: list[str]
+    summary: str | None = None
+    culprits: Sequence[Process] = ()
+    remedies: Sequence[Remedy] | None = None
+    """This and `summary`, `stage` and `verdict` are given where the evidence allows better than the cause's own."""
+    stage: str | None = None
+    verdict: Verdict | None = None
+    entry: Entry | None = None
+    """The log line that it rests on, if any."""
+    is_guess: bool = False
+    """It rests only on where the log ends."""
+
+
+class LogPattern:
+    """Log phrases that point to a cause.
+
+    They don't count on a line that has one of `unless`. One of `given` must stand somewhere in the log, and
+    none of `without`. A `lasting` tell holds for the whole run; any other is overtaken by later progress.
+    """
+
+    def __init__(
+        self,
+        confidence: Confidence,
+        *phrases: str,
+        unless: Sequence[str] = (),
+        given: Sequence[str] = (),
+        without: Sequence[str] = (),
+        verdict: Verdict | None = None,
+        lasting: bool = False,
+    ) -> None:
+        self.confidence = confidence
+        self.phrases = phrases
+        self.unless, self.given, self.without = unless, given, without
+        self.verdict = verdict
+        self.lasting = lasting
+
+    def lines(self, log: ParsedLog) -> list[Entry]:
+        if (self.given and not log.ever(*self.given)) or log.ever(*self.without):
+            return []
+        return [
+            entry
+            for entry in (log.this_run if self.lasting else log.current)
+            if entry.has(self.phrases) and not any(says(entry.words, phrase) for phrase in self.unless)
+        ]
+
+
+confirmed = partial(LogPattern, "confirmed")
+likely = partial(LogPattern, "likely")
+possible = partial(LogPattern, "possible")
+
+
+@dataclass(frozen=True)
+class Cause:
+    id: str
+    summary: str
+    remedies: Sequence[Remedy]
+    """Cheapest first."""
+    similar_causes: Sequence[str]
+    note: str = ""
+    """How to tell it from its look-alikes, and which popular advice does harm."""
+    stage: str | None = None
+    verdict: Verdict = "crashed"
+    """What a log that shows it ends in. A live job speaks for itself."""
+    action: Action = "reconfigure"
+    log_patterns: Sequence[LogPattern] = ()
+    """Strongest first."""
+    inspect: Callable[[Evidence, ParsedLog], Match | None] | None = None
+    """The rule for all evidence but plain phrases. Its docstring goes into the manual."""
+    reads: Sequence[str] = ()
+    """Further phrases that `inspect` looks for."""
+    suspect_in: Sequence[str] = ()
+    """Stages, or phrases of stage markers. It is a candidate when a log ends there with no other clue."""
+    cleared_by: Sequence[str] = ()
+    """Phrases that lift that suspicion."""
+    is_cleared_at: Callable[[Entry], bool] = lambda _: False
+    """Whether the last marker itself lifts it."""
+    circumstances: Callable[[Evidence], list[str]] = lambda _: []
+    """Facts that prove nothing, but are worth stating beside any match."""
+    remedies_at: Callable[[Entry], Sequence[Remedy] | None] = lambda _: None
+    """Where the line of a tell allows better ones than `remedies`."""
+    next_step: str = DIAGNOSE_LIVE
+    is_symptom: bool = False
+    blames_speaker: bool = True
+    """False where the rank that prints the line is the one that waited."""
+
+    @property
+    def phrases(self) -> list[str]:
+        return [
+            *self.reads,
+            *self.cleared_by,
+            *(each for pattern in self.log_patterns for each in (*pattern.phrases, *pattern.given, *pattern.without)),
+        ]
+
+
+def names(processes: Sequence[Process]) -> str:
+    listed = [process.name for process in processes[:4]]
+    if len(processes) > len(listed):
+        listed.append(f"{len(processes) - len(listed)} more")
+    return " and ".join(filter(None, [", ".join(listed[:-1]), *listed[-1:]]))
+
+
+def sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def size(num_bytes: float) -> str:
+    scale, unit = next(
+        each for each in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if num_bytes >= each[0] or each[0] == 1
+    )
+    return f"{num_bytes / scale:.3g} {unit}" if num_bytes / scale < 1000 else f"{num_bytes / scale:,.0f} {unit}"

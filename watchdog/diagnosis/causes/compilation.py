@@ -1,0 +1,158 @@
+"""Causes in just-in-time compilation."""
+
+from __future__ import annotations
+
+import re
+
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible
+from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, Remedy
+from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.monitor.stacks import Wait, waiting
+
+_LOADING_OPS = "Loading JIT ops"
+_BUILDER = ("aiter ... start build",)
+
+
+def _stale_lock(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A process waits for a build lock and nobody who holds one compiles, or FlashInfer never finishes loading."""
+    waiters = waiting(evidence, Wait.BUILD_LOCK)
+    if waiters and not any(each.member.role == "compiler" for each in evidence.processes):
+        facts = [f"{names(waiters)} waits for a build lock (stack)."]
+        if evidence.source == "log":
+            return Match("likely", facts, culprits=waiters)
+        locks = evidence.storage.build_locks if evidence.storage else {}
+        facts += [
+            "Nobody on this host compiles under a lock (/proc).",
+            *(f"{path} is {age:.0f} s old." for path, age in locks.items()),
+        ]
+        remedies = [
+            Remedy(f"Unless another host is building, delete the stale lock file {path}.")
+            for path in locks
+            if re.fullmatch(r"[\w./+-]+", path)
+        ]
+        return Match("confirmed" if locks else "likely", facts[:6], culprits=waiters, remedies=remedies[:3] or None)
+    unfinished: dict[str, Entry] = {}
+    for entry in log.find(_LOADING_OPS):
+        unfinished[entry.message.split()[-1]] = entry
+    for entry in unfinished.values():
+        if "Finished" not in entry.message and not log.has_passed(entry, None):
+            return Match("possible", [f"The log says {entry.quote}, and never that it finished."], entry=entry)
+    return None
+
+
+jit_lock_stale = Cause(
+    "jit-lock-stale",
+    "A build was killed half way and left its lock file, which blocks every later run.",
+    [
+        Remedy(
+            "With no compiler running, delete that one stale lock file, "
+            "under ~/.cache/torch_extensions or ~/.cache/flashinfer."
+        ),
+        Remedy("Or delete the whole cache. Everything is built again."),
+    ],
+    ["jit-compile-slow", "hub-lock-held"],
+    note="What decides is an old lock and no compiler. Clearing the cache during a real compile only restarts it.",
+    stage="compile",
+    verdict="stalled",
+    log_patterns=[
+        likely("waiting for baton release", "Waited on lock file", without=_BUILDER),
+        possible("waiting for baton release"),
+    ],
+    inspect=_stale_lock,
+    reads=[_LOADING_OPS],
+    next_step="Run `pgrep -a 'ninja|nvcc|cicc|cc1plus'`, to see whether a compiler is at work.",
+    blames_speaker=False,
+)
+
+
+def _compiling(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A compiler is at work for the job."""
+    if evidence.movement("compile"):
+        return Match(
+            "confirmed", ["A compiler's CPU time is rising (/proc)."], "Nothing is broken: a compiler is at work."
+        )
+    compilers = [each for each in evidence.processes if each.member.role == "compiler" and each.state]
+    return (
+        Match("likely", [f'A compiler is running: "{compilers[0].state.command[:160]}" (ps).'])
+        if compilers and compilers[0].state
+        else None
+    )
+
+
+jit_compile_slow = Cause(
+    "jit-compile-slow",
+    "Kernels are being compiled, which takes minutes and prints little.",
+    [
+        Remedy(
+            "Wait. Then persist the caches under ~/.cache, or precompile: `flashinfer-jit-cache`, "
+            "`sglang.compile_deep_gemm`."
+        ),
+        Remedy(
+            "In mid-service, allow a longer step. Real hangs are then noticed later.",
+            vllm="VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS=1800",
+            sglang="--watchdog-timeout 1800",
+        ),
+        EAGER,
+    ],
+    ["jit-lock-stale", "nccl-graph-deadlock", "engine-step-stall"],
+    note="In mid-service it can outlast an engine's own deadline. The DeepGEMM banner prints with a warm cache too.",
+    stage="compile",
+    verdict="progressing",
+    action="wait",
+    log_patterns=[
+        likely(
+            "JIT compilation during inference",
+            given=["RPC call to ... timed out", "Watchdog timeout", "No available shared memory broadcast block"],
+        ),
+        possible("JIT compilation during inference", *_BUILDER, "Try DeepGEMM JIT Compiling"),
+    ],
+    inspect=_compiling,
+    suspect_in=["compile", "kv_cache", "graph_capture", "warmup"],
+    blames_speaker=False,
+)
+
+jit_compile_oom = Cause(
+    "jit-compile-oom",
+    "ninja started a compiler for each core, at several GiB each, and memory ran out.",
+    [Remedy("Run fewer at once. The first build is slower.", "MAX_JOBS=4")],
+    ["host-oom-kill", "jit-cache-broken"],
+    note="`ninja: build stopped` alone follows any build failure.",
+    stage="compile",
+    log_patterns=[
+        confirmed(
+            "FAILED: [code=137]",
+            "Killed signal terminated program cc1plus",
+            "nvcc error ... died due to signal 9",
+            "Killed process ... cicc",
+            "Killed process ... cc1plus",
+        ),
+        possible("ninja: build stopped: subcommand failed"),
+    ],
+    next_step="Start it once with `MAX_JOBS=2`, and read the compiler's own error above ninja's.",
+    blames_speaker=False,
+)
+
+jit_cache_broken = Cause(
+    "jit-cache-broken",
+    "Ranks or nodes race on one compile cache.",
+    [
+        Remedy(
+            "Put the cache on a local disk. Each node then compiles for itself.", "TRITON_CACHE_DIR=/tmp/triton-cache"
+        )
+    ],
+    ["jit-lock-stale"],
+    stage="compile",
+    log_patterns=[
+        likely(
+            "No such file or directory ... triton ... tmp.pid",
+            "FileNotFoundError ... triton/cache",
+            "FileNotFoundError ... torchinductor",
+            "FileNotFoundError ... torch_compile_cache",
+        ),
+        likely("Errno 116] Stale file handle", given=["triton", "torchinductor", "_inductor"]),
+        possible("Errno 116] Stale file handle"),
+    ],
+    next_step="Start it once with an empty, local `TRITON_CACHE_DIR`.",
+    blames_speaker=False,
+)

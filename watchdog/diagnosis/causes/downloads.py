@@ -1,0 +1,362 @@
+"""Causes between the job and the model hub."""
+
+from __future__ import annotations
+
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence, size
+from stallwatch.watchdog.diagnosis.causes.processes import failed_processes
+from stallwatch.watchdog.diagnosis.causes.remedy import NO_XET, OFFLINE, PRE_DOWNLOAD, Remedy
+from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.model.report import Confidence
+from stallwatch.watchdog.monitor.stacks import Wait, relevant_frames, short_name, wait_in, waiting
+
+_OWN_CACHE = Remedy("Use a cache of this job's own (HF_HOME or --download-dir). The model is downloaded once more.")
+_CHECK_THE_WAY = Remedy(
+    "Check the way to the hub (HF_ENDPOINT, proxy variables, firewall), then restart. Finished files are kept."
+)
+_A_DOWNLOAD_MAY_FOLLOW = ("download", "Starting to load model", "Loading model from scratch", "Load weight begin")
+_OTHER_DOWNLOADERS = ("/tiktoken", "/openai_harmony/", "/flashinfer/", "/nltk/")
+_BACKING_OFF = "_http_backoff_base"
+_RATE_LIMITED = ("Rate limited. Waiting ... before retry", "HTTP Error 429 thrown while requesting")
+_NETWORK_MOUNTS = ("nfs", "lustre", "cifs", "smb", "fuse", "9p")
+
+
+def _names_a_folder(marker: Entry) -> bool:
+    return "Starting to load model /" in marker.message
+
+
+def _slow_download(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """Bytes arrive on the socket, for the job or for the holder of its lock."""
+    moving = evidence.movement("download")
+    if moving is None or evidence.condition != "starting":
+        return None
+    rate = f"{size(moving.bytes_per_s or 0)}/s"
+    return Match(
+        "confirmed", [f"Bytes arrive at {rate} (sock_diag)."], f"Nothing is broken: a download is moving, at {rate}."
+    )
+
+
+download_slow = Cause(
+    "download-slow",
+    "Nothing is broken: the weights are arriving, with no progress bar to show it.",
+    [
+        Remedy("Wait. A restart throws away the file in progress."),
+        Remedy("Keep the cache on a persistent volume."),
+        PRE_DOWNLOAD,
+    ],
+    ["download-stalled", "hub-lock-held"],
+    note="File sizes move only every 10 MiB, so a log or `du` can't tell this from a stall. NCCL settings don't help.",
+    stage="download",
+    verdict="progressing",
+    action="wait",
+    inspect=_slow_download,
+    suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
+    is_cleared_at=_names_a_folder,
+)
+
+
+def _in_any_thread(evidence: Evidence, wait: Wait) -> list[Process]:
+    """Files are downloaded side by side, so any thread counts."""
+    return [
+        process
+        for process in evidence.processes
+        if evidence.may_be_stuck and any(wait_in(thread.frames) is wait for thread in process.threads)
+    ]
+
+
+def _stalled(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A thread waits in the hub client or for an HTTP body, and its connection is open and silent."""
+    failure = evidence.failure
+    if failure and "Timeout" in failure.message:
+        gave_up = [process for process in failed_processes(evidence) if process.member.stage == "download"]
+        facts, summary = [f"The engine reported: {failure.message}"], "The hub went silent, and its client gave up."
+        return Match("confirmed", facts, summary, gave_up, [_CHECK_THE_WAY, PRE_DOWNLOAD]) if gave_up else None
+    at_hub = _in_any_thread(evidence, Wait.HUB)
+    waiters = at_hub or waiting(evidence, Wait.HTTP)
+    if not waiters or _told_to_wait(evidence, log):
+        return None
+    member, sockets = waiters[0].member, waiters[0].sockets
+    facts = [f"{names(waiters)} waits in {'the hub' if at_hub else 'an HTTP'} client (stack)."]
+    if evidence.source == "log":
+        summary, remedies = "A process was waiting for the hub.", [OFFLINE, _CHECK_THE_WAY, NO_XET]
+        return Match("possible", facts, summary, waiters, remedies, stage="download")
+    if member.total:
+        facts.append(f"{size(member.done)} of {size(member.total)} have come (heartbeats).")
+    silent = [each for each in sockets or [] if each.state == "established" and each.bytes_received is not None]
+    facts += [f"Its connection to {each.peer} is open and silent (sock_diag)." for each in silent[:3]]
+    functions = {short_name(frame) for thread in waiters[0].threads for frame in thread.frames}
+    is_look_up = bool(at_hub) and functions.isdisjoint(("http_get", "xet_get")) and evidence.engine != "stallwatch"
+    remedies = [*[NO_XET] * ("xet_get" in functions), *[OFFLINE] * is_look_up, _CHECK_THE_WAY, PRE_DOWNLOAD]
+    summary = f"no byte has come from {evidence.fact('hub_endpoint') or 'the server'} for {evidence.quiet_s:.0f} s."
+    # Without the socket's count, a trickle and a stall look the same.
+    confidence: Confidence = "possible"
+    if silent or (at_hub and not any(each.state == "connecting" for each in sockets or [])):
+        confidence = "confirmed" if at_hub and silent else "likely"
+    return Match(confidence, facts, sentence(summary), waiters, remedies, stage="download")
+
+
+download_stalled = Cause(
+    "download-stalled",
+    "A download has stopped moving, with no error and no timeout.",
+    [
+        NO_XET,
+        Remedy("On old hub clients, do without hf_transfer. It is much slower.", "HF_HUB_ENABLE_HF_TRANSFER=0"),
+        _CHECK_THE_WAY,
+        PRE_DOWNLOAD,
+    ],
+    ["download-slow", "hub-lock-held", "hub-unreachable"],
+    note="Set the variables in the shell: from Python, after the imports, is too late.",
+    stage="download",
+    verdict="stalled",
+    action="restart",
+    log_patterns=[
+        likely(
+            "An error occurred while downloading using hf_transfer",
+            "CAS service error",
+            "CAS Client Error",
+            verdict="crashed",
+        ),
+        possible("Error while downloading from ... timed out", "Trying to resume download"),
+    ],
+    inspect=_stalled,
+    suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
+    is_cleared_at=_names_a_folder,
+)
+
+
+def _lock_held(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A thread waits in filelock under the hub client, another process holds the lock, and no download moves."""
+    under = ("huggingface_hub/", "modelscope/", "/weight_utils.py")
+    waiters = [
+        process
+        for process in _in_any_thread(evidence, Wait.FILE_LOCK)
+        if any(part in frame.file for thread in process.threads for frame in thread.frames for part in under)
+    ]
+    if not waiters:
+        return None
+    waiter_pids = {process.member.pid for process in waiters}
+    locks = [
+        lock for lock in (evidence.hub_cache.locks if evidence.hub_cache else []) if lock.holder_pid not in waiter_pids
+    ]
+    downloaders = {process.member.pid for process in _in_any_thread(evidence, Wait.HUB)}
+    if downloaders - waiter_pids and {lock.holder_pid for lock in locks} <= downloaders:
+        return None  # ranks queue behind the one that downloads, and its fate is theirs
+    facts = [f"{names(waiters)} waits in filelock, under the hub client (stack)."]
+    facts += [
+        f"{lock.path} is held by pid {lock.holder_pid}: {lock.holder_command[:200]} (/proc/locks)." for lock in locks
+    ]
+    if not locks:
+        summary = "The download waits for a lock in the hub cache, whose holder can't be seen from here."
+        return Match("likely", facts, summary, waiters)
+    pids = " ".join(sorted({str(lock.holder_pid) for lock in locks}))
+    end_holder = Remedy(f"If the holder isn't needed, `kill {pids}`; the start then goes on. Don't delete the lock.")
+    summary = f"The download waits for a lock in the hub cache. Its holder, pid {pids}, is not downloading."
+    return Match("confirmed", facts, summary, waiters, [end_holder, _OWN_CACHE])
+
+
+hub_lock_held = Cause(
+    "hub-lock-held",
+    "Another process holds a lock in the hub cache, and the hub client waits for it without limit.",
+    [
+        Remedy(
+            "Find the lock holder with `lslocks`. Wait if its file grows; else end it. Don't delete the .lock file."
+        ),
+        _OWN_CACHE,
+    ],
+    ["download-slow", "fs-no-flock", "jit-lock-stale"],
+    note="The kernel frees such a lock when its holder dies, so there is a live one: an orphan, another pod, "
+    "or a stalled "
+    "download. Deleting the lock lets two writers corrupt the file, "
+    "and HF_HUB_DOWNLOAD_TIMEOUT doesn't bound this wait.",
+    stage="download",
+    verdict="stalled",
+    action="restart",
+    log_patterns=[
+        likely(
+            "waiting to acquire lock on",
+            "Lock ... not acquired on ... waiting",
+            unless=["torch_extensions", "flashinfer"],
+        )
+    ],
+    inspect=_lock_held,
+    suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
+    is_cleared_at=_names_a_folder,
+    next_step="Run `lslocks` on the host, or `stallwatch diagnose --pid PID`, which names the holder.",
+    blames_speaker=False,
+)
+
+
+def _cache_without_locks(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A lock wait with no holder in sight, on a network file system."""
+    cache = evidence.file_system("hub cache")
+    no_holder = _in_any_thread(evidence, Wait.FILE_LOCK) and not (evidence.hub_cache and evidence.hub_cache.locks)
+    if cache and no_holder and cache.kind.startswith(_NETWORK_MOUNTS):
+        return Match("possible", [f"{cache.path} is on {cache.kind}, mounted with {cache.options}."])
+    return None
+
+
+fs_no_flock = Cause(
+    "fs-no-flock",
+    "The hub cache is on a file system without working locks, such as some Lustre, NFS and CIFS mounts.",
+    [Remedy("Put HF_HOME on a local disk, and copy the model afterwards. It costs the space.")],
+    ["hub-lock-held"],
+    note="The fallback locks by existing, so it goes stale when its holder is killed.",
+    stage="download",
+    verdict="stalled",
+    log_patterns=[
+        confirmed("FileSystem does not appear to support flock"),
+        likely("Errno 37] No locks available"),
+        likely("Errno 38] Function not implemented", given=["flock", "filelock"]),
+        possible("Errno 38] Function not implemented", unless=["sem_open"]),
+    ],
+    inspect=_cache_without_locks,
+    next_step="Run `stallwatch check` with the job's HF_HOME, which tries the cache's locks.",
+    blames_speaker=False,
+)
+
+
+def _unreachable(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A thread waits in the hub client, and its connection stays in SYN_SENT or a name doesn't resolve."""
+    waiters = _in_any_thread(evidence, Wait.HUB)
+    facts = [
+        f"Its connection to {each.peer} gets no answer (SYN_SENT)."
+        for process in waiters
+        for each in process.sockets or []
+        if each.state == "connecting"
+    ]
+    if _told_to_wait(evidence, log):
+        return None
+    functions = {short_name(frame) for process in waiters for frame in relevant_frames(process)[:3]}
+    if not facts and not functions.isdisjoint(("getaddrinfo", "create_connection", _BACKING_OFF)):
+        facts = ["It is looking up the hub's name, connecting, or waiting to try again (stack)."]
+    return (
+        Match("likely", [f"{names(waiters)} waits in the hub client (stack).", *facts[:2]], culprits=waiters)
+        if facts
+        else None
+    )
+
+
+hub_unreachable = Cause(
+    "hub-unreachable",
+    "There is no way to the hub. Each file's look-up times out and is retried, even for a cached model.",
+    [
+        OFFLINE,
+        Remedy("Name the model by its folder, an absolute path."),
+        Remedy("Set a proxy (HTTPS_PROXY) or a mirror (HF_ENDPOINT)."),
+    ],
+    ["download-stalled", "hub-rate-limit"],
+    stage="download",
+    verdict="stalled",
+    log_patterns=[
+        likely(
+            "Connection to huggingface.co timed out",
+            "couldn't connect to ... huggingface.co",
+            "huggingface.co ... Max retries exceeded",
+            "Failed to resolve ... huggingface.co",
+            "thrown while requesting HEAD",
+            "thrown while requesting GET",
+            unless=["429", "Too Many Requests"],
+        ),
+        likely("is not wholly in ... is unreachable", verdict="crashed"),
+    ],
+    inspect=_unreachable,
+    suspect_in=["import"],
+    next_step="Run `curl -I https://huggingface.co` where the job runs.",
+    blames_speaker=False,
+)
+
+
+def _told_to_wait(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """The hub client rests between two tries, and has logged status 429."""
+    resting = [
+        process
+        for process in _in_any_thread(evidence, Wait.HUB)
+        if any(short_name(top) == _BACKING_OFF for thread in process.threads for top in thread.frames[:1])
+    ]
+    if not (resting and (told := log.find(*_RATE_LIMITED))):
+        return None
+    facts = [f"{names(resting)} rests between two tries (stack).", f"The log says {told[-1].quote}."]
+    return Match("confirmed", facts, culprits=resting, stage="download")
+
+
+hub_rate_limit = Cause(
+    "hub-rate-limit",
+    "The hub is refusing requests, because many workers behind one address have used up the quota.",
+    [OFFLINE, PRE_DOWNLOAD, Remedy("Set HF_TOKEN, which raises the quota.")],
+    ["hub-unreachable", "startup-deadline"],
+    stage="download",
+    verdict="stalled",
+    log_patterns=[
+        confirmed(
+            "429 ... Too Many Requests ... huggingface.co",
+            *_RATE_LIMITED,
+        ),
+        likely("429 ... Too Many Requests", given=["huggingface_hub", "HfHubHTTPError"]),
+    ],
+    inspect=_told_to_wait,
+    blames_speaker=False,
+)
+
+hub_auth = Cause(
+    "hub-auth",
+    "The model is gated or private, and the job has no token that may read it.",
+    [Remedy("Pass HF_TOKEN into the container, and ask for access on the model's page.")],
+    ["hub-unreachable"],
+    note="It fails at once, and looks like a hang only behind a restart loop.",
+    stage="download",
+    log_patterns=[
+        confirmed(
+            "Cannot access gated repo",
+            "GatedRepoError",
+            "is gated. You must be authenticated",
+            "is gated. Ask for access",
+            "is restricted ... authorized list",
+        ),
+        likely("401 Client Error ... huggingface.co", "401 Unauthorized ... huggingface.co", "RepositoryNotFoundError"),
+    ],
+    next_step="Run `hf auth whoami` where the job runs.",
+    blames_speaker=False,
+)
+
+
+def _other_download(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A library other than the hub client waits for an HTTP answer."""
+    waiters = [
+        each
+        for each in waiting(evidence, Wait.HTTP)
+        if any(part in frame.file for frame in each.main_frames for part in _OTHER_DOWNLOADERS)
+    ]
+    return (
+        Match(
+            "confirmed",
+            [f"{names(waiters)} fetches a library's own files (stack)."],
+            culprits=waiters,
+            stage="download",
+        )
+        if waiters
+        else None
+    )
+
+
+hidden_download = Cause(
+    "hidden-download",
+    "A library fetches something other than weights, such as a vocabulary or kernels, and can't get it.",
+    [
+        Remedy("For tiktoken and harmony, mount the vocabulary files and set TIKTOKEN_ENCODINGS_BASE to their folder."),
+        Remedy("For FlashInfer, install `flashinfer-cubin`. It is about 4 GiB."),
+    ],
+    ["hub-unreachable", "jit-compile-slow"],
+    note="HF_HUB_OFFLINE doesn't cover it.",
+    verdict="stalled",
+    log_patterns=[
+        confirmed("error downloading or loading vocab file", verdict="crashed"),
+        likely(
+            "openaipublic.blob.core.windows.net",
+            "flashinfer ... Fetching ... from https",
+            "Failed to download cubin",
+            without=["flashinfer ... File downloaded successfully"],
+        ),
+    ],
+    inspect=_other_download,
+    blames_speaker=False,
+)

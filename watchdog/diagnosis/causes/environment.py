@@ -1,0 +1,201 @@
+"""Causes around the job: debug settings, its standard streams, proxies and supervisors."""
+
+from __future__ import annotations
+
+import re
+
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, likely, names, possible
+from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.monitor.stacks import short_name
+
+_TRACER = re.compile(
+    r"_?(\w+_)?(tracer|tracefunc|trace_(calls|lines|func|function|dispatch|hook))(_\w+)?|(local|global)trace\w*"
+)
+_PROMPTS = {"resolve_trust_remote_code", "cmdloop", "getpass", "unix_getpass"}
+_WARMUP_FAILED = "Initialization failed. warmup error"
+
+
+def traced(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """VLLM_TRACE_FUNCTION is set, a trace function is on top of the stacks, or a tracer is attached."""
+    if evidence.variable("VLLM_TRACE_FUNCTION") not in (None, "", "0"):
+        return Match("confirmed", ["VLLM_TRACE_FUNCTION is set (environment)."])
+    for process in evidence.processes:
+        samples = [*process.earlier_stacks, process.main_frames]
+        tracers = [frame for frames in samples for frame in frames[:3] if _TRACER.fullmatch(short_name(frame)[:200])]
+        if tracers and "torch/" not in tracers[0].file:  # torch traces models, which is compiling
+            facts = [
+                f"{process.name} was in the trace function {tracers[0].function} in {len(tracers)} of "
+                f"{len(samples)} samples."
+            ]
+            return Match("likely", facts, culprits=[process])
+        if process.state and process.state.tracer_pid and process.member.stopped_s is None:
+            remedy = Remedy(f"Detach the tracer, pid {process.state.tracer_pid}, and take stack samples instead.")
+            return Match(
+                "possible", [f"Pid {process.state.tracer_pid} traces {process.name} (/proc)."], remedies=[remedy]
+            )
+    return None
+
+
+debug_trace_on = Cause(
+    "debug-trace-on",
+    "Every function call is being traced, which slows the job a hundredfold and looks like a hang.",
+    [Remedy("Turn the tracing off, and take stack samples instead.", "VLLM_TRACE_FUNCTION=")],
+    ["cpu-oversubscription"],
+    note="It is often turned on to debug a hang, and then hides that one.",
+    verdict="progressing",
+    log_patterns=[
+        likely(
+            "VLLM_TRACE_FUNCTION is enabled",
+            "APHRODITE_TRACE_FUNCTION is enabled",
+            "Trace frame log is saved to",
+            lasting=True,
+        )
+    ],
+    inspect=traced,
+    next_step="Start it once without VLLM_TRACE_FUNCTION.",
+    is_symptom=True,  # so that the hang which it was meant to debug comes first
+    blames_speaker=False,
+)
+
+
+def _blocked_on(evidence: Evidence, name: str, fds: tuple[int, ...]) -> list[tuple[Process, str]]:
+    return [
+        (process, call.file)
+        for process in evidence.processes
+        if process.state and evidence.condition == "silent" and process.member.role != "helper"
+        for call in process.state.blocked_calls
+        if call.name == name and call.fd in fds and (call.on_main_thread or name == "write")
+    ]
+
+
+def _prompting(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """The main thread is blocked reading standard input, or stands in a known prompt."""
+    if readers := _blocked_on(evidence, "read", (0,)):
+        process, file = readers[0]
+        return Match(
+            "confirmed", [f"{process.name} is blocked reading its standard input, {file} (/proc)."], culprits=[process]
+        )
+    askers = [
+        each
+        for each in evidence.processes
+        if evidence.may_be_stuck and not _PROMPTS.isdisjoint(map(short_name, each.main_frames[:3]))
+    ]
+    return Match("likely", [f"{names(askers)} stands in a prompt (stack)."], culprits=askers) if askers else None
+
+
+stdin_prompt = Cause(
+    "stdin-prompt",
+    "A process waits for an answer on standard input, to a prompt that may be out of sight.",
+    [
+        Remedy("Answer it, or remove the `input()` or breakpoint."),
+        Remedy("If it asks about custom code, read that code first; `--trust-remote-code` runs it."),
+    ],
+    ["stdout-pipe-full"],
+    note="The prompt has no line end, so a log may never show it.",
+    verdict="stalled",
+    log_patterns=[
+        likely("Do you wish to run the custom code"),
+        likely("bdb.BdbQuit", "EOFError: EOF when reading a line", verdict="crashed"),
+    ],
+    inspect=_prompting,
+)
+
+
+def _pipe_full(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A thread is blocked writing to standard output or error, or a dump shows it in logging's flush."""
+    if writers := _blocked_on(evidence, "write", (1, 2)):
+        process, file = writers[0]
+        return Match(
+            "confirmed", [f"{process.name} is blocked writing its output to {file} (/proc)."], culprits=[process]
+        )
+    for process in evidence.processes if evidence.may_be_stuck else []:
+        if "pipe_write" in ((process.state and process.state.wait_channel) or ""):
+            return Match("likely", [f"{process.name} waits in the kernel's pipe_write (/proc)."], culprits=[process])
+        tops = (thread.frames[0] for thread in process.threads if thread.frames)
+        if any(top.file.endswith("logging/__init__.py") and short_name(top) in ("flush", "emit") for top in tops):
+            return Match("likely", [f"{process.name} stands in logging's write (stack)."], culprits=[process])
+    return None
+
+
+stdout_pipe_full = Cause(
+    "stdout-pipe-full",
+    "The job's output goes to a pipe that nobody reads, and it is blocked now that the pipe is full.",
+    [Remedy("Redirect the output to a file, or have the parent drain both pipes.")],
+    ["stdin-prompt"],
+    note="There is no message, and it strikes after about 64 KiB of output.",
+    verdict="stalled",
+    inspect=_pipe_full,
+)
+
+
+def _proxied(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """The warm-up request failed, a proxy is set, and no_proxy doesn't cover all local addresses."""
+    proxy = evidence.variable("http_proxy") or evidence.variable("HTTP_PROXY")
+    exempt = evidence.variable("no_proxy") or evidence.variable("NO_PROXY") or ""
+    if proxy and log.find(_WARMUP_FAILED) and not all(host in exempt for host in ("127.0.0.1", "0.0.0.0")):
+        return Match("likely", [f"The warm-up failed, with the proxy {proxy} set and no_proxy '{exempt}'."])
+    return None
+
+
+proxy_localhost = Cause(
+    "proxy-localhost",
+    "A proxy that was set for downloads also gets the server's request to itself.",
+    [
+        Remedy(
+            "Exempt all local addresses. With `--host 0.0.0.0` the usual two aren't enough.",
+            "no_proxy=localhost,127.0.0.1,0.0.0.0",
+        )
+    ],
+    ["host-oom-kill"],
+    note="The `Killed` that follows is SGLang ending itself.",
+    stage="warmup",
+    log_patterns=[
+        likely(
+            "res=<Response [502]",
+            "res=<Response [503]",
+            "res=<Response [504]",
+            "res=<Response [403]",
+            "ProxyError",
+            given=[_WARMUP_FAILED],
+        ),
+        possible(_WARMUP_FAILED, "AssertionError: res=<Response [502]"),
+    ],
+    inspect=_proxied,
+    next_step="Run `env | grep -i proxy` where the job runs.",
+    blames_speaker=False,
+)
+
+probe_kill = Cause(
+    "probe-kill",
+    "Something outside, usually the kubelet's probe, ended a start that was healthy but slow.",
+    [Remedy("Add a `startupProbe` whose failureThreshold times periodSeconds exceeds a cold start.")],
+    ["startup-deadline", "host-oom-kill"],
+    note="The restarts come at the same age each time. A failed startup probe alone is normal during a load.",
+    log_patterns=[
+        likely("failed startup probe, will be restarted", "failed liveness probe, will be restarted"),
+        possible("KeyboardInterrupt: terminated"),
+    ],
+    next_step="Run `kubectl describe pod`, and read its events.",
+    blames_speaker=False,
+)
+
+startup_deadline = Cause(
+    "startup-deadline",
+    "The engine's own start-up deadline ended a start that may still have been moving.",
+    [
+        Remedy(
+            "Raise the deadline, and then ask why the start was slow. Workers may survive and hold the GPUs.",
+            "VLLM_ENGINE_READY_TIMEOUT_S=3600",
+        )
+    ],
+    ["slow-weight-load", "probe-kill", "cpu-oversubscription"],
+    log_patterns=[
+        likely(
+            "Timed out waiting for engines to send initial message",
+            "Timed out waiting for engine core processes to start",
+        )
+    ],
+    blames_speaker=False,
+)

@@ -1,0 +1,285 @@
+"""Causes in the GPU itself: its driver, its libraries, its health and its memory."""
+
+from __future__ import annotations
+
+import re
+
+from stallwatch.watchdog.diagnosis.causes.cause import ASK_NCCL, Cause, Match, confirmed, likely, possible, size
+from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, NEWER_NCCL, Remedy
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
+from stallwatch.watchdog.model.evidence import Evidence
+
+_HARDWARE_XIDS = {48, 62, 64, 74, 79, 92, 95, 119, 120, 140}
+_LENGTH_THAT_FITS = re.compile(r"(stored in KV cache \(|maximum model length is |Use --max-model-len )([1-9]\d{0,8})\b")
+_XID = "NVRM: Xid"
+_BAD_LIBRARY = "Driver/library version mismatch"
+_FREE_AT_START = "on startup is less than desired GPU memory utilization"
+
+
+def _nvml_mismatch(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """NVML says that the library and the kernel module differ."""
+    reason = evidence.gaps.get("GPUs", "")
+    return (
+        Match("likely", [f"{reason}."])
+        if "version mismatch" in reason.lower() and evidence.condition != "ready"
+        else None
+    )
+
+
+driver_mismatch = Cause(
+    "driver-mismatch",
+    "The CUDA libraries in use don't fit the kernel driver.",
+    [
+        Remedy("Error 803: put the host's libcuda before the image's compat one in LD_LIBRARY_PATH."),
+        Remedy("NVML's version mismatch: the driver was upgraded in place, so reboot."),
+        Remedy("Error 804, or a driver that is too old: upgrade the driver, or use an image built for an older CUDA."),
+    ],
+    ["fabric-manager-down", "container-lost-gpu"],
+    log_patterns=[
+        confirmed(
+            "unsupported display driver / cuda driver combination",
+            "forward compatibility was attempted on non supported HW",
+            "CUDA driver version is insufficient for CUDA runtime version",
+            "NVIDIA driver on your system is too old",
+            "provided PTX was compiled with an unsupported toolchain",
+            _BAD_LIBRARY,
+        )
+    ],
+    inspect=_nvml_mismatch,
+    next_step="Run `stallwatch check` in the job's environment, which compares the driver with torch's CUDA.",
+    blames_speaker=False,
+)
+
+
+def _different_nccl(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """The ranks have loaded different NCCL libraries."""
+    loaded = {path for rank in evidence.workers if rank.state for path in rank.state.libraries if "nccl.so" in path}
+    if len(loaded) > 1 and evidence.condition in ("silent", "dead"):
+        return Match("possible", [f"NCCL is loaded from {' and '.join(sorted(loaded))} (/proc/PID/maps)."])
+    return None
+
+
+nccl_wrong_build = Cause(
+    "nccl-wrong-build",
+    "The NCCL that is loaded is too old for the GPU, built for another CUDA, buggy, or not the same on all ranks.",
+    [
+        NEWER_NCCL,
+        Remedy("Use one image, and so one NCCL version, on all nodes. In vLLM, VLLM_NCCL_SO_PATH picks the library."),
+        EAGER,
+    ],
+    ["nccl-graph-deadlock", "duplicate-gpu"],
+    note="Newer isn't always better: upgrades brought vgpu-no-uvm and cumem-host.",
+    log_patterns=[
+        confirmed("NCCL cannot be captured in a graph", "Mismatched NCCL version detected"),
+        likely(
+            "undefined symbol: ncclCommRegister",
+            "undefined symbol: ncclCommWindowRegister",
+            "undefined symbol: ncclCommWindowDeregister",
+            "Message truncated : received ... bytes instead of",
+        ),
+        possible("enqueue.cc ... Cuda failure", unless=["out of memory"]),
+        possible("NCCL ... invalid usage", without=["Duplicate GPU detected", "Multiple Ranks are using the same GPU"]),
+    ],
+    inspect=_different_nccl,
+    next_step=ASK_NCCL,
+    blames_speaker=False,
+)
+
+
+def is_hardware_xid(message: str) -> bool:
+    code = re.search(r"Xid \([^)]{0,40}\): (\d{1,3})", message)
+    return code is not None and int(code[1]) in _HARDWARE_XIDS
+
+
+def _faulty_gpu(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A hardware Xid in the kernel's log, uncorrected ECC errors, or a GPU that NVML has lost."""
+    messages = [each.message for each in log.find(_XID)] + ((evidence.host and evidence.host.gpu_kernel_messages) or [])
+    facts = [f'The kernel logged "{message[:200]}".' for message in filter(is_hardware_xid, messages)][:2]
+    facts += [
+        f"GPU {gpu.index} is lost (NVML)."
+        for gpu in evidence.gpus
+        if any("is lost" in why for why in gpu.gaps.values())
+    ]
+    worn = [
+        f"GPU {gpu.index} has {gpu.uncorrected_ecc_errors} uncorrected ECC errors (NVML)."
+        for gpu in evidence.gpus
+        if gpu.uncorrected_ecc_errors
+    ]
+    if facts and evidence.condition not in ("ready", "starting"):
+        return Match("likely", facts + worn)
+    return Match("possible", facts + worn) if facts or worn else None
+
+
+gpu_hardware_fault = Cause(
+    "gpu-hardware-fault",
+    "A GPU or its firmware has failed. The other ranks see only a timeout.",
+    [
+        Remedy("Reset the GPU or reboot. For Xid 119 (GSP), use a newer driver."),
+        Remedy("If it returns, drain the host and replace the GPU."),
+    ],
+    ["collective-mismatch", "container-lost-gpu"],
+    note="Xid 13, 31 and 43 are usually faults of software.",
+    action="replace-host",
+    log_patterns=[
+        confirmed(
+            "uncorrectable ECC error encountered",
+            "GPU has fallen off the bus",
+            "Timeout waiting for RPC from GSP",
+            "uncorrectable NVLink error",
+        ),
+        likely(
+            "P2P is disabled between NVLINK connected GPUs",
+            "Unable to determine the device handle for GPU",
+            "GPU is lost",
+            "Invalid access of peer GPU memory over nvlink or a hardware error",
+        ),
+    ],
+    inspect=_faulty_gpu,
+    reads=[_XID],
+    next_step="Run `dmesg | grep -i xid` on the host.",
+)
+
+
+def _nvml_lost(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """NVML fails with an unknown error in a container."""
+    reason = evidence.gaps.get("GPUs", "")
+    return (
+        Match("likely", [f"{reason}."])
+        if "Unknown Error" in reason and evidence.host and evidence.host.container
+        else None
+    )
+
+
+container_lost_gpu = Cause(
+    "container-lost-gpu",
+    "The container has lost its GPUs, as it does after `systemctl daemon-reload` on the host.",
+    [
+        Remedy("Recreate the container."),
+        Remedy("For good: create the /dev/char links, with `nvidia-ctk system create-dev-char-symlinks`."),
+    ],
+    ["driver-mismatch", "gpu-hardware-fault"],
+    action="restart",
+    log_patterns=[likely("Failed to initialize NVML: Unknown Error", "NVMLError_Unknown")],
+    inspect=_nvml_lost,
+    next_step="Run `nvidia-smi` on the host, where it should still work.",
+    blames_speaker=False,
+)
+
+
+def _held(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """After an out-of-memory error, NVML shows gigabytes in other processes' hands."""
+    own = {process.member.pid for process in evidence.processes}
+    holders = [(gpu, each) for gpu in evidence.gpus for each in gpu.holders or []]
+    others = [(gpu, each) for gpu, each in holders if each.pid not in own and (each.used_bytes or 0) > 2e9]
+    # In a container NVML can give the host's pids, so a stranger may be one of our own.
+    if others and len(others) < len(holders) and log.find("CUDA out of memory", _FREE_AT_START):
+        return Match(
+            "likely",
+            [f"Pid {each.pid} holds {size(each.used_bytes or 0)} of GPU {gpu.index} (NVML)." for gpu, each in others],
+        )
+    return None
+
+
+gpu_memory_held = Cause(
+    "gpu-memory-held",
+    "Something else holds GPU memory: an orphaned worker, a neighbour, a desktop, or WSL's reserve.",
+    [
+        Remedy("Find the other process with `nvidia-smi`, and end it if it is an orphan. Or choose another GPU."),
+        Remedy(
+            "Ask for less. The KV cache shrinks.",
+            stallwatch="--gpu-memory-utilization 0.8",
+            vllm="--gpu-memory-utilization 0.8",
+            sglang="--mem-fraction-static 0.7",
+        ),
+    ],
+    ["cuda-oom"],
+    note="A shortfall of 1 or 2 GiB is overhead; tens of GiB are a process, which a container may not see.",
+    log_patterns=[
+        confirmed(_FREE_AT_START, "of memory is free. Stop what holds the rest"),
+        likely(
+            "The memory capacity is unbalanced",
+            "CUDA-capable device(s) is/are busy or unavailable",
+            "Error in memory profiling. Initial free memory",
+        ),
+    ],
+    inspect=_held,
+    next_step="Run `nvidia-smi` on the host.",
+)
+
+cuda_oom = Cause(
+    "cuda-oom",
+    "The GPU ran out of memory: the engine's budget leaves no room for warm-up, graphs or NCCL.",
+    [
+        Remedy(
+            "Take a smaller share. The KV cache shrinks.",
+            stallwatch="--gpu-memory-utilization 0.8",
+            vllm="--gpu-memory-utilization 0.8",
+            sglang="--mem-fraction-static 0.7",
+            tgi="--cuda-memory-fraction 0.8",
+        ),
+        Remedy(
+            "Run smaller batches.",
+            stallwatch="--max-num-seqs 64",
+            vllm="--max-num-seqs 64",
+            sglang="--cuda-graph-max-bs 32",
+            tgi="--max-batch-prefill-tokens 2048",
+        ),
+        Remedy("If the weights alone don't fit, use more GPUs or a smaller model."),
+    ],
+    ["kv-cache-too-small", "gpu-memory-held", "host-oom-kill"],
+    note="It becomes a hang when only one rank dies. `expandable_segments`, which torch suggests, "
+    "breaks custom all-reduce.",
+    log_patterns=[
+        likely(
+            "CUDA out of memory",
+            "HIP out of memory",
+            "CUDA error: out of memory",
+            "Cuda failure ... out of memory",
+            "Failed to CUDA calloc",
+            "OutOfMemoryError",
+            "CUBLAS_STATUS_ALLOC_FAILED",
+            unless=["ray.exceptions"],
+        ),
+    ],
+    next_step="Run `nvidia-smi` before the start, to rule out another holder.",
+)
+
+
+def _to_fit_the_cache(context_length: str) -> list[Remedy]:
+    return [
+        Remedy(
+            "Shorten the context.",
+            stallwatch=f"--max-model-len {context_length}",
+            vllm=f"--max-model-len {context_length}",
+            sglang=f"--context-length {context_length}",
+            tgi=f"--max-total-tokens {context_length}",
+        ),
+        Remedy(
+            "Take a larger share of the GPU.",
+            stallwatch="--gpu-memory-utilization 0.95",
+            vllm="--gpu-memory-utilization 0.95",
+            sglang="--mem-fraction-static 0.92",
+        ),
+        Remedy("Use more GPUs or a smaller model."),
+    ]
+
+
+kv_cache_too_small = Cause(
+    "kv-cache-too-small",
+    "The weights fit, but one sequence of the maximum length doesn't fit the KV cache beside them.",
+    _to_fit_the_cache("8192"),
+    ["cuda-oom"],
+    note="The cure is the opposite of cuda-oom's: a higher share, not a lower one.",
+    stage="kv_cache",
+    log_patterns=[
+        confirmed(
+            "larger than the maximum number of tokens that can be stored in KV cache",
+            "larger than the available KV cache memory",
+            "No available memory for the cache blocks",
+            "Not enough memory. Please try to increase --mem-fraction-static",
+            "Too little memory for the KV cache",
+        )
+    ],
+    remedies_at=lambda entry: _to_fit_the_cache(fits[2]) if (fits := _LENGTH_THAT_FITS.search(entry.message)) else None,
+    blames_speaker=False,
+)

@@ -1,0 +1,236 @@
+"""Causes in the life of a process: stopped, dead, or badly started."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence
+from stallwatch.watchdog.diagnosis.causes.collectives import slower_than_its_peers
+from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, SPAWN, SPAWN_IN_CODE, Remedy
+from stallwatch.watchdog.logs import markers
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
+from stallwatch.watchdog.logs.prefixes import victim_in
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.monitor.stacks import is_busy, unexplained, whereabouts
+
+# Linux's numbers, since a bundle may be read on another system.
+_SIGNALS = {
+    1: "Hangup",
+    2: "Interrupt",
+    3: "Quit",
+    4: "Illegal instruction",
+    6: "Aborted",
+    7: "Bus error",
+    8: "Floating point exception",
+    9: "Killed",
+    11: "Segmentation fault",
+    13: "Broken pipe",
+    15: "Terminated",
+    24: "CPU time limit exceeded",
+    25: "File size limit exceeded",
+    31: "Bad system call",
+}
+
+
+def _stopped(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """State T or t, or a frozen cgroup, for 2 s or more. Profilers stop a process for less."""
+    stopped = [process for process in evidence.processes if process.member.stopped_s is not None]
+    if not stopped:
+        return None
+    agents, remedies = zip(*map(_stopped_by, stopped), strict=True)
+    facts = [
+        f"{each.name} has been stopped for {each.member.stopped_s:.0f} s, by {agent} (/proc)."
+        if each.member.stopped_s
+        else f"{each.name} is in state T (ps)."
+        for each, agent in zip(stopped, agents, strict=True)
+    ]
+    summary = f"{sentence(names(stopped))} {'is' if len(stopped) == 1 else 'are'} stopped by {agents[0]}."
+    fixes = [*map(Remedy, dict.fromkeys(remedies)), RESTART]
+    return Match("confirmed", facts, summary, stopped, fixes, stage=stopped[0].member.stage)
+
+
+def _stopped_by(process: Process) -> tuple[str, str]:
+    if process.state and process.state.state == "frozen":
+        return "the cgroup freezer", "Thaw its cgroup, for example with `docker unpause`. Nothing is lost."
+    if process.state and (tracer := process.state.tracer_pid):
+        return f"a debugger (pid {tracer})", f"Detach the debugger, pid {tracer}. Nothing is lost."
+    where = f" on {process.member.host}" if process.member.host else ""
+    return "a signal", f"Resume it with `kill -CONT {process.member.pid}`{where}. Nothing is lost."
+
+
+process_stopped = Cause(
+    "process-stopped",
+    "A process is frozen by SIGSTOP, a debugger or the cgroup freezer, and the others wait for it.",
+    [Remedy("Resume it: `kill -CONT PID`, detach the debugger, or thaw its cgroup."), RESTART],
+    ["rank-stuck-elsewhere", "collective-mismatch"],
+    note="Its stack can look just like its peers', so only the process state names it.",
+    verdict="stalled",
+    action="restart",
+    inspect=_stopped,
+)
+
+
+def _crashed(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A dead or vanished rank, or the first traceback or death notice in a log."""
+    failure = evidence.failure
+    if (failure and failure.is_bad_input) or slower_than_its_peers(evidence, log):
+        return None
+    if evidence.condition != "dead":
+        return _crashed_in_log(evidence, log) if evidence.may_be_stuck else None
+    culprits = failed_processes(evidence)
+    if failure:
+        summary = failure.message.strip().partition("\n")[0]
+        facts = [f"The engine reported: {failure.message}", *filter(None, [failure.traceback.strip()])]
+    else:
+        facts = [f"{process.name} {_ending(process.member.exit_code)} (/proc)." for process in culprits]
+        summary = f"{sentence(names(culprits))} {_ending(culprits[0].member.exit_code)}."
+        if first := log.failure:
+            error = first if first.has(markers.DEATHS) else log.exception_after(first) or first
+            facts.append(f"The first error in its log is {error.quote}.")
+    return Match("confirmed", facts, summary, culprits)
+
+
+def _crashed_in_log(evidence: Evidence, log: ParsedLog) -> Match | None:
+    first = log.failure
+    if first is None:
+        return None
+    if re.search(r"exit ?code ?: -15\b", first.message):  # the engine's own clean-up, after some other error
+        facts = [f"The log says {first.quote}, which follows an error that isn't in it."]
+        return Match("possible", facts, "The workers were ended after an earlier failure.")
+    if first.has(markers.DEATHS):
+        victim = victim_in(first.message)
+        known = [each for each in evidence.workers if victim is not None and each.member.rank == victim]
+        culprits = known or ([] if victim is None else [Process(Member(None, "rank", victim))])
+        who = sentence(names(culprits)) or "A process"
+        return Match("likely", [f"The log says {first.quote}."], f"{who} died.", culprits, entry=first)
+    error = log.exception_after(first) or first
+    summary = f"A process failed: {' '.join(error.message.split())[:200]}"
+    return Match("possible", [f"The first error is {error.quote}."], summary, entry=first)
+
+
+def failed_processes(evidence: Evidence) -> list[Process]:
+    if evidence.failure:
+        return [process for process in evidence.processes if process.member.rank == evidence.failure.rank]
+    dead = [each for each in evidence.processes if each.member.is_dead or each.member.exit_code is not None]
+    victims = {site.name for site in evidence.sites if site.lost_a_peer}
+    dead = [each for each in dead if each.member.host not in victims] or dead
+    return [process for process in dead if process.member.role == "front"] or dead  # ranks end with their front
+
+
+def _ending(exit_code: int | None) -> str:
+    if exit_code is None:
+        return "is gone"
+    if exit_code < 0:
+        name = f" ({_SIGNALS[-exit_code]})" if -exit_code in _SIGNALS else ""
+        return f"was killed by signal {-exit_code}{name}"
+    return f"exited with status {exit_code}"
+
+
+worker_crashed = Cause(
+    "worker-crashed",
+    "A process raised an error or was killed.",
+    [Remedy("Mend what its error or exit signal points to. Then restart, once no orphan holds GPU memory.")],
+    ["host-oom-kill", "cuda-oom"],
+    note="Its peers fail next, with errors about closed connections. Only the first failure matters.",
+    action="restart",
+    inspect=_crashed,
+    next_step="Give the whole log, from the first traceback on and of every rank, to `stallwatch diagnose --log`.",
+    is_symptom=True,
+)
+
+fork_after_cuda = Cause(
+    "fork-after-cuda",
+    "A worker was forked from a process that had already used CUDA, often through an import.",
+    [SPAWN, SPAWN_IN_CODE],
+    ["fork-thread-deadlock"],
+    note="vLLM's warning that it must use spawn is harmless: it has switched already. "
+    "It doesn't heed `set_start_method`.",
+    stage="spawn",
+    log_patterns=[confirmed("Cannot re-initialize CUDA in forked subprocess")],
+)
+
+
+def _fork_deadlock(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A forked child that sleeps on a futex, outside any known wait, with flat CPU time."""
+    if not evidence.may_be_stuck:
+        return None
+    stuck = [each for each in unexplained(evidence) if _is_forked(each, evidence) and _sleeps_on_a_lock(each)]
+    if not stuck:
+        return None
+    facts = [f"{process.name} was forked, {whereabouts(process)}, and shows no CPU use." for process in stuck]
+    channels = {process.state.wait_channel for process in stuck if process.state and process.state.wait_channel}
+    facts += [f"It waits in the kernel's {channel} (/proc)." for channel in sorted(channels)]
+    summary = f"{sentence(names(stuck))} was forked, and waits on a lock that no thread of its own will release."
+    match = Match("possible", facts, summary, stuck)
+    if any("gomp" in frame.file + frame.function.lower() for process in stuck for frame in process.native_frames):
+        return replace(
+            match, confidence="confirmed", evidence=[*facts, "It waits for OpenMP's threads (native stack)."]
+        )
+    # A child that has served before has got past its first use of the inherited threads.
+    return replace(match, confidence="likely") if channels and evidence.stage != "serving" else match
+
+
+def _is_forked(process: Process, evidence: Evidence) -> bool:
+    """A child of a bare `os.fork` is known by sharing its command line with an earlier process, and its solitude."""
+    if any(frame.file.endswith("multiprocessing/popen_fork.py") for frame in process.main_frames):
+        return True
+    earlier = evidence.processes[: evidence.processes.index(process)]
+    state = process.state
+    is_lone = state is not None and state.num_threads == 1 and process.member.rank is None
+    return is_lone and any(each.state and state and each.state.command == state.command for each in earlier)
+
+
+def _sleeps_on_a_lock(process: Process) -> bool:
+    """Where the wait channel is hidden, sleep is all that can be seen."""
+    return not is_busy(process) and "futex" in ((process.state and process.state.wait_channel) or "futex")
+
+
+fork_thread_deadlock = Cause(
+    "fork-thread-deadlock",
+    "The parent used OpenMP or other threads and then forked. The child waits for threads that it doesn't have.",
+    [
+        SPAWN,
+        SPAWN_IN_CODE,
+        Remedy("Keep the fork, without OpenMP threads. CPU work slows down.", "OMP_NUM_THREADS=1"),
+    ],
+    ["fork-after-cuda", "download-slow"],
+    note="There is no message. A trivial tensor operation is typically on top of the child's stack.",
+    stage="spawn",
+    verdict="stalled",
+    inspect=_fork_deadlock,
+    suspect_in=["spawn"],
+    next_step="Run `stallwatch diagnose --verify` while it hangs, which tries the other start method.",
+)
+
+missing_main_guard = Cause(
+    "missing-main-guard",
+    "A spawned worker ran the script's top level again and died, because the script has no main guard.",
+    [Remedy('Create the engine under `if __name__ == "__main__":`. It costs nothing.')],
+    ["worker-crashed"],
+    note="Start-up lines print twice, and the parent may wait on.",
+    stage="spawn",
+    log_patterns=[confirmed("An attempt has been made to start a new process", "_check_not_importing_main")],
+)
+
+mpi_spawn = Cause(
+    "mpi-spawn",
+    "MPI's start-up or dynamic spawn blocks, which it can do even on one machine.",
+    [
+        Remedy("On a single node, keep MPI on loopback.", "OMPI_MCA_btl_tcp_if_include=lo"),
+        Remedy("Under Slurm, start through `mpirun` or `trtllm-llmapi-launch`."),
+    ],
+    ["ib-memlock"],
+    stage="spawn",
+    verdict="stalled",
+    log_patterns=[
+        likely("MPI_ERR_SPAWN", "mpi4py ... _manager_spawn"),
+        possible(
+            "Initializing MPI with thread mode",
+            "using MpiPoolSession to spawn",
+            without=["MPI size ... rank", "Initialized MPI"],
+        ),
+    ],
+    next_step="Try `mpirun -n 2 hostname` in the same environment.",
+)

@@ -1,0 +1,99 @@
+"""Causes in InfiniBand and RoCE."""
+
+from __future__ import annotations
+
+from stallwatch.watchdog.diagnosis.causes.cause import (
+    Cause,
+    Match,
+    confirmed,
+    likely,
+)
+from stallwatch.watchdog.diagnosis.causes.remedy import NO_RDMA, Remedy
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
+from stallwatch.watchdog.model.evidence import Evidence
+
+_REGISTRATION_FAILED = (
+    "ibv_reg_mr ... failed ... Cannot allocate memory",
+    "ibv_create_cq failed ... Cannot allocate memory",
+    "ibv_create_qp failed ... Cannot allocate memory",
+)
+
+
+def _low_memlock(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """Registering memory failed, and the process's limit on locked memory is finite."""
+    limits = [limit for each in evidence.processes if each.state and (limit := each.state.limits.get("locked memory"))]
+    failed = log.find(*_REGISTRATION_FAILED)
+    facts = (
+        [f"The log says {failed[0].quote}.", f"Locked memory is limited to {limits[0]} bytes."]
+        if failed and limits
+        else []
+    )
+    return Match("confirmed", facts) if facts else None
+
+
+ib_memlock = Cause(
+    "ib-memlock",
+    "RDMA must pin memory, and the limit on locked memory is too low.",
+    [
+        Remedy(
+            "Lift it: `--ulimit memlock=-1` in Docker, `LimitMEMLOCK=infinity` for the daemon, "
+            "or `ulimit -l unlimited`."
+        )
+    ],
+    ["rdma-path-broken"],
+    note="A container takes the limit from its daemon, not your shell. "
+    "The same message has also come with no limit set.",
+    stage="comm_init",
+    log_patterns=[
+        confirmed("Please set max locked memory"),
+        likely(*_REGISTRATION_FAILED, "RLIMIT_MEMLOCK is ... bytes"),
+    ],
+    inspect=_low_memlock,
+    next_step="Run `ulimit -l` or `stallwatch check` in the container.",
+)
+
+rdma_path_broken = Cause(
+    "rdma-path-broken",
+    "TCP works, but RDMA packets get no answer: a wrong GID, NICs on separate rails, or unequal MTUs.",
+    [
+        Remedy(
+            "If the NICs are on separate rails, keep traffic on its own. NCCL_IB_HCA picks the NICs.",
+            "NCCL_CROSS_NIC=0",
+        ),
+        Remedy("Match the MTUs. Leave NCCL_IB_GID_INDEX unset on new NCCL; on old, pick the RoCE v2 GID."),
+        NO_RDMA,
+    ],
+    ["firewall-or-route", "worker-crashed"],
+    note="A peer that has died gives the same completion error.",
+    stage="comm_init",
+    log_patterns=[
+        likely(
+            "Got completion with error",
+            "Got completion from peer",
+            "IBV_WC_RETRY_EXC_ERR",
+            "Call to ibv_modify_qp failed",
+        )
+    ],
+    next_step="Start it once with `NCCL_IB_DISABLE=1`, or run `ib_write_bw` between the two nodes.",
+    blames_speaker=False,
+)
+
+nvshmem_ibgda = Cause(
+    "nvshmem-ibgda",
+    "DeepEP's NVSHMEM can't set up IBGDA, which has needs of its own. NCCL's tests pass all the same.",
+    [
+        Remedy("Give the container /dev/infiniband and load `nvidia_peermem`. `--privileged` is for a test only."),
+        Remedy("Rebuild NVSHMEM for this driver, with IBGDA."),
+    ],
+    ["rdma-path-broken"],
+    log_patterns=[
+        likely(
+            "cannot allocate mlx5dv_devx_uar",
+            "init failed for transport: IBGDA",
+            "neither nv_peer_mem, or nvidia_peermem detected",
+            "create DCT share err",
+        )
+    ],
+    next_step="Start it once in a privileged container.",
+    blames_speaker=False,
+)

@@ -1,0 +1,222 @@
+"""Causes in a server that has been ready."""
+
+from __future__ import annotations
+
+import itertools
+
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, likely, possible
+from stallwatch.watchdog.diagnosis.causes.collectives import rank_stuck_elsewhere
+from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, Remedy
+from stallwatch.watchdog.logs.parsed_log import ParsedLog, Throughput
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.monitor.stacks import is_busy, unexplained, whereabouts
+
+_IMPORT_BANNERS = (
+    "This TensorFlow binary is optimized",
+    "oneDNN custom operations are on",
+    "Unable to register cuDNN factory",
+    "Automatically detected platform",
+)
+_RUNAWAY_INTERVALS = 6
+
+
+def _standstill(log: ParsedLog) -> list[Throughput]:
+    """The last run of statistics lines with no tokens."""
+    return list(
+        itertools.takewhile(lambda each: each.prompt_rate == each.generation_rate == 0, reversed(log.throughput))
+    )
+
+
+def _step_stall(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """Requests are open and no step advances, or a log shows running requests and no throughput."""
+    if evidence.source == "log":
+        stuck = list(itertools.takewhile(lambda each: each.num_running > 0, _standstill(log)))
+        facts = [f"Its last statistics show running requests and no tokens: {stuck[0].entry.quote}."] if stuck else []
+        return Match("likely" if len(stuck) > 1 else "possible", facts, entry=stuck[0].entry) if stuck else None
+    if evidence.condition != "silent" or evidence.stage != "serving":
+        return None
+    if rank_stuck_elsewhere.inspect and rank_stuck_elsewhere.inspect(evidence, log):
+        return None
+    suspects = unexplained(evidence)
+    facts = [
+        f"No step has advanced for {evidence.quiet_s:.0f} s.",
+        *(f"{each.name} {whereabouts(each)} (stack)." for each in suspects),
+    ]
+    where = f"; {suspects[0].name} {whereabouts(suspects[0])}" if suspects else ""
+    summary = f"The engine has not answered for {evidence.quiet_s:.0f} s{where}."
+    remedies = [Remedy("Read the stacks in the bundle: they say what the step waits for."), RESTART]
+    return Match("possible" if any(map(is_busy, suspects)) else "likely", facts, summary, suspects, remedies)
+
+
+engine_step_stall = Cause(
+    "engine-step-stall",
+    "The server is up and has requests, but no token comes.",
+    [Remedy("Save every rank's stack first, with `stallwatch diagnose`."), RESTART],
+    ["jit-compile-slow", "collective-mismatch", "scheduler-kv-stall"],
+    note="A plain /health stays 200 throughout. This is what is left to say when no rank stands out.",
+    stage="serving",
+    verdict="stalled",
+    action="restart",
+    log_patterns=[
+        possible("RPC call to ... timed out", "Engine iteration timed out", "Watchdog timeout (self.watchdog_timeout")
+    ],
+    inspect=_step_stall,
+    is_symptom=True,
+    blames_speaker=False,
+)
+
+
+def _respawned(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """Import-time banners print again and again after requests have been served."""
+    served = next((entry.place for entry in log.this_run if entry.stage == "serving"), None)
+    banners = [each for each in log.find(*_IMPORT_BANNERS) if served is not None and each.place > served]
+    if len(banners) < 2 or any(each.stage for each in log.current if each.place > banners[-1].place):
+        return None
+    return Match(
+        "possible", [f"While serving, the log says {banners[0].quote} {len(banners)} times."], entry=banners[0]
+    )
+
+
+respawn_while_serving = Cause(
+    "respawn-while-serving",
+    "New interpreters start in mid-service, as when a library opens a process pool, and the server goes quiet.",
+    [
+        Remedy(
+            "Run the workers under Ray, which cured the one known report.", vllm="--distributed-executor-backend ray"
+        ),
+        RESTART,
+    ],
+    ["grammar-compile", "engine-step-stall"],
+    note="The mechanism has never been confirmed.",
+    stage="serving",
+    verdict="stalled",
+    inspect=_respawned,
+    reads=_IMPORT_BANNERS,
+)
+
+
+def _queue_stuck(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """Requests wait while none runs and no tokens move, or the log ends with the KV cache full."""
+    stuck = list(itertools.takewhile(lambda each: each.num_running == 0 < each.num_waiting, _standstill(log)))
+    if stuck:
+        return Match("likely", [f"Requests wait, and none runs: {stuck[0].entry.quote}."], entry=stuck[0].entry)
+    last = log.throughput[-1:]
+    if (
+        last
+        and last[0].cache_percent >= 95
+        and not any(each.stage for each in log.current if each.place > last[0].entry.place)
+    ):
+        return Match(
+            "possible", [f"The last statistics line shows a full cache: {last[0].entry.quote}."], entry=last[0].entry
+        )
+    return None
+
+
+scheduler_kv_stall = Cause(
+    "scheduler-kv-stall",
+    "The request at the head of the queue can never fit the KV cache, and blocks those behind it.",
+    [Remedy("Use a smaller `--max-model-len`, or `--swap-space 0` on old versions."), Remedy("Upgrade the engine.")],
+    ["engine-step-stall", "kv-cache-too-small"],
+    stage="serving",
+    verdict="stalled",
+    inspect=_queue_stuck,
+    blames_speaker=False,
+)
+
+
+def _grammar(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """A stack stands in the outlines library."""
+    found = [
+        each
+        for each in evidence.processes
+        if any("/outlines" in f.file for thread in each.threads for f in thread.frames)
+    ]
+    return (
+        Match("likely", [f"{found[0].name} is compiling a grammar (stack)."], culprits=found)
+        if found and evidence.may_be_stuck
+        else None
+    )
+
+
+grammar_compile = Cause(
+    "grammar-compile",
+    "A request's schema expands into a huge automaton, and compiling it holds up the server.",
+    [
+        Remedy("Loosen the schema's length limits."),
+        Remedy("Use xgrammar or guidance as the structured-output backend."),
+    ],
+    ["engine-step-stall"],
+    stage="serving",
+    verdict="progressing",
+    log_patterns=[likely("Compiling FSM index for all state transitions")],
+    inspect=_grammar,
+    blames_speaker=False,
+)
+
+
+def _runaway(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """For six intervals or more the same requests generate, no new one comes, and the KV cache grows."""
+    lines = log.throughput
+    run = list(
+        itertools.takewhile(
+            lambda each: each.prompt_rate == 0 < each.generation_rate and each.num_running == lines[-1].num_running,
+            reversed(lines),
+        )
+    )
+    if len(run) >= _RUNAWAY_INTERVALS and run[0].cache_percent > run[-1].cache_percent and run[0].num_running:
+        return Match(
+            "possible",
+            [f"The same requests generate for {len(run)} intervals: {run[0].entry.quote}."],
+            entry=run[0].entry,
+        )
+    return None
+
+
+runaway_generation = Cause(
+    "runaway-generation",
+    "The server works, but a request generates without end, so its client sees nothing.",
+    [Remedy("Set `max_tokens`, and stream. A tight cap can cut reasoning and tool calls short.")],
+    ["engine-step-stall"],
+    stage="serving",
+    verdict="ready",
+    inspect=_runaway,
+    next_step="Send the same request with `stream` on, and read what comes.",
+    blames_speaker=False,
+)
+
+
+def _quiet(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """The server listens, all its processes wait for work, and no request is open."""
+    if evidence.source == "pid" and evidence.condition == "ready" and not evidence.movements:
+        own = (process.sockets or [] for process in evidence.processes if process.member.role != "helper")
+        by_process = ({each.local_port for each in sockets if each.state == "listening"} for sockets in own)
+        ports = sorted(next(filter(None, by_process), ()))
+        listening = f" It listens on port {', '.join(map(str, ports[:4]))}." if ports else ""
+        return Match("possible", [f"All its processes wait for work (stacks).{listening}"])
+    is_idle = all(each.num_running == each.num_waiting == each.generation_rate == 0 for each in log.throughput[-1:])
+    has_spoken = log.ready and (log.ready.stage is None or log.throughput)
+    if evidence.source == "log" and log.ready and has_spoken and is_idle and not (log.was_shut_down or log.failure):
+        return Match("possible", [f"The log says {log.ready.quote}."], entry=log.ready, is_guess=True)
+    return None
+
+
+ready_but_quiet = Cause(
+    "ready-but-quiet",
+    "Nothing is broken: the server is ready, and waits for requests.",
+    [
+        Remedy("Send it a request, and check the port and its mapping."),
+        Remedy(
+            "In a batch script a server never returns, so the next line never runs. Put it in the background with `&`, "
+            "and then `stallwatch wait URL`."
+        ),
+        Remedy("Or have `stallwatch watch`, or `serve --watch`, run the client and then stop: `--then COMMAND`."),
+    ],
+    ["engine-step-stall"],
+    note="Zero throughput with no requests is only idleness. In SGLang, uvicorn's line comes before the warm-up.",
+    stage="serving",
+    verdict="ready",
+    action="wait",
+    inspect=_quiet,
+    next_step="Send one request to it with `curl`.",
+    blames_speaker=False,
+)

@@ -1,0 +1,1 @@
+"""What stallwatch knows about each engine, one profile per file."""

@@ -1,0 +1,64 @@
+"""Cuts log lines: at a prompt, and where they are too long. No cut exposes a prompt or parts a secret from its name."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from stallwatch.watchdog.logs.phrases import TO_WORDS, anchor_of
+from stallwatch.watchdog.redaction.redact import names_a_secret
+
+_MAX_LINE_BYTES = 3000
+_PART_BYTES = 1000
+_OVERLAP_BYTES = 300
+_REACH_OF_A_NAME_BYTES = 120
+# From here on a line holds a user's words. They are private, and an error quoted in them is no error of ours.
+_PROMPT = re.compile(
+    rb"""\b(?:[Pp]rompt|prompt_token_ids|Generated text|[Oo]utput|inputs?|Input|messages|content)"""
+    rb"""\\?["']?[:=] ?\\?["'\[]"""
+    rb"|\b(?:GenerateReqInput|ChatCompletionRequest|CompletionRequest)\("
+)
+
+
+def split_at_prompt(line: bytes) -> tuple[bytes, bytes]:
+    """What comes before the prompt, and the words that open it. Those are empty if there is none."""
+    found = _PROMPT.search(line)
+    return (line[: found.start()], found[0]) if found else (line, b"")
+
+
+def shortened(line: bytes, phrases: Sequence[str] = ()) -> bytes:
+    """A long line's beginning and end, and the parts with the phrases. Cuts fall between words."""
+    if len(line) <= _MAX_LINE_BYTES:
+        return line
+    before, prompt = split_at_prompt(line)
+    if prompt:
+        return shortened(before, phrases) + b" " + prompt
+    in_words, half = line.translate(TO_WORDS) if phrases else b"", _PART_BYTES // 2
+    places = sorted({in_words.find(anchor_of(phrase), half) for phrase in phrases} - {-1})
+    parts = [line[:_PART_BYTES], *(_from_a_safe_word(line, at - half, at + half) for at in places[:4])]
+    end = _from_a_safe_word(line, len(line) - _PART_BYTES, len(line))
+    return b" ... ".join([*(part.rpartition(b" ")[0] for part in parts), end])
+
+
+def cut_in_two(unfinished: bytes) -> tuple[bytes, bytes]:
+    """A line to hand on, and the start of the next. That repeats the last words, which may be half a phrase."""
+    _, prompt = split_at_prompt(unfinished)
+    if prompt:
+        return unfinished, prompt
+    start = max(len(unfinished) - _OVERLAP_BYTES, 0)
+    overlap = _from_a_safe_word(unfinished, start, len(unfinished)) or _hidden_start(unfinished[start:])
+    return unfinished.rpartition(b" ")[0], overlap
+
+
+def _hidden_start(text: bytes) -> bytes:
+    """It may begin inside a secret or its name. That much becomes one word, so long that `shortened` drops it."""
+    unsure, rest = text[:_REACH_OF_A_NAME_BYTES], text[_REACH_OF_A_NAME_BYTES:]
+    return b"-" * _MAX_LINE_BYTES + unsure.replace(b" ", b"-") + rest
+
+
+def _from_a_safe_word(line: bytes, start: int, end: int) -> bytes:
+    while start := line.find(b" ", start, end) + 1:
+        if not names_a_secret(line[max(start - _REACH_OF_A_NAME_BYTES, 0) : start].decode(errors="replace")):
+            return line[start:end]
+        start += _REACH_OF_A_NAME_BYTES // 4
+    return b""

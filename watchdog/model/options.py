@@ -1,0 +1,112 @@
+"""The options of a watched job."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from stallwatch.watchdog.model.progress import STAGES
+
+ON_STALL = ("report", "exit", "restart", "fix")
+
+
+class OptionError(ValueError):
+    """The message names the option and what it takes."""
+
+
+@dataclass(frozen=True)
+class StallTimeouts:
+    """For how long a stage may show no progress."""
+
+    default_s: float = 20
+    by_stage: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, values: Iterable[str]) -> StallTimeouts:
+        """Each value is `SECONDS` or `STAGE=SECONDS`, or several of them with commas between."""
+        limits = {"": cls.default_s}
+        for value in (part.strip() for each in values for part in each.split(",")):
+            stage, _, seconds = value.rpartition("=")
+            if stage and stage not in STAGES:
+                raise OptionError(f"--stall-after knows no stage {stage!r}. Use one of {', '.join(STAGES)}.")
+            limits[stage] = _seconds("--stall-after", seconds)
+        return cls(limits.pop(""), limits)
+
+    def for_stage(self, stage: str | None) -> float:
+        return self.by_stage.get(stage or "", self.default_s)
+
+
+@dataclass(frozen=True)
+class WatchOptions:
+    timeouts: StallTimeouts = field(default_factory=StallTimeouts)
+    act_after_s: float = 180
+    ready_timeout_s: float | None = None
+    on_stall: str = "report"
+    report_dir: Path | None = None
+    then: str | None = None
+    max_restarts: int | None = None
+    on_report: str | None = None
+    termination_log: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.act_after_s != 0:
+            _seconds("--act-after", self.act_after_s)
+        if self.ready_timeout_s is not None:
+            _seconds("--ready-timeout", self.ready_timeout_s)
+        if self.on_stall not in ON_STALL:
+            raise OptionError(f"--on-stall is {self.on_stall!r}. Use one of {', '.join(ON_STALL)}.")
+        if self.max_restarts is not None and self.max_restarts < 0:
+            raise OptionError(f"--max-restarts is {self.max_restarts}. Use 0 or more.")
+
+    @property
+    def restarts(self) -> bool:
+        return self.on_stall in ("restart", "fix")
+
+
+@dataclass(frozen=True)
+class WrapOptions:
+    """Those that only `watch` has."""
+
+    ready_url: str | None = None
+    canary: bool = False
+    prepare: bool = True
+    status_host: str = "127.0.0.1"
+    status_port: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.ready_url is not None:
+            object.__setattr__(self, "ready_url", checked_url("--ready-url", self.ready_url))
+        if not 0 <= (self.status_port or 0) <= 65535:
+            raise OptionError(f"--status-port is {self.status_port}. Use 0 to 65535.")
+
+
+def checked_url(option: str, text: str) -> str:
+    """`host:port` will do."""
+    if text.isdecimal():  # it would be read as a host's address
+        raise OptionError(f"{option} is {text!r}, a port alone. Use 127.0.0.1:{text}.")
+    url = text if "://" in text else f"http://{text}"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = url.isascii() and url.isprintable() and " " not in url
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
+            return url
+    raise OptionError(f"{option} is {text!r}. Use an address such as http://127.0.0.1:8000.")
+
+
+def require_positive(option: str, value: float | None) -> None:
+    if value is not None and not (value > 0 and math.isfinite(value)):
+        raise OptionError(f"{option} is {value:g}. Use a number above 0.")
+
+
+def _seconds(option: str, value: str | float) -> float:
+    try:
+        seconds = float(value)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise OptionError(f"{option} is {value!r}. Use a number of seconds above 0.")
+    return seconds

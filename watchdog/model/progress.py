@@ -1,0 +1,129 @@
+"""Where a job stands at one moment, as far as heartbeats and counters can tell."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+STAGES = (
+    "spawn",
+    "import",
+    "download",
+    "rendezvous",
+    "comm_init",
+    "weight_load",
+    "kv_cache",
+    "compile",
+    "graph_capture",
+    "warmup",
+    "serving",
+)
+
+Condition = Literal["starting", "ready", "silent", "stopped", "dead", "stopping", "unseen"]
+"""`silent`: work is due and none has been seen for too long. `stopped` and `dead`: some process is.
+`unseen`: there is no job to look at, only a log or the host."""
+UNHEALTHY: tuple[Condition, ...] = ("silent", "stopped", "dead")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why the engine says that it can't go on."""
+
+    message: str
+    traceback: str = ""
+    rank: int | None = None
+    exit_code: int | None = None
+    is_bad_input: bool = False
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process of the job."""
+
+    pid: int | None
+    """None for a rank that is absent, or known only from a log."""
+    role: str = "rank"
+    rank: int | None = None
+    stage: str | None = None
+    """None between stages, and while the front only waits for the ranks."""
+    done: float = 0
+    total: float | None = None
+    unit: str = ""
+    rate: float | None = None
+    """Units a second, lately."""
+    is_responsive: bool = False
+    """It serves HTTP, and has shown just now that its event loop turns."""
+    stopped_s: float | None = None
+    is_dead: bool = False
+    exit_code: int | None = None
+    facts: dict[str, str] = field(default_factory=dict)
+    host: str | None = None
+    """Given where the job may span hosts. The pid is then that host's."""
+
+    @property
+    def label(self) -> str:
+        return label_of(self.role, self.rank)
+
+    @property
+    def is_worker(self) -> bool:
+        """A rank, whether or not its number is known."""
+        return self.role in ("rank", "worker")
+
+    @property
+    def seconds_left(self) -> float | None:
+        return max(self.total - self.done, 0) / self.rate if self.total and self.rate else None
+
+
+@dataclass(frozen=True)
+class Span:
+    rank: int | None
+    stage: str
+    start_s: float
+    end_s: float | None
+    role: str = "rank"
+
+    @property
+    def label(self) -> str:
+        return label_of(self.role, self.rank)
+
+
+@dataclass(frozen=True)
+class Progress:
+    condition: Condition
+    stage: str | None
+    elapsed_s: float
+    quiet_s: float
+    """For how long work has been due and none was seen."""
+    members: list[Member]
+    timeline: list[Span]
+    failure: Failure | None = None
+    has_served: bool = False
+    """It has had a request."""
+    silent_hosts: dict[str, float] = field(default_factory=dict)
+    """Those that have stopped answering, and for how many seconds."""
+
+    @property
+    def front(self) -> Member | None:
+        return next((member for member in self.members if member.role == "front"), None)
+
+    def fact(self, name: str) -> str | None:
+        return next((member.facts[name] for member in self.members if name in member.facts), None)
+
+
+def seconds_by_stage(timeline: list[Span], now_s: float | None = None) -> dict[str, float]:
+    """Each stage as long as its slowest process took. Those still open count only if `now_s` is given."""
+    seconds: dict[str, dict[str, float]] = {stage: {} for stage in STAGES}
+    for span in timeline:
+        if (end_s := now_s if span.end_s is None else span.end_s) is not None:
+            by_process = seconds.setdefault(span.stage, {})
+            by_process[span.label] = by_process.get(span.label, 0) + end_s - span.start_s
+    return {stage: max(by_process.values()) for stage, by_process in seconds.items() if by_process}
+
+
+def label_of(role: str, rank: int | None) -> str:
+    return role if rank is None else f"rank {rank}"
+
+
+def name_of(label: str, pid: int | None, host: str | None) -> str:
+    where = " on ".join(filter(None, [f"pid {pid}" if pid else None, host]))
+    return f"{label} ({where})" if where else label

@@ -1,0 +1,132 @@
+"""The report: stuck or slow, where, why, and what to change. `report.json` is this, field for field."""
+
+from __future__ import annotations
+
+import json
+import socket
+from dataclasses import asdict, dataclass, field
+from typing import Literal
+
+from stallwatch.watchdog.model.progress import Condition, Member, Progress, Span
+
+SCHEMA = 1
+Verdict = Literal["ready", "progressing", "stalled", "crashed", "unknown"]
+Confidence = Literal["confirmed", "likely", "possible"]
+Action = Literal["wait", "restart", "reconfigure", "replace-host"]
+Status = Literal["pass", "warn", "fail", "skip"]
+
+
+@dataclass(frozen=True)
+class Fix:
+    summary: str
+    env: dict[str, str | None] = field(default_factory=dict)
+    """None means: unset it."""
+    args: list[str] = field(default_factory=list)
+    verified: bool | None = None
+
+    @property
+    def setting(self) -> str:
+        settings = [f"unset {name}" if value is None else f"{name}={value}" for name, value in self.env.items()]
+        return " ".join([*settings, *self.args])
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    confidence: Confidence
+    summary: str
+    action: Action
+    evidence: list[str]
+    fixes: list[Fix]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Status
+    detail: str
+    cause: str | None = None
+    seconds: float = 0
+    node: int | None = None
+    """Among several hosts, the one that it is about. None if it is about all."""
+
+    @property
+    def title(self) -> str:
+        return self.name if self.node is None else f"{self.name} on node {self.node}"
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One run of a trial."""
+
+    trial: str
+    remedy: str
+    """Empty for a run with nothing changed."""
+    passed: bool | None
+    """None if it couldn't be run, or not to its end."""
+    detail: str = ""
+    seconds: float = 0
+    gb_per_s: float | None = None
+    node: int | None = None
+
+
+@dataclass(frozen=True)
+class ProcessId:
+    rank: int | None
+    pid: int | None
+    host: str | None
+    role: str
+    stage: str | None = None
+
+    @classmethod
+    def of(cls, member: Member, host: str | None) -> ProcessId:
+        return cls(member.rank, member.pid, member.host or host, member.role, member.stage)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    schema: int = SCHEMA
+    verdict: Verdict
+    stage: str | None
+    summary: str
+    culprits: list[ProcessId] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    next_step: str | None = None
+    """What would decide it, where the evidence doesn't."""
+    processes: list[ProcessId]
+    timeline: list[Span]
+    bundle: str | None = None
+    """The incident's zip, by name, in the folder of `report.json`."""
+    checks: list[Check] = field(default_factory=list)
+    """Only `check` has these."""
+    attempts: list[Attempt] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    """Between the job's hosts."""
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2) + "\n"
+
+
+_AT_A_GLANCE: dict[Condition, tuple[Verdict, str]] = {
+    "starting": ("progressing", "The server is starting, and work is advancing."),
+    "ready": ("ready", "The server is ready."),
+    "silent": ("unknown", "Work is due, and none is visible."),
+    "stopped": ("stalled", "A process is stopped."),
+    "dead": ("crashed", "A process has failed."),
+}
+
+
+def report_from_progress(progress: Progress) -> Report:
+    """From progress alone, without probes. That is all there is to say while a job is well."""
+    condition = progress.condition
+    if condition == "stopping":
+        condition = "ready" if progress.stage == "serving" else "starting"
+    verdict, summary = _AT_A_GLANCE[condition]
+    host = socket.gethostname()
+    return Report(
+        verdict=verdict,
+        stage=progress.stage,
+        summary=summary,
+        processes=[ProcessId.of(member, host) for member in progress.members],
+        timeline=progress.timeline,
+    )

@@ -1,0 +1,1 @@
+"""From heartbeats and samples to a job's stage and progress: stuck or slow."""

@@ -1,0 +1,134 @@
+"""Asks a wrapped server whether it is ready, and from then on whether tokens move."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+from stallwatch.probes.deadline import Unavailable, run_in_daemon_thread
+from stallwatch.probes.http import NotHttp, ask
+from stallwatch.probes.tree import Node
+from stallwatch.watchdog.engines.profile import PROFILES, EngineProfile
+from stallwatch.watchdog.monitor.endpoints import Endpoint
+
+_TIMEOUT_S = 4
+_CANARY_TIMEOUT_S = 3600
+_NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
+_SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(\{.*\})? +([-+.\deE]+)", re.MULTILINE)
+_IN_FLIGHT = {name for profile in PROFILES.values() for name in profile.in_flight}
+_WORK = {name for profile in PROFILES.values() for name in profile.work}
+
+
+@dataclass(frozen=True)
+class Health:
+    endpoint: Endpoint
+    answers: bool
+    in_flight: bool | None = None
+    """None without metrics."""
+    has_worked: bool = False
+
+
+class HealthProbe:
+    """Its calls block, so give them a thread."""
+
+    def __init__(self, ready_url: str | None) -> None:
+        self._ready_url = ready_url
+        self._not_http: set[int] = set()
+        self._has_metrics: bool | None = None
+        self._work: list[tuple[str, ...]] | None = None
+
+    def find_ready(self, endpoints: Sequence[Endpoint], profile: EngineProfile) -> Health | None:
+        for endpoint in endpoints:
+            try:
+                if endpoint.port not in self._not_http and self._is_healthy(endpoint, profile):
+                    return self.take(endpoint, profile)
+            except NotHttp:
+                self._not_http.add(endpoint.port)
+            except Unavailable:
+                continue
+        return None
+
+    def take(self, endpoint: Endpoint, profile: EngineProfile) -> Health:
+        """One request, where that is enough: each leaves a line in the server's log."""
+        try:
+            health = self._read_metrics(endpoint) if self._has_metrics is not False else None
+            if health is None or self._ready_url:
+                healthy = self._is_healthy(endpoint, profile)
+                return health if health and healthy else Health(endpoint, healthy)
+            return health
+        except Unavailable:
+            return Health(endpoint, answers=False)
+
+    def _is_healthy(self, endpoint: Endpoint, profile: EngineProfile) -> bool:
+        code, _ = ask(self._ready_url or f"{endpoint.url}/health", _TIMEOUT_S, verify=False)
+        is_just_a_server = not (self._ready_url or profile.default_port)
+        return 200 <= code < 300 or (is_just_a_server and (code in _NO_SUCH_ROUTE or 300 <= code < 400))
+
+    def _read_metrics(self, endpoint: Endpoint) -> Health | None:
+        """The names tell the engine, also behind a launcher that hides it."""
+        code, body = ask(f"{endpoint.url}/metrics", _TIMEOUT_S, verify=False)
+        samples = _SAMPLE.findall(body.decode(errors="replace")) if code == 200 else []
+        in_flight = [value for name, _, value in samples if name in _IN_FLIGHT]
+        if code in _NO_SUCH_ROUTE:
+            self._has_metrics = False
+        if not in_flight:  # some engines show them only after the first request
+            return None
+        work = [each for each in samples if each[0] in _WORK]
+        before, self._work = self._work, work
+        is_loaded = any(value.strip("0.") for value in in_flight)
+        return Health(endpoint, True, is_loaded, has_worked=before is not None and work != before)
+
+
+class Canary:
+    """A request for one token, for engines that show no metrics or whose metrics can't see a stall."""
+
+    def __init__(self, every_s: float) -> None:
+        self.complaint: str | None = None
+        """Why it doesn't work."""
+        self._every_s = every_s
+        self._request: Future[None] | None = None
+        self._last_work_at = 0.0
+        self._model: str | None = None
+
+    @property
+    def is_out(self) -> bool:
+        return self._request is not None
+
+    def tend(self, endpoint: Endpoint, key: str | None, others_work: bool) -> bool:
+        """Returns whether it has come back. It goes out only while no other tokens move."""
+        now, is_back = time.monotonic(), False
+        if self._request and self._request.done():
+            error, self._request = self._request.exception(), None
+            self.complaint, is_back = str(error) if error else None, error is None
+            others_work = True
+        if others_work:
+            self._last_work_at = now
+        elif self._request is None and now - self._last_work_at >= self._every_s:
+            self._request = run_in_daemon_thread(partial(self._fly, endpoint.url, key))
+        return is_back
+
+    def _fly(self, url: str, key: str | None) -> None:
+        headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+        if self._model is None:
+            code, body = ask(f"{url}/v1/models", _CANARY_TIMEOUT_S, headers=headers, verify=False)
+            try:
+                self._model = str(json.loads(body)["data"][0]["id"]) if code == 200 else None
+            except (LookupError, TypeError, ValueError):
+                self._model = ""
+        request = json.dumps({"model": self._model or "", "prompt": "Hi", "max_tokens": 1}).encode()
+        code, _ = ask(f"{url}/v1/completions", _CANARY_TIMEOUT_S, request, headers, verify=False)
+        if code != 200:
+            raise Unavailable(f"/v1/completions answers {code}")
+
+
+def api_key_of(nodes: Sequence[Node], profile: EngineProfile) -> str | None:
+    """It goes only to the job that it came from."""
+    flags = (re.search(r"--api[-_]key[= ](?:'([^']*)'|(\S+))", node.command) for node in nodes)
+    by_flag = (found[1] or found[2] for found in flags if found)
+    by_variable = (node.environment.get(profile.key_variable or "") for node in nodes)
+    return next(filter(None, (*by_flag, *by_variable)), None)

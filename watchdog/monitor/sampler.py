@@ -1,0 +1,205 @@
+"""Looks at a wrapped job from outside, again and again, and says what has moved since the look before."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from stallwatch.probes import procfs
+from stallwatch.probes.deadline import ProbeGroup
+from stallwatch.probes.gpus import read_gpus
+from stallwatch.probes.isolated import isolated
+from stallwatch.probes.processes import ProcessState
+from stallwatch.probes.sockets import Connection, tcp_sockets
+from stallwatch.probes.stacks import ThreadStack, read_stacks
+from stallwatch.probes.tree import Node, describe
+from stallwatch.watchdog.model.evidence import Evidence, Movement, Process
+from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.monitor.activity import Reader, Reading, movements, place_of
+from stallwatch.watchdog.monitor.own_gpus import jobs_gpus
+from stallwatch.watchdog.monitor.roles import identify
+from stallwatch.watchdog.monitor.short_commands import ShortCommands
+from stallwatch.watchdog.monitor.stacks import (
+    BLOCKING,
+    IDLE,
+    Wait,
+    is_busy,
+    relevant_frames,
+    wait_in,
+    waits_of_its_threads,
+)
+
+_PROBE_S = 3.0
+_MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders
+_RECENT_SAMPLES = 8
+_VARIED_PLACES = 4
+_MAX_PLACES = 1000
+_SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
+
+
+@dataclass(frozen=True)
+class Sample:
+    nodes: list[Node] = field(default_factory=list)
+    processes: list[Process] = field(default_factory=list)
+    """With their last stacks, which are fresh if `has_fresh_stacks`."""
+    movements: list[Movement] = field(default_factory=list)
+    seconds: float = 0
+    """Since the look before."""
+    has_fresh_stacks: bool = False
+    downloaders: frozenset[int] = frozenset()
+    finishes_commands: bool = False
+    """See `ShortCommands`."""
+    children: frozenset[int] = frozenset()
+    """Of its processes, zombies too."""
+
+    @property
+    def listeners(self) -> list[tuple[Process, Connection]]:
+        return [(each, own) for each in self.processes for own in each.sockets or [] if own.state == "listening"]
+
+    @property
+    def is_blocked(self) -> bool:
+        return any(wait_in(relevant_frames(each)) in BLOCKING for each in self.processes)
+
+    def with_fresh_sockets(self) -> Sample:
+        """All that has to be known of a server that is well. A whole look costs ten times as much."""
+        sockets = tcp_sockets({each.member.pid or 0 for each, _ in self.listeners})
+        processes = [replace(each, sockets=sockets.get(each.member.pid or 0)) for each in self.processes]
+        return Sample(self.nodes, processes, children=self.children)
+
+    def has_grown(self) -> bool:
+        return not procfs.children_of(node.pid for node in self.nodes) <= self.children
+
+    @cached_property
+    def pollers(self) -> set[int]:
+        """Those whose reads are no work. Beside a known wait, a monitoring thread may read /proc for ever."""
+        waiters = (each for each in self.processes if wait_in(each.main_frames) in (*BLOCKING, *IDLE))
+        return self.bystanders | {each.member.pid or 0 for each in waiters if None not in waits_of_its_threads(each)}
+
+    @cached_property
+    def bystanders(self) -> set[int]:
+        """The shells around an engine. What their commands read counts as theirs, a loop of `curl /health` too."""
+        has_an_engine = any(each.member.is_worker or each.member.role == "engine core" for each in self.processes)
+        below_python: set[int] = set()
+        for node in self.nodes:
+            if node.is_python or node.parent_pid in below_python:
+                below_python.add(node.pid)
+        shells = {node.pid for node in self.nodes if Path(node.command.partition(" ")[0]).name in _SHELLS}
+        return shells - below_python if has_an_engine or self.is_blocked else set()
+
+
+@dataclass
+class _Trail:
+    """Where a process has been seen."""
+
+    threads: list[ThreadStack] = field(default_factory=list)
+    recent: deque[object] = field(default_factory=lambda: deque(maxlen=_RECENT_SAMPLES))
+    ever: set[object] = field(default_factory=set)
+
+    def extend(self, threads: list[ThreadStack]) -> bool:
+        """Whether this is new or varied work. A loop that spins also moves, but between the same few places."""
+        self.threads, place = threads, place_of(threads[0].frames)
+        is_new = place not in self.ever
+        self.recent.append(place)
+        if len(self.ever) < _MAX_PLACES:
+            self.ever.add(place)
+        return is_new or len(set(self.recent)) >= _VARIED_PLACES
+
+
+class ProcessSampler:
+    """`look` may block, so give it a thread."""
+
+    def __init__(self) -> None:
+        self._reader = Reader()
+        self._reading: Reading | None = None
+        self._trails: dict[int, _Trail] = {}
+        self._ports: set[int] = set()
+        self._short_commands = ShortCommands()
+
+    def sample(self, pids: list[int], ranks: Mapping[int, int], with_stacks: bool, with_gpus: bool) -> Sample:
+        nodes = [node for node in map(describe, pids) if node.command]  # a zombie has none
+        if not nodes:
+            return Sample()
+        members, children = identify(nodes, ranks), procfs.children_of(pids)
+        waits = {wait_in(thread.frames) for trail in self._trails.values() for thread in trail.threads}
+        after = self._reader.read(
+            members,
+            with_hub_cache=not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)),
+            with_other_compilers=not waits.isdisjoint((Wait.FILE_LOCK, Wait.BUILD_LOCK)),
+        )
+        before, self._reading = self._reading, after
+        self._trails = {node.pid: self._trails.get(node.pid) or _Trail() for node in nodes}
+        processes = [self._process(node, member, before, after) for node, member in zip(nodes, members, strict=True)]
+        ports = {each.local_port for own in after.sockets.values() for each in own if each.state == "listening"}
+        with_stacks, self._ports = with_stacks or not ports <= self._ports, ports  # to see what listens there
+        explorers: set[int] = set()
+        if with_stacks:
+            processes, explorers = self._with_stacks(processes, nodes)
+        found: list[Movement] = []
+        if before:
+            found = movements(Evidence("starting", None, processes), before, after)
+            found = [each for each in found if each.kind != "stacks" or each.pid in explorers]
+            bystanders = Sample(nodes, processes).bystanders
+            found = [each for each in found if each.pid not in bystanders]
+        if with_gpus and not found and _gpus_work(nodes):
+            found.append(Movement("gpu"))
+        seconds = after.at - before.at if before else 0
+        finishes = self._short_commands.goes_on(after.counters, seconds)
+        return Sample(nodes, processes, found, seconds, with_stacks, frozenset(after.downloaders), finishes, children)
+
+    def _process(self, node: Node, member: Member, before: Reading | None, after: Reading) -> Process:
+        old, new = before.counters.get(node.pid) if before else None, after.counters.get(node.pid)
+        state = ProcessState(
+            node.command,
+            new.state if new else "",
+            wait_channel=procfs.text(f"/proc/{node.pid}/wchan"),
+            cpu_percent=100 * (new.cpu_s - old.cpu_s) / (after.at - before.at) if before and old and new else 100,
+            environment=node.environment,
+            thread_names=node.thread_names,
+        )
+        return Process(member, state, self._trails[node.pid].threads, sockets=after.sockets.get(node.pid))
+
+    def _with_stacks(self, processes: list[Process], nodes: list[Node]) -> tuple[list[Process], set[int]]:
+        """Also returns the pids that have moved on to other work."""
+        pythons = {node.pid for node in nodes if node.is_python}
+        wanted = [each for each in processes if each.member.pid in pythons and each.member.role != "helper"]
+        wanted.sort(key=lambda each: each.member.role == "worker")
+        probes = ProbeGroup(_PROBE_S)
+        asked = {each.member.pid: probes.start("", partial(_stacks_of, each)) for each in wanted[:_MAX_SAMPLED]}
+        sampled, explorers = [], set()
+        for process in processes:
+            pid = process.member.pid or 0
+            threads = (asked[pid]() if pid in asked else None) or []
+            if threads and self._trails[pid].extend(threads):
+                explorers.add(pid)
+            self._trails[pid].threads = threads
+            earlier = [relevant_frames(process)] if threads and process.threads else []
+            sampled.append(replace(process, threads=threads, earlier_stacks=earlier))
+        return sampled, explorers
+
+
+def _stacks_of(process: Process) -> list[ThreadStack]:
+    """faulthandler walks other threads' frames without the GIL, which is safe only while they rest."""
+    dump_file = None if is_busy(process) else with_dump_file(process.member).facts.get("stack_dump_file")
+    return read_stacks(process.member.pid or 0, _PROBE_S - 0.1, dump_file)
+
+
+def _gpus_work(nodes: list[Node]) -> bool:
+    if not Path("/dev/nvidiactl").exists():
+        return False
+    gpus = ProbeGroup(_PROBE_S).start("", partial(isolated, read_gpus, _PROBE_S))() or []
+    pids = {node.pid for node in nodes}
+    holds_one = any("/dev/nvidia" in path for pid in pids for path in procfs.open_files(pid).values())
+    ours = [gpu for gpu in gpus if any(holder.pid in pids for holder in gpu.holders or [])]
+    return holds_one and any(gpu.memory_busy_percent for gpu in ours or jobs_gpus(gpus, pids, nodes[-1].environment))
+
+
+def with_dump_file(member: Member) -> Member:
+    """Our engine's processes, and those prepared by `watch`, keep a file open into which they dump their stacks."""
+    pid = member.pid or 0
+    ours = re.compile(rf"/stallwatch-[^/]+/stacks-{procfs.inner_pid(pid)}$")
+    path = next(filter(ours.search, reversed(procfs.open_files(pid).values())), None)  # the later replaces the hook's
+    return replace(member, facts={**member.facts, "stack_dump_file": str(procfs.inside(pid, path))}) if path else member

@@ -1,0 +1,105 @@
+"""Whether a wrapped server is ready, whether it owes anybody tokens, and whether they come."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+
+from stallwatch.watchdog.engines.profile import GENERIC, EngineProfile
+from stallwatch.watchdog.model.options import WrapOptions
+from stallwatch.watchdog.monitor.endpoints import count_clients, find_endpoints, named_endpoint
+from stallwatch.watchdog.monitor.health import Canary, Health, HealthProbe, api_key_of
+from stallwatch.watchdog.monitor.log_stream import LogEvents
+from stallwatch.watchdog.monitor.sampler import Sample
+from stallwatch.watchdog.monitor.stacks import awaits_requests, stage_in, works_on_a_request
+from stallwatch.watchdog.monitor.tracker import Service
+
+
+class ServiceMonitor:
+    def __init__(self, options: WrapOptions, timeout_s: float, note: Callable[[str], None]) -> None:
+        self.service: Service | None = None
+        self.url: str | None = None
+        self.has_served = False
+        self.needs_stacks = False
+        self.expects_a_port = options.ready_url is not None
+        self._ready_url = options.ready_url
+        self._note = note
+        self._probe = HealthProbe(options.ready_url)
+        self._canary = Canary(every_s=timeout_s / 4) if options.canary else None
+        self._health: Health | None = None
+        self._profile = GENERIC
+        self._said: set[str] = set()
+
+    def ask(self, sample: Sample, profile: EngineProfile, logged_ports: Collection[int]) -> None:
+        """Blocks, so give it a thread. Call `judge` afterwards."""
+        self._profile = profile
+        found = (
+            named_endpoint(sample, self._ready_url)
+            if self._ready_url
+            else find_endpoints(sample, profile, logged_ports)
+        )
+        self.expects_a_port |= bool(found or profile.default_port)
+        known = self._health and self._health.endpoint
+        if known and (known in found or any(own.local_port == known.port for _, own in sample.listeners)):
+            self._health = self._probe.take(known, profile)
+        else:
+            self._health = self._probe.find_ready(found, profile)
+
+    def judge(self, sample: Sample) -> bool:
+        """Returns whether there was progress."""
+        if (health := self._health) is None:
+            self.service = None
+            return bool(sample.movements)
+        has_worked, self.url = health.has_worked, health.endpoint.url
+        has_clients = count_clients(sample, health.endpoint) > 0
+        is_due = self._owes_tokens(health, sample, has_clients)
+        self.has_served |= has_worked or is_due or self._canary is not None
+        if self._canary:
+            has_worked |= self._canary.tend(health.endpoint, api_key_of(sample.nodes, self._profile), has_worked)
+            is_due |= self._canary.is_out
+        self.service = Service(health.endpoint.pid, health.answers, is_due)
+        self.needs_stacks = not has_worked and (self.service.is_work_due or has_clients or bool(health.in_flight))
+        self._mention_blind_spots(health)
+        return has_worked or _compiles(sample) or (not self._sees_tokens and bool(sample.movements))
+
+    def on_log_events(self, events: LogEvents) -> bool:
+        self.has_served |= events.serves
+        return events.serves and not self._sees_tokens
+
+    def is_at(self, pid: int) -> bool:
+        return self._health is not None and self._health.endpoint.pid == pid
+
+    @property
+    def _sees_tokens(self) -> bool:
+        """If not, as when it is too busy to answer, any sign of work has to do."""
+        return self._health is not None and self._health.in_flight is not None
+
+    def _owes_tokens(self, health: Health, sample: Sample, has_clients: bool) -> bool:
+        """Engines set their gauges after a step. So these miss a first step that hangs, and may lag when idle."""
+        sampled = sample.processes if sample.has_fresh_stacks else []
+        if self._profile.default_port and any(map(works_on_a_request, sampled)):
+            return True
+        may_lag = any(map(awaits_requests, sampled)) or (self._profile.gauges_lag and not has_clients)
+        return bool(health.in_flight) and not may_lag
+
+    def _mention_blind_spots(self, health: Health) -> None:
+        hint = self._profile.metrics_hint
+        if self._canary and self._canary.complaint:
+            self._say_once("canary", f"The canary gets no token ({self._canary.complaint}), so it proves nothing.")
+        elif health.answers and health.in_flight is None and not self._canary:
+            remedy = f"In its command {hint}, or give" if hint else "Give"
+            text = f"The server shows no token metrics, so a stall behind its port may go unseen. {remedy} --canary."
+            self._say_once("metrics", text)
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._note(text)
+
+
+def _compiles(sample: Sample) -> bool:
+    """In a child, or in the process's own Python code."""
+    explorers = {each.pid for each in sample.movements if each.kind == "stacks"}
+    in_python = (each for each in sample.processes if each.member.pid in explorers)
+    return any(each.kind == "compile" for each in sample.movements) or any(
+        stage_in(each.main_frames) == "compile" for each in in_python
+    )

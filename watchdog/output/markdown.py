@@ -1,0 +1,77 @@
+"""report.md, ready to paste into a bug report. Text from the job stays text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.report import Finding, Fix, Report
+from stallwatch.watchdog.output.sections import (
+    Table,
+    headline,
+    last_lines,
+    proof_of,
+    stack_groups,
+    tables,
+    trial_tables,
+)
+
+_MAX_FRAMES = 15
+
+
+def render_summary(report: Report) -> str:
+    """Without the evidence."""
+    blocks = [f"# {_text(headline(report))}", _text(report.summary)]
+    if report.next_step:
+        blocks.append(f"**Next:** {report.next_step}")
+    for finding in report.findings:
+        blocks += _finding(finding, report)
+    blocks += map(_table, trial_tables(report))
+    return "\n\n".join(blocks) + "\n"
+
+
+def render_markdown(report: Report, evidence: Evidence) -> str:
+    blocks = [render_summary(report).rstrip("\n")]
+    if groups := stack_groups(report, evidence):
+        blocks.append("## Stacks")
+        for group in groups:
+            blocks += [f"{_text(group.title)}:", _fenced("\n".join(group.frames[:_MAX_FRAMES]))]
+    blocks += map(_table, tables(evidence))
+    for source, lines in last_lines(evidence).items():
+        blocks += [f"## End of {_text(source)}", _fenced("\n".join(lines))]
+    return "\n\n".join(blocks) + "\n"
+
+
+def fix_list(fixes: Sequence[Fix]) -> str:
+    """Fixes are our own sentences, in which backticks mark commands."""
+    return "\n".join(
+        f"{number}. {proof_of(fix)}{fix.summary}" + (f" `{fix.setting}`" if fix.setting else "")
+        for number, fix in enumerate(fixes, 1)
+    )
+
+
+def _finding(finding: Finding, report: Report) -> list[str]:
+    return [
+        f"## {finding.cause} ({finding.confidence})",
+        *([] if finding.summary in report.summary else [_text(finding.summary)]),
+        "\n".join(f"- {_text(fact)}" for fact in finding.evidence if "\n" not in fact),
+        *(_fenced(fact) for fact in finding.evidence if "\n" in fact),
+        "What to change:",
+        fix_list(finding.fixes),
+    ]
+
+
+def _table(table: Table) -> str:
+    rows = [table.header, ["---"] * len(table.header), *([_text(cell) for cell in row] for row in table.rows)]
+    return f"## {_text(table.title)}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _text(text: str) -> str:
+    # An underscore within a word is harmless, and names like NCCL_P2P_DISABLE should stay readable.
+    return re.sub(r"[\\`*\[\]<>|&~#@$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", " ".join(text.split()))
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"

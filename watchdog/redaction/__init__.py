@@ -1,0 +1,1 @@
+"""Removes secrets and terminal escapes from everything that stallwatch prints or stores."""

@@ -1,1 +1,0 @@
-"""A report and its evidence, for people."""

@@ -1,0 +1,177 @@
+"""All that lasts across a job's restarts: the report folder, the port, the operator's commands, the tallies."""
+
+from __future__ import annotations
+
+import os
+import socket
+import subprocess
+from dataclasses import replace
+from functools import partial
+
+from stallwatch.probes import children
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.options import WatchOptions
+from stallwatch.watchdog.model.progress import Progress
+from stallwatch.watchdog.model.report import Report
+from stallwatch.watchdog.output.alerts import Alerts
+from stallwatch.watchdog.output.markdown import render_markdown
+from stallwatch.watchdog.output.metrics import Counts
+from stallwatch.watchdog.output.observer import Observer
+from stallwatch.watchdog.output.status import Notice, notice_for
+from stallwatch.watchdog.output.status_server import StatusServer
+from stallwatch.watchdog.output.store import ReportStore
+from stallwatch.watchdog.output.systemd import Systemd
+from stallwatch.watchdog.output.termination_log import TerminationLog
+from stallwatch.watchdog.supervisor.error_boundary import ErrorBoundary
+from stallwatch.watchdog.supervisor.recovery import Recovery
+from stallwatch.watchdog.supervisor.signals import Signals
+
+
+class SupervisorContext:
+    def __init__(
+        self,
+        options: WatchOptions,
+        observer: Observer,
+        listener: socket.socket | None,
+        signals: Signals,
+        recovery: Recovery,
+        noun: str,
+    ) -> None:
+        self.options = options
+        self.observer = observer
+        self.signals = signals
+        self.noun = noun
+        """What to call the job."""
+        self.errors = ErrorBoundary(observer.error)
+        self.store = ReportStore(options.report_dir, must_be_writable=False)
+        self.alerts = Alerts(options.on_report, observer)
+        self._recovery = recovery
+        self._status_server = StatusServer(listener) if listener else None
+        self._systemd = Systemd(options.act_after_s)
+        self._termination_log = TerminationLog(options.termination_log)
+        self._counts = Counts()
+        self._saved: Report | None = None
+        self._unstored: tuple[Report, Evidence] | None = None
+        self._then: subprocess.Popen[bytes] | None = None
+        self._may_mention_idleness = not (options.then or os.isatty(2))
+
+    def announce_start(self, title: str) -> None:
+        store, say = self.store, self.observer.note
+        say(f"Watching {title}. Reports go to {store.folder}")
+        if store.problem:
+            say(f"That folder can't be written ({store.problem}), so reports come here. Use another --report-dir.")
+        elif store.is_open_to_others:
+            say("Other users could replace the reports there, though not read them. Use a --report-dir of your own.")
+
+    def save(self, report: Report) -> None:
+        if report != self._saved:
+            self._saved = report
+            with self.errors.contained("save the report"):
+                self.store.save(self._recovery.annotate(report))
+
+    def announce(self, report: Report, evidence: Evidence, aloud: bool) -> None:
+        """An incident has been looked into. No outlet's failure keeps it from the others."""
+        self._saved, path, contained = report, self.store.folder / str(report.bundle), self.errors.contained
+        problem: str | None = "saving it failed"
+        with contained("save the report"):
+            problem = self.store.save_incident(self._recovery.annotate(report), evidence)
+        with contained("count the incident"):
+            self._counts.count(report)
+        if not aloud:
+            return
+        with contained("show the report"):
+            self.observer.incident(report, evidence, f"not yet written to {path}: {problem}" if problem else str(path))
+            self._unstored = (report, evidence) if problem else None
+        if report.verdict not in ("ready", "progressing"):
+            with contained("write the termination log"):
+                self._termination_log.write(report, path)
+            with contained("run --on-report"):
+                self.alerts.send(self.store.folder / "report.json", path)
+
+    def note_recovery(self, quiet_s: float, aloud: bool) -> None:
+        self._termination_log.clear()
+        if aloud:
+            self.observer.note(f"Recovered after {quiet_s:.0f} s: work is advancing again.")
+
+    def on_ready(self, progress: Progress, url: str | None) -> None:
+        """The job is ready."""
+        with self.errors.contained("show that the job is ready"):
+            self.observer.ready(progress, url)
+        self.begin_then(url)
+
+    def begin_then(self, url: str | None) -> None:
+        if self.options.then and self._then is None:
+            address = {"OPENAI_BASE_URL": f"{url}/v1"} if url else {}
+            self._then = children.start(self.options.then, shell=True, env={**os.environ, **address})
+
+    def note_success(self, progress: Progress) -> None:
+        self._termination_log.clear()
+        if advice := self._recovery.succeed(progress.elapsed_s):
+            self.observer.note(advice)
+            self._saved = None
+
+    def mention_idleness(self, url: str) -> None:
+        """In a batch script's output, a healthy server looks just like a hang."""
+        if self._may_mention_idleness:
+            self._may_mention_idleness = False
+            self.observer.note(
+                f"The server is ready at {url} and has had no request. Nothing is wrong, but it won't return by "
+                "itself. To run a client and then stop, add --then COMMAND; or put it in the background, and use "
+                f"`stallwatch wait {url}`."
+            )
+
+    @property
+    def has_begun_then(self) -> bool:
+        return self._then is not None
+
+    def then_status(self) -> int | None:
+        code = self._then.poll() if self._then else None
+        return None if code is None else children.shell_status(code)
+
+    def notice(self, progress: Progress, report: Report, action_due: bool, ending: bool) -> Notice:
+        tally = replace(self._counts, num_restarts=self._recovery.num_restarts)
+        notice = notice_for(progress, report, action_due, ending, tally)
+        notice.status.update(self._recovery.status())
+        return notice
+
+    def publish(self, notice: Notice) -> None:
+        if self._status_server:
+            self._status_server.update(notice)
+        for what, tend in (
+            ("notify systemd", partial(self._systemd.publish, notice)),
+            ("follow --on-report", self.alerts.check),
+            ("show the report", self._print_if_not_stored),
+            ("save the report", self.store.catch_up),
+        ):
+            with self.errors.contained(what):
+                tend()
+
+    def give_up(self, report: Report, reason: str) -> None:
+        self.observer.error(reason)
+        report = replace(report, next_step=reason)
+        self.save(report)
+        with self.errors.contained("write the termination log"):
+            self._termination_log.write(report, self.store.folder / str(report.bundle))
+
+    def close(self) -> None:
+        last_chance = partial(self._print_if_not_stored, may_wait=False)
+        for step in (self._systemd.announce_stop, self._end_then, self.store.close, last_chance, self.alerts.finish):
+            with self.errors.contained("tidy up"):
+                step()
+        if self._status_server:
+            self._status_server.close()
+
+    def _end_then(self) -> None:
+        if self._then:
+            children.kill_all(partial(children.family_of, self._then))
+
+    def _print_if_not_stored(self, may_wait: bool = True) -> None:
+        if self._unstored and not (may_wait and self.store.is_writing):
+            incident, self._unstored = self._unstored, None
+            if self.store.problem or self.store.is_writing:
+                self.observer.note(f"The report could not be stored, so here it is:\n{self._in_full(*incident)}")
+
+    def _in_full(self, report: Report, evidence: Evidence) -> str:
+        with self.errors.contained("render the report"):
+            return render_markdown(report, evidence)
+        return report.to_json()

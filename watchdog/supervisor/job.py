@@ -1,0 +1,50 @@
+"""What the supervisor needs of a job, be it our engine or a wrapped command."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Protocol
+
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.progress import Progress
+from stallwatch.watchdog.model.report import Fix
+from stallwatch.watchdog.output.status import Notice
+from stallwatch.watchdog.supervisor.error_boundary import ErrorBoundary
+
+
+class Job(Protocol):
+    @property
+    def url(self) -> str | None:
+        """Where it serves, if that is known."""
+
+    def poll(self) -> Progress:
+        """Follows it for a fraction of a second."""
+
+    def examine(self, progress: Progress) -> Callable[[], Evidence]:
+        """The result runs the probes, and may be called on another thread."""
+
+    def tell(self, notice: Notice) -> None: ...
+
+    def forward(self, signal_number: int) -> None: ...
+
+    def exit_status(self, progress: Progress) -> int | None:
+        """None until it is over."""
+
+    def poll_unwatched(self, errors: ErrorBoundary, publish: Callable[[Notice], None]) -> bool:
+        """In place of `turn` and `tell`, while those fail: the least that keeps it in service. True if it is."""
+
+    def exit_status_unwatched(self) -> int | None:
+        """From its top process alone."""
+
+    def end(self, by_force: bool, is_interrupted: Callable[[], bool]) -> list[int]:
+        """`by_force` leaves nothing of it. Returns the pids that would not die."""
+
+
+class Launcher(Protocol):
+    def can_apply(self, fix: Fix) -> Fix | None:
+        """As much of the fix as a restart would change, if that is anything."""
+
+    def command_line(self, fixes: list[Fix]) -> str:
+        """The command line that a user would type to get these fixes."""
+
+    def launch(self, fixes: list[Fix]) -> Job: ...

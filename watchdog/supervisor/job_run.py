@@ -1,0 +1,181 @@
+"""The watch over one life of a job, from its launch until it is over or has to be ended."""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+from dataclasses import dataclass, replace
+
+from stallwatch.watchdog.model.progress import Progress
+from stallwatch.watchdog.model.report import Report, report_from_progress
+from stallwatch.watchdog.redaction.redact import redact_for
+from stallwatch.watchdog.supervisor.context import SupervisorContext
+from stallwatch.watchdog.supervisor.error_boundary import AFTER_A_FAILED_TURN_S
+from stallwatch.watchdog.supervisor.incidents import Incidents
+from stallwatch.watchdog.supervisor.job import Job
+from stallwatch.watchdog.supervisor.signals import STOPS, SURVIVED_AFTER_S
+
+EXIT_CRASHED = 1
+EXIT_BAD_INPUT = 2
+EXIT_ENDED_BY_WATCHDOG = 124
+_SAY_IT_IS_IDLE_AFTER_S = 10
+_FAILED_TURNS_TO_GIVE_WAY = 3
+_UNWATCHED = "The watchdog has failed, and can't tell how the job is. Its output says why."
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: int
+    is_failure: bool = False
+    """It stalled or crashed, so another attempt could do better."""
+    by_force: bool = False
+
+
+class JobRun:
+    def __init__(self, job: Job, context: SupervisorContext) -> None:
+        self.incidents = Incidents(context, job.examine)
+        self.progress = Progress("starting", "spawn", 0, 0, [], [])
+        self.ready_at_s: float | None = None
+        self.stop_signal: int | None = None
+        self._stop_holds_until = math.inf
+        self._failed_at = -math.inf
+        self._job = job
+        self._context = context
+        self._options = context.options
+
+    @property
+    def report(self) -> Report:
+        return self.incidents.report or report_from_progress(self.progress)
+
+    def run(self) -> Ending:
+        """Returns once the job is gone."""
+        context, contained = self._context, self._context.errors.contained
+        ending, num_failed_turns = None, 0
+        while ending is None:
+            with contained("follow the job"):
+                self._poll()
+                ending, num_failed_turns = self._decide(), 0
+                continue
+            self._failed_at, num_failed_turns = time.monotonic(), num_failed_turns + 1
+            time.sleep(AFTER_A_FAILED_TURN_S)
+            if num_failed_turns >= _FAILED_TURNS_TO_GIVE_WAY:
+                with contained("tend the job"):
+                    ending = self._poll_unwatched()
+        with contained("announce the job's end"):
+            self._publish(ending=True)
+        with contained("clear up after the job"):
+            if survivors := self._job.end(ending.by_force, lambda: context.signals.take_fatal() is not None):
+                context.observer.error(f"Pids {survivors} outlast SIGKILL: they are stuck in the kernel or a driver.")
+            else:
+                return ending
+        return replace(ending, is_failure=False)  # what is left of it still holds the GPUs
+
+    def _poll_unwatched(self) -> Ending | None:
+        """Nothing is judged. Signals, the port, `--then` and the exit status still work."""
+        context, job = self._context, self._job
+        for number in context.signals.take():
+            self.stop_signal = number if number in STOPS else self.stop_signal
+            job.forward(number)
+        if (status := job.exit_status_unwatched()) is not None:
+            return self._after_an_exit(status, has_crashed=False)
+        if (status := context.then_status()) is not None:
+            return Ending(status, by_force=True)
+        if not self.incidents.report:
+            context.save(Report(verdict="unknown", stage=None, summary=_UNWATCHED, processes=[], timeline=[]))
+        if job.poll_unwatched(context.errors, context.publish):
+            context.begin_then(job.url)
+        return None
+
+    def _poll(self) -> None:
+        progress = self.progress = self._job.poll()
+        gets_ready = self.ready_at_s is None and progress.condition == "ready"
+        if gets_ready:
+            self._context.note_success(progress)
+        if not (progress.failure and progress.failure.is_bad_input):
+            self.incidents.update(progress)
+        self._publish()
+        if self.ready_at_s is None:
+            with self._context.errors.contained("show the stages"):
+                self._context.observer.starting(progress)
+        elif progress.condition == "ready" and not progress.has_served:
+            idle_s, timeout_s = progress.elapsed_s - self.ready_at_s, self._options.timeouts.default_s
+            if self._job.url and idle_s >= min(_SAY_IT_IS_IDLE_AFTER_S, timeout_s):
+                self._context.mention_idleness(self._job.url)
+        if gets_ready:  # last, so that --then finds the port handed over
+            self.ready_at_s = progress.elapsed_s
+            self._context.on_ready(progress, self._job.url)
+
+    def _decide(self) -> Ending | None:
+        progress, options, observer = self.progress, self._options, self._context.observer
+        if progress.failure and progress.failure.is_bad_input:
+            message = redact_for(progress.failure.message)
+            self._context.save(self.incidents.refusal(progress, message))
+            observer.error(message)
+            return Ending(EXIT_BAD_INPUT)
+        if time.monotonic() > self._stop_holds_until:
+            self.stop_signal, self._stop_holds_until = None, math.inf
+            self.incidents.go_on()
+        for number in self._context.signals.take():
+            self._take_signal(number)
+        has_crashed = progress.condition == "dead" and not self.stop_signal
+        if has_crashed and not (self.incidents.report and self.incidents.report.verdict == "crashed"):
+            return None  # the evidence comes first
+        if (status := self._job.exit_status(progress)) is not None:
+            return self._after_an_exit(status, has_crashed)
+        if (status := self._context.then_status()) is not None:
+            return Ending(status, by_force=True)
+        if options.on_stall != "report" and self._is_action_due():
+            trouble = "It has lost a process" if has_crashed else f"No progress for {progress.quiet_s:.0f} s"
+            observer.error(f"{trouble}, so the {self._context.noun} is ended (--on-stall {options.on_stall}).")
+            return self._forced(EXIT_CRASHED if has_crashed else EXIT_ENDED_BY_WATCHDOG)
+        if options.ready_timeout_s and self.ready_at_s is None and progress.elapsed_s >= options.ready_timeout_s:
+            self.incidents.look_now(progress)
+            noun = self._context.noun
+            observer.error(f"Not ready after {progress.elapsed_s:.0f} s, so the {noun} is ended (--ready-timeout).")
+            return self._forced(EXIT_ENDED_BY_WATCHDOG)
+        return None
+
+    def _after_an_exit(self, status: int, has_crashed: bool) -> Ending | None:
+        options = self._options
+        if options.then and self.stop_signal:  # a command that was cut off didn't succeed
+            status = status or 128 + self.stop_signal
+        elif options.then and status == 0:
+            return self._after_a_quiet_exit()
+        return Ending(status, is_failure=has_crashed, by_force=has_crashed and options.on_stall != "report")
+
+    def _after_a_quiet_exit(self) -> Ending | None:
+        """The status is still that of `--then`, which may itself have told the server to go."""
+        context = self._context
+        if not context.has_begun_then:
+            context.observer.error(f"The {context.noun} has ended without getting ready, so --then has not run.")
+            return Ending(EXIT_CRASHED)
+        return None if (status := context.then_status()) is None else Ending(status)
+
+    def _forced(self, status: int) -> Ending:
+        return Ending(status, is_failure=not self.stop_signal, by_force=True)
+
+    def _take_signal(self, number: int) -> None:
+        if number in STOPS and self.stop_signal != signal.SIGTERM:
+            self._stop_holds_until = math.inf if number == signal.SIGTERM else time.monotonic() + SURVIVED_AFTER_S
+            self.stop_signal, progress = number, self.progress
+            # A start that is cut short may have been a hang to whoever cut it.
+            if progress.condition in ("silent", "stopped") or self.ready_at_s is None:
+                # If the signal went to the whole group, the processes that it ended didn't crash.
+                seen = replace(progress, condition="stopping") if progress.condition == "dead" else progress
+                with self._context.errors.contained("save the evidence"):
+                    self.incidents.look_now(seen)
+        self._job.forward(number)
+
+    def _is_action_due(self) -> bool:
+        report = self.incidents.report
+        if self.progress.condition == "dead":
+            return True
+        is_sure = report is not None and report.verdict in ("stalled", "crashed")
+        watched_s = time.monotonic() - self._failed_at  # a turn that failed may have missed progress
+        return is_sure and min(self.progress.quiet_s, watched_s) >= self._options.act_after_s
+
+    def _publish(self, ending: bool = False) -> None:
+        notice = self._context.notice(self.progress, self.report, self._is_action_due(), ending)
+        self._context.publish(notice)
+        self._job.tell(notice)  # second, since the front takes the port on its first notice

@@ -1,0 +1,69 @@
+"""Follows our engine: by its heartbeats, and from outside for the progress that sends none."""
+
+from __future__ import annotations
+
+import json
+from concurrent.futures import Future
+
+from stallwatch.probes.counters import read_counters
+from stallwatch.probes.deadline import run_in_daemon_thread
+from stallwatch.watchdog.collect.hosts.remote_hosts import RemoteHosts
+from stallwatch.watchdog.model.options import StallTimeouts
+from stallwatch.watchdog.model.progress import Member, Progress
+from stallwatch.watchdog.monitor.activity import Reader, Reading, compiled, downloaded_bytes
+from stallwatch.watchdog.monitor.job_monitor import SAMPLE_INTERVAL_S, JobMonitor
+from stallwatch.watchdog.monitor.messages import Heartbeat
+from stallwatch.watchdog.output.status import Notice
+
+_MAX_LISTED = 128  # a notice has to fit in one message
+
+
+class EngineMonitor(JobMonitor):
+    def __init__(self, timeouts: StallTimeouts) -> None:
+        super().__init__(timeouts)
+        self.remote_hosts = RemoteHosts(self.tracker)
+        self._reader = Reader()
+        self._reading: Reading | None = None
+        self._look: Future[bool] | None = None
+
+    def expect_front(self, pid: int) -> None:
+        self.tracker.expect(pid, "front", None, self.clock.now())
+
+    def on_heartbeat(self, pid: int, beat: Heartbeat, now: float) -> None:
+        self.tracker.on_heartbeat(pid, beat, now)
+        self.remote_hosts.call(beat)
+
+    def close(self) -> None:
+        self.remote_hosts.close()
+        self.channel.close()
+
+    def poll(self) -> Progress:
+        now = self.listen()
+        self.remote_hosts.feed(now)
+        if self.is_sample_due(now):
+            for pid in self.tracker.live_pids():
+                self.tracker.observe(pid, read_counters(pid), now)
+            front = self.progress.front
+            # While heartbeats come, there is no need to look further.
+            if front and self._look is None and self.progress.quiet_s >= SAMPLE_INTERVAL_S:
+                self._look = run_in_daemon_thread(lambda: self._has_moved(front))
+        if self._look and self._look.done():
+            if not self._look.exception() and self._look.result():
+                self.tracker.note_movement(now)
+            self._look = None
+        return self.conclude(now)
+
+    def tell(self, notice: Notice) -> None:
+        front = self.progress.front
+        # A front that is starting or frozen reads nothing, and would later find a queue of stale notices.
+        if front and front.pid and (notice.front_answers or notice.ending):
+            lists = {name: notice.status[name][:_MAX_LISTED] for name in ("processes", "culprits")}
+            self.channel.tell(front.pid, json.dumps(vars(notice) | {"status": notice.status | lists}).encode())
+
+    def _has_moved(self, front: Member) -> bool:
+        downloads = front.stage == "download" and "hub_repo_folder" in front.facts
+        before, after = self._reading, self._reader.read([front], with_hub_cache=downloads)
+        self._reading = after
+        if before is None:
+            return False
+        return compiled(before, after) or (downloads and downloaded_bytes(before, after, front.pid or 0) > 0)

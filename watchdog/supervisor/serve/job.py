@@ -1,0 +1,118 @@
+"""Our engine's front process under the watchdog: its output, and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import socket
+import subprocess
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import IO
+
+from stallwatch.probes import children
+from stallwatch.probes.deadline import run_in_daemon_thread
+from stallwatch.watchdog.collect.engine import engine_evidence
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.options import StallTimeouts
+from stallwatch.watchdog.model.progress import Progress
+from stallwatch.watchdog.output.background_writer import BackgroundWriter
+from stallwatch.watchdog.output.status import Notice
+from stallwatch.watchdog.output.status_server import url_of
+from stallwatch.watchdog.supervisor.error_boundary import ErrorBoundary
+from stallwatch.watchdog.supervisor.serve.api_server import Front
+from stallwatch.watchdog.supervisor.serve.engine_monitor import EngineMonitor
+from stallwatch.watchdog.supervisor.signals import blocked
+
+_TAIL_LINES = 200
+_MAX_LINE_BYTES = 64 * 1024
+_AFTER_THE_DRAIN_S = 3
+_SHORT_GRACE_S = 2
+_BLOCKED_AFTER_S = 1
+
+
+class ServedJob:
+    """See `Job`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        listener: socket.socket,
+        timeouts: StallTimeouts,
+        drain_s: float,
+        on_output: Callable[[int, bytes], None],
+    ) -> None:
+        self.url = url_of(listener)
+        self._monitor = EngineMonitor(timeouts)
+        self._is_asked_to_stop = False
+        self._grace_s = drain_s + _AFTER_THE_DRAIN_S
+        with blocked(signal.SIGINT):  # on Ctrl-C it has to stay until we have taken the evidence
+            self._process = children.start(
+                command,
+                env={**environment, ADDRESS_VARIABLE: self._monitor.channel.address},
+                pass_fds=[listener.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+            )
+        self._front = Front(self._monitor, self._process.pid)
+        self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        streams = {1: self._process.stdout, 2: self._process.stderr}
+        self._relays = [run_in_daemon_thread(partial(self._relay, s, fd, on_output)) for fd, s in streams.items() if s]
+
+    def poll(self) -> Progress:
+        tracker, ended = self._monitor.tracker, children.reap_orphans()
+        if (code := self._process.poll()) is not None:
+            ended[self._process.pid] = code
+        for pid, code in ended.items():
+            tracker.note_exit(pid, code, self._monitor.clock.now())
+        return self._monitor.poll()
+
+    def examine(self, progress: Progress) -> Callable[[], Evidence]:
+        return partial(engine_evidence, progress, list(self._tail.copy()), self._monitor.remote_hosts)
+
+    def tell(self, notice: Notice) -> None:
+        self._monitor.tell(notice)
+
+    def forward(self, signal_number: int) -> None:
+        self._is_asked_to_stop = True  # `end` asks the front
+
+    def exit_status(self, progress: Progress) -> int | None:
+        if self._is_asked_to_stop or (progress.condition == "stopping" and self._process.poll() is not None):
+            return 0
+        return 1 if progress.condition == "dead" else None
+
+    def poll_unwatched(self, errors: ErrorBoundary, publish: Callable[[Notice], None]) -> bool:
+        return self._front.poll_unwatched(errors, publish)
+
+    def exit_status_unwatched(self) -> int | None:
+        code = 0 if self._is_asked_to_stop else self._process.poll()
+        return code if code is None or code >= 0 else 1
+
+    def end(self, by_force: bool, is_interrupted: Callable[[], bool]) -> list[int]:
+        self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(self._grace_s if self._is_well() else _SHORT_GRACE_S)
+        survivors = children.kill_all(partial(children.processes_of, self._process, ADDRESS_VARIABLE))
+        wait(self._relays, timeout=1)
+        self._monitor.close()
+        return survivors
+
+    def _is_well(self) -> bool:
+        return self._monitor.progress.condition == "ready" or self._front.serves_unwatched
+
+    def _relay(self, stream: IO[bytes], fd: int, on_output: Callable[[int, bytes], None]) -> None:
+        """A slow reader of our output is waited for. One that has stopped loses lines, and the server goes on."""
+        writer, overdue = BackgroundWriter(), set[Future[None]]()
+        with stream:
+            while line := stream.readline(_MAX_LINE_BYTES):
+                self._tail.append(line[:4000].decode(errors="replace").rstrip())
+                written = writer.add(partial(on_output, fd, line))
+                if all(each.done() for each in overdue):
+                    overdue = wait([written], _BLOCKED_AFTER_S).not_done
+        writer.close()

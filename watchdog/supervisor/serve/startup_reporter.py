@@ -1,0 +1,77 @@
+"""`serve` without `--watch`: shows the stages and keeps the probe routes honest, from inside the front."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Iterator
+
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE, OUTER_ADDRESS_VARIABLE
+from stallwatch.watchdog.model.options import StallTimeouts
+from stallwatch.watchdog.model.report import report_from_progress
+from stallwatch.watchdog.output.observer import Observer
+from stallwatch.watchdog.output.status import notice_for
+from stallwatch.watchdog.output.status_server import StatusServer, url_of
+from stallwatch.watchdog.supervisor.error_boundary import AFTER_A_FAILED_TURN_S, ErrorBoundary
+from stallwatch.watchdog.supervisor.serve.api_server import Front
+from stallwatch.watchdog.supervisor.serve.engine_monitor import EngineMonitor
+
+
+@contextlib.contextmanager
+def reporting_startup(listener: socket.socket, observer: Observer) -> Iterator[None]:
+    reporter = _StartupReporter(listener, observer)
+    if outer := os.environ.get(ADDRESS_VARIABLE):
+        os.environ[OUTER_ADDRESS_VARIABLE] = outer
+    os.environ[ADDRESS_VARIABLE] = reporter.monitor.channel.address
+    thread = threading.Thread(target=reporter.run, name="narrator", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        reporter.over.set()
+        thread.join()
+        reporter.status_server.close()
+        reporter.monitor.close()
+
+
+class _StartupReporter:
+    def __init__(self, listener: socket.socket, observer: Observer) -> None:
+        self.monitor = EngineMonitor(StallTimeouts())
+        self.status_server = StatusServer(listener)
+        self.over = threading.Event()
+        self._front = Front(self.monitor, os.getpid())
+        self._url = url_of(listener)
+        self._observer = observer
+        self._errors = ErrorBoundary(observer.error)
+        self._was_ready = self._was_stuck = False
+        self._is_guarded = ADDRESS_VARIABLE in os.environ  # by `watch`, which tells the stages and stalls itself
+
+    def run(self) -> None:
+        while not self.over.is_set():
+            with self._errors.contained("follow the job"):
+                self._poll()
+                continue
+            self.over.wait(AFTER_A_FAILED_TURN_S)
+            self._front.poll_unwatched(self._errors, self.status_server.update)
+
+    def _poll(self) -> None:
+        progress = self.monitor.poll()
+        report = report_from_progress(progress)
+        self.status_server.update(notice := notice_for(progress, report))
+        self.monitor.tell(notice)
+        if not self._was_ready:
+            self._was_ready = progress.condition == "ready"
+            with self._errors.contained("show the stages"):
+                if not self._is_guarded:
+                    self._observer.starting(progress)
+                if self._was_ready:
+                    self._observer.ready(progress, self._url)
+        is_stuck = progress.condition in ("silent", "stopped")
+        if is_stuck and not (self._was_stuck or self._is_guarded):
+            self._observer.note(
+                f"No progress for {progress.quiet_s:.0f} s in {progress.stage}. {report.summary} "
+                "With --watch, stallwatch would name the cause."
+            )
+        self._was_stuck = is_stuck

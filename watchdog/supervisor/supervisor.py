@@ -1,0 +1,86 @@
+"""Runs a job under the watchdog, and again for as long as a restart is wanted and could help."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from stallwatch.probes import children
+from stallwatch.watchdog.model.options import WatchOptions
+from stallwatch.watchdog.output.observer import Observer
+from stallwatch.watchdog.supervisor.context import SupervisorContext
+from stallwatch.watchdog.supervisor.job import Launcher
+from stallwatch.watchdog.supervisor.job_run import EXIT_ENDED_BY_WATCHDOG, Ending, JobRun
+from stallwatch.watchdog.supervisor.recovery import Failed, GiveUp, Recovery
+from stallwatch.watchdog.supervisor.signals import Signals
+
+_PAUSE_STEP_S = 0.1
+
+
+class Supervisor:
+    """Use it on the main thread. `listener` is the port on which the watchdog answers when the job doesn't."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        options: WatchOptions,
+        observer: Observer,
+        listener: socket.socket | None,
+        signals: Iterable[int],
+        noun: str,
+    ) -> None:
+        self._launcher = launcher
+        self._recovery = Recovery(options, launcher)
+        self._context = SupervisorContext(options, observer, listener, Signals(signals), self._recovery, noun)
+
+    def run(self, title: str) -> int:
+        """Returns the exit status."""
+        context = self._context
+        children.adopt_orphans()
+        context.announce_start(title)
+        try:
+            status = None
+            while status is None:
+                status = self._try_once()
+            return status
+        finally:
+            context.close()
+
+    def _try_once(self) -> int | None:
+        run = JobRun(self._launcher.launch(self._recovery.fixes), self._context)
+        ending = run.run()
+        with self._context.errors.contained("decide what follows the job's end"):
+            return self._after(run, ending)
+        return ending.status
+
+    def _after(self, run: JobRun, ending: Ending) -> int | None:
+        """None for another attempt."""
+        context = self._context
+        report, evidence = run.incidents.report, run.incidents.evidence
+        if not (ending.is_failure and report and evidence):
+            if ending.status == 0 and not (run.stop_signal or report):
+                context.note_success(run.progress)
+                context.save(replace(run.report, summary=f"The {context.noun} has ended with status 0."))
+            return ending.status
+        if not context.options.restarts:
+            return ending.status
+        served_s = None if run.ready_at_s is None else run.progress.elapsed_s - run.ready_at_s
+        plan = self._recovery.after(Failed(report, evidence, served_s))
+        if isinstance(plan, GiveUp):
+            context.give_up(report, plan.reason)
+            return EXIT_ENDED_BY_WATCHDOG
+        context.observer.note(plan.announcement)
+        context.alerts.finish()  # the next attempt replaces the report that they read
+        return self._pause(run, plan.delay_s)
+
+    def _pause(self, run: JobRun, seconds: float) -> int | None:
+        """Action has been taken, so /livez holds. Returns an exit status if we are asked to stop."""
+        context, until = self._context, time.monotonic() + seconds
+        while time.monotonic() < until:
+            context.publish(context.notice(run.progress, run.report, action_due=False, ending=True))
+            if number := context.signals.take_fatal():
+                return 128 + number
+            time.sleep(_PAUSE_STEP_S)
+        return None

@@ -1,0 +1,226 @@
+"""A wrapped command under the watchdog."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import psutil
+
+from stallwatch.probes import children, procfs
+from stallwatch.probes.tree import ray_relatives
+from stallwatch.watchdog.collect.command import examine
+from stallwatch.watchdog.diagnosis.causes import vocabulary
+from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.options import StallTimeouts, WrapOptions
+from stallwatch.watchdog.model.progress import Member, Progress
+from stallwatch.watchdog.monitor.command_monitor import CommandMonitor
+from stallwatch.watchdog.monitor.log_stream import LogEvents
+from stallwatch.watchdog.monitor.messages import Heartbeat
+from stallwatch.watchdog.monitor.service import ServiceMonitor
+from stallwatch.watchdog.output.background_writer import BackgroundWriter
+from stallwatch.watchdog.output.observer import Observer
+from stallwatch.watchdog.output.status import Notice, unwatched_notice
+from stallwatch.watchdog.supervisor.error_boundary import ErrorBoundary
+from stallwatch.watchdog.supervisor.signals import STOPS, SURVIVED_AFTER_S
+from stallwatch.watchdog.supervisor.watch import preparation
+from stallwatch.watchdog.supervisor.watch.child import CannotRun, Child
+from stallwatch.watchdog.supervisor.watch.nccl_logs import NcclLogs, warnings_in
+
+_OUTPUT = "the job's output"
+_GRACE_S = 10
+_GRACE_WHEN_STUCK_S = 3
+_DRAIN_WHEN_FORCED_S = 2
+_TIDY_EVERY_S = 30
+
+
+class WrappedJob:
+    """See `Job`."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        options: WrapOptions,
+        timeouts: StallTimeouts,
+        observer: Observer,
+    ) -> None:
+        self._observer = observer
+        serving = ServiceMonitor(options, timeouts.for_stage("serving"), observer.note)
+        self._monitor = CommandMonitor(timeouts, serving, self._pids, vocabulary())
+        self._folder = self._monitor.channel.folder
+        self.environment = {**environment, ADDRESS_VARIABLE: self._monitor.channel.address}
+        self.is_prepared = False
+        if options.prepare:
+            try:
+                self.environment, self.is_prepared = preparation.prepared(self.environment, self._folder), True
+            except OSError:
+                observer.note("No temporary folder can be written, so the job isn't prepared. Set TMPDIR to one.")
+        try:
+            self._child = Child(command, self.environment)
+        except CannotRun:
+            self._monitor.channel.close()
+            raise
+        self._nccl_logs = NcclLogs(self._folder)
+        self._echoes = BackgroundWriter()
+        self._signalled_at: dict[int, float] = {}
+        self._tidied_at = 0.0
+        self._last_stage: str | None = None
+        self._final: Progress | None = None
+        self._lost: list[Member] = []
+        self._vetted: set[int] = set()
+        self._was_ready = False
+        self._monitor.channel.admits = self._admits
+
+    @property
+    def url(self) -> str | None:
+        return self._monitor.serving.url
+
+    def poll(self) -> Progress:
+        monitor = self._monitor
+        now = monitor.listen()
+        if self._final:
+            return self._final
+        exit_codes = children.reap_orphans()
+        if (code := self._child.process.poll()) is not None:
+            self._final = self._after_exit(code, exit_codes, now)
+            return self._final
+        progress = monitor.poll(self._read(self._child.read()), exit_codes, now)
+        for pid in self._reused(set(monitor.tracker.pids()) - self._vetted):  # a look is stale when it comes in
+            monitor.tracker.forget(pid, now)
+        self._vetted = set(monitor.tracker.pids())
+        self._was_ready |= progress.condition == "ready"
+        if now - self._tidied_at >= _TIDY_EVERY_S:
+            self._tidied_at = now
+            preparation.tidy(self._folder)
+        if not self._is_stopping(None):
+            self._lost = monitor.exits.so_far(now, still_listens=monitor.serving.service is not None)
+        self._last_stage = progress.stage or (self._last_stage if self._lost else None)
+        return self._with_dead(progress, self._lost) if self._lost else progress
+
+    def examine(self, progress: Progress) -> Callable[[], Evidence]:
+        monitor, sample = self._monitor, self._monitor.sample
+        known = [*progress.members, *(each.member for each in sample.processes)]
+        reused = self._reused({each.pid for each in known if each.pid and not each.is_dead})
+        progress = replace(progress, members=[m for m in progress.members if m.is_dead or m.pid not in reused])
+        sample = replace(sample, processes=[each for each in sample.processes if each.member.pid not in reused])
+        logs = monitor.log_stream.logs()
+        return partial(examine, progress, sample, monitor.last_blocked, logs, monitor.engine, self._folder)
+
+    def tell(self, notice: Notice) -> None:
+        """It doesn't know of us."""
+
+    def forward(self, signal_number: int) -> None:
+        self._signalled_at[signal_number] = math.inf if signal_number == signal.SIGTERM else time.monotonic()
+        if self._final and self._is_stopping(self._child.process.returncode):
+            self._final = replace(self._final, condition="stopping")  # sent to the group, it reached the job first
+        self._child.forward(signal_number)
+
+    def exit_status(self, progress: Progress) -> int | None:
+        code = self._child.process.returncode
+        if self._final is None or code is None:
+            return None
+        return children.shell_status(code) or int(bool(self._lost))
+
+    def poll_unwatched(self, errors: ErrorBoundary, publish: Callable[[Notice], None]) -> bool:
+        children.reap_orphans()
+        publish(unwatched_notice(can_serve=self._was_ready))
+        self._child.read()  # which replaces a relay that was killed
+        return self._was_ready
+
+    def exit_status_unwatched(self) -> int | None:
+        code = self._child.process.poll()
+        return None if code is None else children.shell_status(code)
+
+    def end(self, by_force: bool, is_interrupted: Callable[[], bool]) -> list[int]:
+        """What a job leaves running on purpose stays. Ranks that a crash or a stop leaves behind hold GPUs, and go."""
+        if by_force:
+            self._ask_to_stop()
+        survivors = children.kill_all(self._child.processes if by_force else self._stranded)
+        deadline = time.monotonic() + _DRAIN_WHEN_FORCED_S
+        self._child.drain(lambda: time.monotonic() < deadline if by_force else not is_interrupted())
+        self._echo(self._nccl_logs.read())
+        self._echoes.finish(1)
+        self._echoes.close()
+        self._child.close()
+        self._monitor.channel.close(keep_folder=bool(self._child.processes()))
+        return survivors
+
+    def _pids(self) -> list[int]:
+        """Those to look at. Its Ray workers are among them, but not among those that we may end."""
+        top, own = self._child.process.pid, [each.pid for each in self._child.processes()]
+        return sorted([*own, *sorted(ray_relatives(own))], key=lambda pid: pid != top)
+
+    def _admits(self, pid: int, beat: Heartbeat) -> bool:
+        """A sender from outside the job must not take its readiness away."""
+        return not self._was_ready or pid in self._vetted or children.is_ours(pid)
+
+    def _reused(self, pids: set[int]) -> set[int]:
+        """Those that have become a stranger's since the last look."""
+        channel = self._monitor.channel
+        outside = {pid for pid in pids if not (children.is_ours(pid) or channel.is_connected(pid))}
+        outside = set(filter(procfs.name_of, outside))
+        return outside and outside - set(self._pids())
+
+    def _read(self, chunks: list[bytes]) -> LogEvents:
+        events, log_stream, from_nccl = LogEvents(), self._monitor.log_stream, self._nccl_logs.read()
+        for stream, data in enumerate(chunks):
+            log_stream.take(_OUTPUT, stream, data, events)
+        self._echo(from_nccl)
+        log_stream.take("NCCL's log", 0, from_nccl, LogEvents())  # it repeats itself while it retries
+        return events
+
+    def _echo(self, from_nccl: bytes) -> None:
+        """On stderr, where they can't land in the middle of the job's data."""
+        if warnings := warnings_in(from_nccl):
+            self._echoes.add(partial(self._observer.job_output, 2, warnings))
+
+    def _is_stopping(self, exit_code: int | None) -> bool:
+        """SIGPIPE only says that its reader has had enough. torchrun takes SIGHUP for a stop, and exits with 1."""
+        recent = {number for number, at in self._signalled_at.items() if time.monotonic() - at < SURVIVED_AFTER_S}
+        was_hung_up = exit_code is not None and signal.SIGHUP in recent
+        return was_hung_up or not recent.isdisjoint(STOPS) or -(exit_code or 0) in (*recent, signal.SIGPIPE)
+
+    def _after_exit(self, code: int, exit_codes: dict[int, int], now: float) -> Progress:
+        monitor, before = self._monitor, self._monitor.conclude(now)
+        deadline = time.monotonic() + _DRAIN_WHEN_FORCED_S
+        self._read(self._child.drain(lambda: time.monotonic() < deadline))
+        pid = self._child.process.pid
+        top = next((each for each in before.members if each.pid == pid), Member(pid, "process"))
+        monitor.check_processes(exit_codes, now)
+        progress = monitor.conclude(now)
+        self._last_stage = before.stage or self._last_stage or monitor.exits.stage_of_failure
+        if not self._is_stopping(code):
+            self._lost = self._lost or monitor.exits.in_the_end()
+            if self._lost or code:
+                gone = replace(top, is_dead=True, exit_code=code, stopped_s=None, is_responsive=False)
+                return self._with_dead(progress, self._lost or [gone])
+        return replace(progress, condition="stopping", stage=self._last_stage)
+
+    def _with_dead(self, progress: Progress, dead: list[Member]) -> Progress:
+        return replace(progress, condition="dead", stage=self._last_stage, members=[*progress.members, *dead])
+
+    def _ask_to_stop(self) -> None:
+        """All of it, since a launcher or a shell may not pass the signal on."""
+        for process in self._child.processes():
+            with contextlib.suppress(psutil.Error):
+                process.terminate()
+                process.resume()
+        is_well = self._monitor.progress.condition == "ready" and not self._lost
+        deadline = time.monotonic() + (_GRACE_S if is_well else _GRACE_WHEN_STUCK_S)
+        while self._child.processes() and time.monotonic() < deadline:
+            time.sleep(0.05)
+            children.reap_orphans()
+
+    def _stranded(self) -> list[psutil.Process]:
+        if not (self._lost or self._child.process.returncode or self._is_stopping(None)):
+            return []
+        members = (each.member for each in self._monitor.sample.processes)
+        pids = {each.pid for each in members if each.is_worker or each.role == "engine core"}
+        return [each for each in self._child.processes() if each.pid in pids]

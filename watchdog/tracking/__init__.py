@@ -1,1 +1,0 @@
-"""From heartbeats and counters to a job's progress: stuck or slow."""

@@ -1,0 +1,128 @@
+"""Runs a trial with its search for remedies, and puts what that proved into the terms of a report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from stallwatch.watchdog.diagnosis.causes import CATALOGUE, remedy
+from stallwatch.watchdog.diagnosis.causes.cause import Cause
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.report import Attempt, Confidence, Finding, Fix
+from stallwatch.watchdog.monitor.stacks import uses_nccl
+from stallwatch.watchdog.trials.candidates import candidates_for, candidates_of, distinct, is_allowed, nccl_ladder
+from stallwatch.watchdog.trials.launching import orders_of
+from stallwatch.watchdog.trials.search import Run, Search
+from stallwatch.watchdog.trials.trial import Outcome
+
+OnAttempt = Callable[[Attempt], None]
+
+
+def suggestions_for(failure: Outcome) -> list[Fix]:
+    if not (failure.report and failure.evidence):
+        return []
+    evidence = failure.evidence
+    in_nccl = evidence.stage == "comm_init" and any(map(uses_nccl, evidence.workers))
+    eager = remedy.EAGER.for_engine(evidence.engine) if evidence.stage == "graph_capture" else None
+    ladder = [eager] if eager else nccl_ladder(evidence) if in_nccl else []
+    return distinct(filter(can_try, [*candidates_for(failure.report, evidence), *ladder]))
+
+
+def can_try(fix: Fix) -> bool:
+    """A trial has no custom all-reduce, so a fix that is only that flag means nothing to it."""
+    return bool(orders_of([fix])) or (is_allowed(fix) and bool(fix.env))
+
+
+def recorded(name: str, run: Run, on_attempt: OnAttempt) -> Run:
+    def run_and_record(fixes: Sequence[Fix]) -> Outcome:
+        outcome = run(fixes)
+        seconds = 0 if outcome.is_unable else round(outcome.seconds, 1)
+        on_attempt(Attempt(name, _in_short(fixes), outcome.passed, outcome.summary, seconds, outcome.gb_per_s))
+        return outcome
+
+    return run_and_record
+
+
+def _in_short(fixes: Sequence[Fix]) -> str:
+    """A change of code has no spelling."""
+    return " ".join(fix.setting or f"start method {orders_of([fix]).get('start_method')}" for fix in fixes)
+
+
+def combined(fixes: Sequence[Fix]) -> Fix:
+    words = [tuple(fix.args) for fix in fixes]
+    return Fix(
+        " ".join(fix.summary for fix in fixes),
+        {name: value for fix in fixes for name, value in fix.env.items()},
+        [word for each in dict.fromkeys(words) for word in each],
+    )
+
+
+def conclusion_of(name: str, found: Search) -> str:
+    """In a sentence, for a trial that failed."""
+    num_tried = sum(bool(fixes) and outcome.passed is not None for fixes, outcome in found.runs)
+    if found.is_flaky:
+        return f"The {name} trial is flaky: it failed, and later passed with nothing changed."
+    if found.cure:
+        outcome = found.outcome_with(found.cure)
+        left = f", at {outcome.gb_per_s:g} GB/s" if outcome and outcome.gb_per_s else ""
+        return f"The {name} trial fails as things are, and passes with {_in_short(found.cure)}{left}."
+    if found.runs[-1][1].passed is None:
+        return f"The search for a remedy was cut short, with {num_tried} tried."
+    if not num_tried:
+        return "No setting is known to cure it."
+    fixes, furthest = max(found.runs, key=lambda run: run[1].reached)
+    further = f" With {_in_short(fixes)} it gets further: {furthest.summary}" if fixes else ""
+    return f"No remedy cures the {name} trial ({num_tried} tried).{further}"
+
+
+def proved_findings(
+    name: str, found: Search, known: Sequence[Finding] = (), job: Evidence | None = None
+) -> list[Finding]:
+    """The `known` findings about a `job` and the trial's own, with fixes marked. The cured one is first."""
+    findings = {each.cause: each for each in known}
+    offered = {each.cause: [*each.fixes, *(candidates_of(each, job) if job else [])] for each in known}
+    reached = -1
+    for _, outcome in found.runs:  # each failure that got further than the last has a cause of its own
+        if outcome.passed is False and outcome.reached > reached and outcome.report and outcome.evidence:
+            reached = outcome.reached
+            for finding in outcome.report.findings:
+                findings.setdefault(finding.cause, finding)
+                offered.setdefault(finding.cause, []).extend(candidates_of(finding, outcome.evidence))
+    home = None
+    if found.cure:
+        last = found.cure[-1]
+        home = next((cause for cause, fixes in offered.items() if last in fixes), None)
+        owner = next((each for each in CATALOGUE.values() if any(r.is_behind(last) for r in each.remedies)), None)
+        if home is None and owner and not known:  # what cures it tells what it was
+            home = owner.id
+            findings.setdefault(home, finding_for(owner, "likely", [found.first.summary]))
+    home = home or next(iter(findings), None)
+    marked = [_marked(each, offered.get(each.cause, []), found) for each in findings.values()]
+    return [
+        *(_concluded(each, name, found) for each in marked if each.cause == home),
+        *(each for each in marked if each.cause != home),
+    ]
+
+
+def finding_for(cause: Cause, confidence: Confidence, facts: list[str]) -> Finding:
+    fixes = [fix for each in cause.remedies if (fix := each.for_engine(None))]
+    return Finding(cause.id, confidence, cause.summary, cause.action, facts, fixes)
+
+
+def _marked(finding: Finding, offered: Sequence[Fix], found: Search) -> Finding:
+    tried = [fix for fix in offered if can_try(fix) and found.outcome_with([fix])]
+    fixes = [
+        replace(fix, verified=found.verdict_on(fix) if can_try(fix) else None)
+        for fix in distinct([*finding.fixes, *tried])
+    ]
+    return replace(finding, fixes=sorted(fixes, key=lambda fix: (True, None, False).index(fix.verified)))
+
+
+def _concluded(finding: Finding, name: str, found: Search) -> Finding:
+    finding = replace(finding, evidence=[conclusion_of(name, found), *finding.evidence])
+    if not found.cure:
+        return finding
+    fixes = distinct([replace(combined(found.cure), verified=True), *finding.fixes])
+    return replace(
+        finding, fixes=fixes, confidence="likely" if finding.confidence == "possible" else finding.confidence
+    )
