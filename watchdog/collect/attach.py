@@ -18,6 +18,8 @@ from stallwatch.probes.tree import Node, find_job
 from stallwatch.watchdog.collect.logs import collective_counts, read_end_of
 from stallwatch.watchdog.collect.probes import gather, run_intrusive_probes
 from stallwatch.watchdog.diagnosis.causes import vocabulary
+from stallwatch.watchdog.engines.frames import stage_in
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import STAGES, Condition, Member
@@ -27,10 +29,8 @@ from stallwatch.watchdog.monitor.sampler import with_dump_file
 from stallwatch.watchdog.monitor.stacks import (
     FOR_PEERS,
     IDLE,
-    Wait,
     is_busy,
     relevant_frames,
-    stage_in,
     takes_requests,
     wait_of,
     works_on_a_request,

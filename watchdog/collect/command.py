@@ -10,7 +10,8 @@ from stallwatch.watchdog.collect.crash import with_awaited_ranks, with_stage_of_
 from stallwatch.watchdog.collect.logs import collective_counts
 from stallwatch.watchdog.collect.probes import gather_progress, run_intrusive_probes
 from stallwatch.watchdog.diagnosis.causes import vocabulary
-from stallwatch.watchdog.engines.profile import GENERIC, PROFILES
+from stallwatch.watchdog.engines import PROFILES
+from stallwatch.watchdog.engines.profile import GENERIC
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.progress import Member, Progress

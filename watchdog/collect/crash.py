@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.diagnosis.causes.collectives import GAVE_UP_WAITING
+from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.logs import markers
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.stacks import stage_in
 
 _EARLY = (None, "spawn", "import")
 _FRAME = re.compile(r'\s*File "([^"]{1,500})", line \d+, in (\S+)')

@@ -15,6 +15,7 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.nccl import CollectiveCount, parse_ras
 from stallwatch.probes.processes import ProcessState
 from stallwatch.watchdog.diagnosis.causes import vocabulary
+from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.logs import markers
 from stallwatch.watchdog.logs.decoding import LineBuffer, UnusableLog, text_blocks
 from stallwatch.watchdog.logs.filter import filter_lines
@@ -24,7 +25,7 @@ from stallwatch.watchdog.logs.stack_dumps import DumpedProcess, find_dumped_proc
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member, Span
 from stallwatch.watchdog.monitor.roles import role_in_title
-from stallwatch.watchdog.monitor.stacks import relevant_frames, stage_in
+from stallwatch.watchdog.monitor.stacks import relevant_frames
 
 _END_OF_A_LIVE_LOG_BYTES = 2 << 20
 _DAY_S = 24 * 3600

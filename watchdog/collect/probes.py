@@ -20,11 +20,12 @@ from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import Frame, read_native_stack, read_stacks
 from stallwatch.probes.storage import read_storage
 from stallwatch.watchdog.collect.logs import read_text
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member, Progress
 from stallwatch.watchdog.monitor.activity import hub_location
 from stallwatch.watchdog.monitor.own_gpus import without_other_gpus
-from stallwatch.watchdog.monitor.stacks import Wait, uses_nccl, wait_of
+from stallwatch.watchdog.monitor.stacks import uses_nccl, wait_of
 from stallwatch.watchdog.redaction.redact import redact_for
 
 Result = TypeVar("Result")

@@ -1,17 +1,70 @@
-"""How to ask each engine whether it is ready and working.
-
-Its log lines are in `logs/signs.py`, its process titles in `looking/roles.py`, and its stacks in `waits.py`.
-"""
+"""`EngineProfile`: everything that stallwatch knows about one engine."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+
+from stallwatch.probes.stacks import Frame
+
+
+class Wait(Enum):
+    COLLECTIVE = "in a collective"
+    RENDEZVOUS = "at the rendezvous"
+    DEVICE = "for its GPU"
+    MESSAGE = "for a message from another process"
+    FILE_LOCK = "for a file lock"
+    BUILD_LOCK = "for a build lock"
+    HUB = "for the hub"
+    HTTP = "for an HTTP answer"
+    CHILD = "for a child process"
+    REQUESTS = "for requests"
+    PARKED = "for work"
+
+
+def short_name(frame: Frame) -> str:
+    return frame.function.rpartition(".")[2]
 
 
 @dataclass(frozen=True)
+class FramePattern:
+    file: str
+    """A part of the path."""
+    functions: tuple[str, ...] = ()
+    """Empty matches any function."""
+    innermost_only: bool = True
+
+    def matches(self, frames: Sequence[Frame]) -> bool:
+        return any(
+            self.file in f"/{frame.file}" and (not self.functions or short_name(frame) in self.functions)
+            for frame in (frames[:1] if self.innermost_only else frames)
+        )
+
+
+def innermost(file: str, *functions: str) -> FramePattern:
+    return FramePattern(file, functions)
+
+
+def anywhere(file: str, *functions: str) -> FramePattern:
+    return FramePattern(file, functions, innermost_only=False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class EngineProfile:
+    name: str = ""
+
+    # Stacks
+    wait_frames: Mapping[Wait, Sequence[FramePattern]] = field(default_factory=dict)
+    stage_frames: Mapping[str, Sequence[FramePattern]] = field(default_factory=dict)
+    request_frames: Sequence[FramePattern] = ()
+    """The process is working on a request."""
+    idle_frames: Sequence[FramePattern] = ()
+    """The scheduler has nothing to run."""
+
+    # Health and metrics
     default_port: int | None = None
-    """None for what may be no server at all."""
+    """None if it may not be a server at all."""
     in_flight: tuple[str, ...] = ()
     """Metrics that count open requests."""
     work: tuple[str, ...] = ()
@@ -24,42 +77,4 @@ class EngineProfile:
     """`in_flight` can stay up for half a minute after the last request."""
 
 
-def _like_vllm(name: str, port: int) -> EngineProfile:
-    in_flight = ("num_requests_running", "num_requests_waiting")
-    # A long prompt in chunks shows only in the cache's use.
-    work = ("generation_tokens_total", "prompt_tokens_total", "kv_cache_usage_perc", "gpu_cache_usage_perc")
-    return EngineProfile(
-        port,
-        tuple(f"{name}:{each}" for each in in_flight),
-        tuple(f"{name}:{each}" for each in work),
-        f"{name.upper()}_API_KEY",
-        "leave out --disable-log-stats",
-        has_stages_throughout=True,
-    )
-
-
-_VLLM = _like_vllm("vllm", 8000)
-PROFILES = {
-    "vllm": _VLLM,
-    "aphrodite": _like_vllm("aphrodite", 2242),
-    "sglang": EngineProfile(
-        30000,
-        ("sglang:num_running_reqs", "sglang:num_queue_reqs"),
-        # Its token totals rise only when a request ends.
-        ("sglang:realtime_tokens_total", "sglang:generation_tokens_total", "sglang:num_used_tokens"),
-        metrics_hint="add --enable-metrics",
-        gauges_lag=True,
-        has_stages_throughout=True,
-    ),
-    "tgi": EngineProfile(
-        3000,
-        ("tgi_batch_current_size", "tgi_queue_size"),
-        ("tgi_batch_inference_success",),
-        "API_KEY",
-        has_stages_throughout=True,
-    ),
-    "tensorrt-llm": EngineProfile(8000, has_stages_throughout=True),
-    "stallwatch": replace(_VLLM, metrics_hint=""),
-}
 GENERIC = EngineProfile()
-"""Also torchrun's, whose ranks are known by their environment."""

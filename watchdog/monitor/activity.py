@@ -17,17 +17,16 @@ from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.probes.hub_cache import HubCache, cache_folder, partial_files_of, read_hub_cache
 from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import Frame
+from stallwatch.watchdog.engines.frames import stage_in, wait_in
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Movement, Process
 from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.monitor.stacks import (
     FOR_PEERS,
     IDLE,
-    Wait,
     gpus_of,
     relevant_frames,
-    stage_in,
     uses_nccl,
-    wait_in,
     waits_of_its_threads,
 )
 

@@ -9,7 +9,8 @@ from functools import partial
 
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import run_in_daemon_thread
-from stallwatch.watchdog.engines.profile import GENERIC, PROFILES, EngineProfile
+from stallwatch.watchdog.engines import PROFILES
+from stallwatch.watchdog.engines.profile import GENERIC, EngineProfile
 from stallwatch.watchdog.logs.phrases import Vocabulary
 from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.progress import Member, Progress

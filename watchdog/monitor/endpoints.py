@@ -9,10 +9,11 @@ from urllib.parse import urlsplit
 
 from stallwatch.probes.http import url_for
 from stallwatch.probes.sockets import is_own_address
-from stallwatch.watchdog.engines.profile import EngineProfile
+from stallwatch.watchdog.engines.frames import wait_in
+from stallwatch.watchdog.engines.profile import EngineProfile, Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.stacks import Wait, takes_requests, wait_in
+from stallwatch.watchdog.monitor.stacks import takes_requests
 
 _PORT_FLAG = re.compile(r"\s(?:--port[= ]|-p )(\d{1,5})\b")
 

@@ -13,7 +13,8 @@ from functools import partial
 from stallwatch.probes.deadline import Unavailable, run_in_daemon_thread
 from stallwatch.probes.http import NotHttp, ask
 from stallwatch.probes.tree import Node
-from stallwatch.watchdog.engines.profile import PROFILES, EngineProfile
+from stallwatch.watchdog.engines import PROFILES
+from stallwatch.watchdog.engines.profile import EngineProfile
 from stallwatch.watchdog.monitor.endpoints import Endpoint
 
 _TIMEOUT_S = 4

@@ -17,21 +17,15 @@ from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import ThreadStack, read_stacks
 from stallwatch.probes.tree import Node, describe
+from stallwatch.watchdog.engines.frames import wait_in
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Movement, Process
 from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.monitor.activity import Reader, Reading, movements, place_of
 from stallwatch.watchdog.monitor.own_gpus import jobs_gpus
 from stallwatch.watchdog.monitor.roles import identify
 from stallwatch.watchdog.monitor.short_commands import ShortCommands
-from stallwatch.watchdog.monitor.stacks import (
-    BLOCKING,
-    IDLE,
-    Wait,
-    is_busy,
-    relevant_frames,
-    wait_in,
-    waits_of_its_threads,
-)
+from stallwatch.watchdog.monitor.stacks import BLOCKING, IDLE, is_busy, relevant_frames, waits_of_its_threads
 
 _PROBE_S = 3.0
 _MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders

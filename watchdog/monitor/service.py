@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 
+from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.engines.profile import GENERIC, EngineProfile
 from stallwatch.watchdog.model.options import WrapOptions
 from stallwatch.watchdog.monitor.endpoints import count_clients, find_endpoints, named_endpoint
 from stallwatch.watchdog.monitor.health import Canary, Health, HealthProbe, api_key_of
 from stallwatch.watchdog.monitor.log_stream import LogEvents
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.stacks import awaits_requests, stage_in, works_on_a_request
+from stallwatch.watchdog.monitor.stacks import awaits_requests, works_on_a_request
 from stallwatch.watchdog.monitor.tracker import Service
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from stallwatch.watchdog.engines.frames import stage_in, wait_in
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import Entry
 from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.stacks import Wait, relevant_frames, stage_in, wait_in
+from stallwatch.watchdog.monitor.stacks import relevant_frames
 
 _EARLY = (None, "spawn", "import")
 _OF_ONE_PROCESS = (

@@ -10,12 +10,12 @@ from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.probes.tree import Node
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
+from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.monitor.log_stream import LogEvents, LogStream
 from stallwatch.watchdog.monitor.roles import engine_of, identify
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.stacks import stage_in
 from stallwatch.watchdog.monitor.stages import StageResolver
 from stallwatch.watchdog.monitor.tracker import Tracker
 from support.server import causes, culprit_ranks

@@ -5,10 +5,11 @@ from __future__ import annotations
 from stallwatch.probes.nccl import CollectiveCount
 from stallwatch.watchdog.diagnosis.causes.cause import ONE_GPU, Cause, Match, likely, names, possible, sentence, try_it
 from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, LOCAL_DISK, NEWER_NCCL, RESTART, Remedy
+from stallwatch.watchdog.engines.profile import Wait, short_name
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member
-from stallwatch.watchdog.monitor.stacks import FOR_PEERS, Wait, is_busy, short_name, wait_of, whereabouts
+from stallwatch.watchdog.monitor.stacks import FOR_PEERS, is_busy, wait_of, whereabouts
 
 _TIMEOUT = "Watchdog caught collective operation timeout"
 GAVE_UP_WAITING = (_TIMEOUT, "Timed out waiting ... operation to complete")

@@ -6,9 +6,10 @@ import re
 
 from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible
 from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, Remedy
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.monitor.stacks import Wait, waiting
+from stallwatch.watchdog.monitor.stacks import waiting
 
 _LOADING_OPS = "Loading JIT ops"
 _BUILDER = ("aiter ... start build",)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence, size
 from stallwatch.watchdog.diagnosis.causes.processes import failed_processes
 from stallwatch.watchdog.diagnosis.causes.remedy import NO_XET, OFFLINE, PRE_DOWNLOAD, Remedy
+from stallwatch.watchdog.engines.frames import wait_in
+from stallwatch.watchdog.engines.profile import Wait, short_name
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.report import Confidence
-from stallwatch.watchdog.monitor.stacks import Wait, relevant_frames, short_name, wait_in, waiting
+from stallwatch.watchdog.monitor.stacks import relevant_frames, waiting
 
 _OWN_CACHE = Remedy("Use a cache of this job's own (HF_HOME or --download-dir). The model is downloaded once more.")
 _CHECK_THE_WAY = Remedy(

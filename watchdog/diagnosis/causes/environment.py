@@ -6,9 +6,9 @@ import re
 
 from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, likely, names, possible
 from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
+from stallwatch.watchdog.engines.profile import short_name
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
-from stallwatch.watchdog.monitor.stacks import short_name
 
 _TRACER = re.compile(
     r"_?(\w+_)?(tracer|tracefunc|trace_(calls|lines|func|function|dispatch|hook))(_\w+)?|(local|global)trace\w*"

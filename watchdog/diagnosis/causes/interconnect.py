@@ -24,9 +24,10 @@ from stallwatch.watchdog.diagnosis.causes.remedy import (
     Remedy,
     p2p_up_to,
 )
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.monitor.stacks import Wait, gpus_of, uses_nccl, wait_of
+from stallwatch.watchdog.monitor.stacks import gpus_of, uses_nccl, wait_of
 
 _SMALL_SHM_BYTES = 256 << 20
 _NO_CUSTOM_ALL_REDUCE = Remedy(

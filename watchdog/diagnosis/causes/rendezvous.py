@@ -14,9 +14,10 @@ from stallwatch.watchdog.diagnosis.causes.cause import (
 )
 from stallwatch.watchdog.diagnosis.causes.network import unanswered
 from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.monitor.stacks import Wait, waiting
+from stallwatch.watchdog.monitor.stacks import waiting
 
 
 def _store_unreachable(evidence: Evidence, log: ParsedLog) -> Match | None:
