@@ -21,6 +21,7 @@ from unittest import mock
 from stallwatch.probes.nccl import parse_ras
 from stallwatch.watchdog.collect.anonymize import anonymize
 from stallwatch.watchdog.collect.logs import evidence_from_logs, read_log
+from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.diagnosis.trial_results import conclude
 from stallwatch.watchdog.monitor.log_stream import LogEvents, LogStream
 from stallwatch.watchdog.output.bundle import pack_bundle
@@ -101,7 +102,7 @@ def judge(lines: list[str]) -> None:
 
 
 def follow(line: str) -> None:
-    log_stream, output = LogStream(), line.encode()
+    log_stream, output = LogStream(vocabulary()), line.encode()
     for at in range(0, len(output), 1 << 16):  # as a pipe hands it over
         log_stream.take("output", 0, output[at : at + (1 << 16)], LogEvents())
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stallwatch.watchdog.collect.anonymize import anonymize
+from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.diagnosis.trial_results import conclude
 from stallwatch.watchdog.logs.decoding import LineBuffer, UnusableLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
@@ -65,7 +66,7 @@ def check_pieces(pieces):
         return [line for block in (*map(buffer.add, pieces), buffer.unfinished) for line in block.split(b"\n") if line]
 
     assert lines_of(pieces) == lines_of([b"".join(pieces)])
-    log_stream = LogStream()
+    log_stream = LogStream(vocabulary())
     for piece in pieces:
         log_stream.take("output", 0, piece, LogEvents())
     return log_stream.logs()

@@ -38,7 +38,7 @@ def cut_up(draw, contents):
 
 
 def watched(content, piece_bytes):
-    log_stream = LogStream()
+    log_stream = LogStream(vocabulary())
     for at in range(0, len(content), piece_bytes):
         log_stream.take("output", 0, content[at : at + piece_bytes], LogEvents())
     return evidence_from_logs(log_stream.logs())

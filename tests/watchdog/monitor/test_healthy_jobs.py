@@ -11,6 +11,7 @@ from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.watchdog.collect.command import examine
+from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member, Progress
@@ -106,7 +107,7 @@ def test_a_step_outside_the_engine_is_no_request():
 
 
 def test_a_crash_in_a_sample_is_no_death_of_a_rank():
-    log_stream = LogStream()
+    log_stream = LogStream(vocabulary())
     log_stream.take("output", 0, b"sample 3: Segmentation fault\nFatal Python error: Aborted\n", LogEvents())
     assert log_stream.death is None
 

@@ -9,6 +9,7 @@ import pytest
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.probes.tree import Node
+from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.model.evidence import Evidence, Process
@@ -40,7 +41,7 @@ def look_at(recorded, log_stream, with_stacks):
 
 def follow(lines, recorded):
     """The transcript, the staging, and the stages that the job was seen in."""
-    log_stream, staging, stages = LogStream(), StageResolver(), []
+    log_stream, staging, stages = LogStream(vocabulary()), StageResolver(), []
     staging.lasts_until_the_next = True
     for line in lines:
         news, data = LogEvents(), f"\x1b[1m{line}\x1b[0m\r\n".encode()
@@ -167,7 +168,7 @@ def test_each_engines_lines_give_its_stages(engine, lines):
     ],
 )
 def test_what_a_line_says_when_it_comes_again(line, counts_on, chatters):
-    log_stream = LogStream()
+    log_stream = LogStream(vocabulary())
     for n in (1, 2):
         log_stream.take("output", 0, line.format(n=n).encode(), news := LogEvents())
     assert (news.counts_on, news.chatters) == (counts_on, chatters)
