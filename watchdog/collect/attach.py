@@ -26,7 +26,8 @@ from stallwatch.watchdog.model.progress import STAGES, Condition, Member
 from stallwatch.watchdog.monitor.activity import Reader, Reading, movements
 from stallwatch.watchdog.monitor.roles import engine_of, identify, is_a_watchdog, local_world_size
 from stallwatch.watchdog.monitor.sampler import with_dump_file
-from stallwatch.watchdog.monitor.stacks import (
+from stallwatch.watchdog.redaction.redact import redact_for
+from stallwatch.watchdog.wait_graph.processes import (
     FOR_PEERS,
     IDLE,
     is_busy,
@@ -35,7 +36,6 @@ from stallwatch.watchdog.monitor.stacks import (
     wait_of,
     works_on_a_request,
 )
-from stallwatch.watchdog.redaction.redact import redact_for
 
 _GATHER_S = 3.0
 _DEEPER_S = 2.0

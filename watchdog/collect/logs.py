@@ -25,7 +25,7 @@ from stallwatch.watchdog.logs.stack_dumps import DumpedProcess, find_dumped_proc
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member, Span
 from stallwatch.watchdog.monitor.roles import role_in_title
-from stallwatch.watchdog.monitor.stacks import relevant_frames
+from stallwatch.watchdog.wait_graph.processes import relevant_frames
 
 _END_OF_A_LIVE_LOG_BYTES = 2 << 20
 _DAY_S = 24 * 3600

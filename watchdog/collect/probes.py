@@ -25,8 +25,8 @@ from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member, Progress
 from stallwatch.watchdog.monitor.activity import hub_location
 from stallwatch.watchdog.monitor.own_gpus import without_other_gpus
-from stallwatch.watchdog.monitor.stacks import uses_nccl, wait_of
 from stallwatch.watchdog.redaction.redact import redact_for
+from stallwatch.watchdog.wait_graph.processes import uses_nccl, wait_of
 
 Result = TypeVar("Result")
 # With the 2 s that prove a stop, a verdict is out within 5 s; and within 3 s of a SIGTERM.

@@ -12,7 +12,7 @@ from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.differences import differences_in
 from stallwatch.watchdog.model.evidence import Evidence, Process, Site
 from stallwatch.watchdog.model.report import Finding, ProcessId, Report, Verdict
-from stallwatch.watchdog.monitor.stacks import IDLE, is_busy, unexplained, wait_of, whereabouts
+from stallwatch.watchdog.wait_graph.processes import IDLE, is_busy, unexplained, wait_of, whereabouts
 
 _MAX_FINDINGS = 6
 _MOVEMENTS = {

@@ -21,7 +21,7 @@ from stallwatch.watchdog.engines.frames import stage_in, wait_in
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Movement, Process
 from stallwatch.watchdog.model.progress import Member
-from stallwatch.watchdog.monitor.stacks import (
+from stallwatch.watchdog.wait_graph.processes import (
     FOR_PEERS,
     IDLE,
     gpus_of,

@@ -13,7 +13,7 @@ from stallwatch.watchdog.engines.frames import wait_in
 from stallwatch.watchdog.engines.profile import EngineProfile, Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.stacks import takes_requests
+from stallwatch.watchdog.wait_graph.processes import takes_requests
 
 _PORT_FLAG = re.compile(r"\s(?:--port[= ]|-p )(\d{1,5})\b")
 

@@ -25,7 +25,7 @@ from stallwatch.watchdog.monitor.activity import Reader, Reading, movements, pla
 from stallwatch.watchdog.monitor.own_gpus import jobs_gpus
 from stallwatch.watchdog.monitor.roles import identify
 from stallwatch.watchdog.monitor.short_commands import ShortCommands
-from stallwatch.watchdog.monitor.stacks import BLOCKING, IDLE, is_busy, relevant_frames, waits_of_its_threads
+from stallwatch.watchdog.wait_graph.processes import BLOCKING, IDLE, is_busy, relevant_frames, waits_of_its_threads
 
 _PROBE_S = 3.0
 _MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders

@@ -11,8 +11,8 @@ from stallwatch.watchdog.monitor.endpoints import count_clients, find_endpoints,
 from stallwatch.watchdog.monitor.health import Canary, Health, HealthProbe, api_key_of
 from stallwatch.watchdog.monitor.log_stream import LogEvents
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.stacks import awaits_requests, works_on_a_request
 from stallwatch.watchdog.monitor.tracker import Service
+from stallwatch.watchdog.wait_graph.processes import awaits_requests, works_on_a_request
 
 
 class ServiceMonitor:

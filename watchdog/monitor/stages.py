@@ -9,7 +9,7 @@ from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import Entry
 from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.stacks import relevant_frames
+from stallwatch.watchdog.wait_graph.processes import relevant_frames
 
 _EARLY = (None, "spawn", "import")
 _OF_ONE_PROCESS = (

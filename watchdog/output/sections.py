@@ -12,7 +12,7 @@ from stallwatch.watchdog.model.differences import differences_in
 from stallwatch.watchdog.model.evidence import Evidence, Process, Site
 from stallwatch.watchdog.model.progress import label_of, name_of
 from stallwatch.watchdog.model.report import Attempt, Fix, Report
-from stallwatch.watchdog.monitor.stacks import IDLE, describe_frame, relevant_frames, wait_of
+from stallwatch.watchdog.wait_graph.processes import IDLE, describe_frame, relevant_frames, wait_of
 
 
 @dataclass(frozen=True)

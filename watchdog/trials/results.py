@@ -9,11 +9,11 @@ from stallwatch.watchdog.diagnosis.causes import CATALOGUE, remedy
 from stallwatch.watchdog.diagnosis.causes.cause import Cause
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.report import Attempt, Confidence, Finding, Fix
-from stallwatch.watchdog.monitor.stacks import uses_nccl
 from stallwatch.watchdog.trials.candidates import candidates_for, candidates_of, distinct, is_allowed, nccl_ladder
 from stallwatch.watchdog.trials.launching import orders_of
 from stallwatch.watchdog.trials.search import Run, Search
 from stallwatch.watchdog.trials.trial import Outcome
+from stallwatch.watchdog.wait_graph.processes import uses_nccl
 
 OnAttempt = Callable[[Attempt], None]
 

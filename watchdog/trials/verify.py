@@ -15,7 +15,6 @@ from stallwatch.watchdog.diagnosis.causes.network import INTERFACE_VARIABLES, un
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.report import Attempt, Finding, Report
-from stallwatch.watchdog.monitor.stacks import uses_nccl
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.trials.candidates import candidates_of, cost, distinct
 from stallwatch.watchdog.trials.kinds import group_trial, hub_trial, worker_trial
@@ -23,6 +22,7 @@ from stallwatch.watchdog.trials.results import OnAttempt, can_try, proved_findin
 from stallwatch.watchdog.trials.runner import run_trial
 from stallwatch.watchdog.trials.search import search
 from stallwatch.watchdog.trials.trial import Deadline, Trial, TrialContext, default_stall_after_s
+from stallwatch.watchdog.wait_graph.processes import uses_nccl
 
 _CAUSES_BY_TRIAL = {
     "collectives": (

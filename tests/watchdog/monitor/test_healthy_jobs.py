@@ -19,7 +19,7 @@ from stallwatch.watchdog.monitor.activity import Reading, movements
 from stallwatch.watchdog.monitor.log_stream import LogEvents, LogStream
 from stallwatch.watchdog.monitor.sampler import Sample
 from stallwatch.watchdog.monitor.short_commands import ShortCommands
-from stallwatch.watchdog.monitor.stacks import works_on_a_request
+from stallwatch.watchdog.wait_graph.processes import works_on_a_request
 from support.watched import python, token_server
 
 BEYOND_ALL_PIDS = 1 << 23

@@ -9,7 +9,7 @@ from stallwatch.watchdog.engines.profile import Wait, short_name
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member
-from stallwatch.watchdog.monitor.stacks import FOR_PEERS, is_busy, wait_of, whereabouts
+from stallwatch.watchdog.wait_graph.processes import FOR_PEERS, is_busy, wait_of, whereabouts
 
 _TIMEOUT = "Watchdog caught collective operation timeout"
 GAVE_UP_WAITING = (_TIMEOUT, "Timed out waiting ... operation to complete")

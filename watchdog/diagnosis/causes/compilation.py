@@ -9,7 +9,7 @@ from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, Remedy
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.monitor.stacks import waiting
+from stallwatch.watchdog.wait_graph.processes import waiting
 
 _LOADING_OPS = "Loading JIT ops"
 _BUILDER = ("aiter ... start build",)

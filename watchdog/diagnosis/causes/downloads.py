@@ -10,7 +10,7 @@ from stallwatch.watchdog.engines.profile import Wait, short_name
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.report import Confidence
-from stallwatch.watchdog.monitor.stacks import relevant_frames, waiting
+from stallwatch.watchdog.wait_graph.processes import relevant_frames, waiting
 
 _OWN_CACHE = Remedy("Use a cache of this job's own (HF_HOME or --download-dir). The model is downloaded once more.")
 _CHECK_THE_WAY = Remedy(

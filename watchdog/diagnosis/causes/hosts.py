@@ -10,7 +10,7 @@ from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match
 from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, Remedy
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process, Site
-from stallwatch.watchdog.monitor.stacks import uses_nccl
+from stallwatch.watchdog.wait_graph.processes import uses_nccl
 
 _RESENT_IN_VAIN = 3  # each wait is twice the one before, so this is well over a second
 _CONNECT_ERROR = re.compile(r"(?i)connect.{0,300}(?:unreachable|no route|timed out|timeout)")

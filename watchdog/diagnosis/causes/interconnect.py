@@ -27,7 +27,7 @@ from stallwatch.watchdog.diagnosis.causes.remedy import (
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.monitor.stacks import gpus_of, uses_nccl, wait_of
+from stallwatch.watchdog.wait_graph.processes import gpus_of, uses_nccl, wait_of
 
 _SMALL_SHM_BYTES = 256 << 20
 _NO_CUSTOM_ALL_REDUCE = Remedy(

@@ -18,7 +18,7 @@ from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.monitor.stacks import waiting
+from stallwatch.watchdog.wait_graph.processes import waiting
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _NO_SUCH_INTERFACE = ("Unable to find address for", "no socket interface found")

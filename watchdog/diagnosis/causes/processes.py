@@ -13,7 +13,7 @@ from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.logs.prefixes import victim_in
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member
-from stallwatch.watchdog.monitor.stacks import is_busy, unexplained, whereabouts
+from stallwatch.watchdog.wait_graph.processes import is_busy, unexplained, whereabouts
 
 # Linux's numbers, since a bundle may be read on another system.
 _SIGNALS = {

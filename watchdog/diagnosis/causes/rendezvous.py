@@ -17,7 +17,7 @@ from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.monitor.stacks import waiting
+from stallwatch.watchdog.wait_graph.processes import waiting
 
 
 def _store_unreachable(evidence: Evidence, log: ParsedLog) -> Match | None:

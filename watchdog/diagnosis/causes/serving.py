@@ -9,7 +9,7 @@ from stallwatch.watchdog.diagnosis.causes.collectives import rank_stuck_elsewher
 from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, Remedy
 from stallwatch.watchdog.logs.parsed_log import ParsedLog, Throughput
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.monitor.stacks import is_busy, unexplained, whereabouts
+from stallwatch.watchdog.wait_graph.processes import is_busy, unexplained, whereabouts
 
 _IMPORT_BANNERS = (
     "This TensorFlow binary is optimized",
