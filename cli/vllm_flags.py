@@ -132,5 +132,7 @@ def _notice(flag: str, values: list[str], foreign: Foreign) -> str:
 
 
 def _spelt_out(size: str) -> str:
+    if size == "auto":
+        return "-1"
     found = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", size)
     return str(round(float(found[1]) * _UNITS[found[2]])) if found else size

@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 
 from stallwatch.engine.errors import SetupError
 
+AUTO_MAX_LEN = -1
+"""As `max_model_len`: the model's own limit, or less if the KV cache can't hold that."""
 DTYPE_NAMES = {
     "auto": "auto",
     "bfloat16": "bfloat16",
@@ -37,7 +39,6 @@ _KEY_VARIABLE = "STALLWATCH_FRONT_{}_API_KEY"
 _SHORTEST_REDACTABLE_KEY = 8  # unless it directly follows the flag
 _COUNTS = (
     "tensor_parallel_size",
-    "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
@@ -85,6 +86,8 @@ class EngineConfig:
         for name in _COUNTS:
             if getattr(self, name) is not None and getattr(self, name) < 1:
                 _refuse(self, name, "1 or more")
+        if self.max_model_len is not None and self.max_model_len < 1 and self.max_model_len != AUTO_MAX_LEN:
+            _refuse(self, "max_model_len", "1 or more, or auto")
         if not 0 < self.gpu_memory_utilization <= 1:
             _refuse(self, "gpu_memory_utilization", "a share above 0 and up to 1, such as 0.9")
         if self.uses_ray and self.share_gpus:

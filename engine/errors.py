@@ -14,9 +14,10 @@ class SetupError(EngineError):
 class RequestError(EngineError, ValueError):
     """One request can't be served as asked."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+        self.code = code
 
 
 class EngineCrashed(EngineError):

@@ -30,5 +30,5 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
-        return ApiError(400, str(error), error.field)
+        return ApiError(400, str(error), error.field, error.code)
     return ApiError(500, f"The server failed on this request ({type(error).__name__}). Please report it.")

@@ -71,8 +71,11 @@ class Engine:
         executor.broadcast(messages.AllocateCache(num_pages))
         hardware = executor.gather(messages.Ready)[0].hardware
         tokenizer = executor.await_work(text)
-        self.inputs = InputProcessor(tokenizer, self._eos_token_ids, loaded.vocab_size, loaded.max_len, self.config)
         self.num_pages = num_pages - 1  # without the scratch page
+        max_len = min(loaded.max_len, self.num_pages * PAGE_SIZE)
+        if max_len < loaded.max_len:
+            logger.warning("--max-model-len auto is %d tokens, which is what the KV cache holds.", max_len)
+        self.inputs = InputProcessor(tokenizer, self._eos_token_ids, loaded.vocab_size, max_len, self.config)
         heartbeat.add_facts(summary=f"{hardware}; KV cache of {self.num_pages * PAGE_SIZE:,} tokens")
         in_background(lambda: self._send_outbox(executor.leader))
 

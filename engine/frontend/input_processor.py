@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import random
 from collections.abc import Collection, Iterable, Sequence
@@ -13,8 +14,10 @@ from stallwatch.engine.sampling_params import SamplingParams
 from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
 from stallwatch.engine.tokenizer import IncrementalDetokenizer, Tokenizer
 
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 _GREEDY_BELOW = 1e-5  # a lower temperature would only overflow
 _PLAUSIBLE_CHARACTERS_PER_TOKEN = 8
+_TOKENS_BEFORE_A_CUT = 16  # text is tokenised differently just after a cut
 _CHOICE_SEED_STEP = 0x9E3779B97F4A7C15  # so that seed 1's second choice isn't seed 2's first
 
 
@@ -50,12 +53,16 @@ class InputProcessor:
         tokenizer, length = self.need_tokenizer(field), len(prompt)
         # Tokenising megabytes takes seconds, and a hundred times their size in memory.
         if length > self.max_len * _PLAUSIBLE_CHARACTERS_PER_TOKEN and length > self.max_len * tokenizer.longest_token:
-            raise RequestError(
-                f"The maximum context length is {self.max_len} tokens, and {length:,} characters can't fit. "
-                "Shorten the prompt.",
-                field,
-            )
+            raise self._too_long(f"and {length:,} characters can't fit. Shorten the prompt.", field)
         return tokenizer.encode(prompt, add_special_tokens)
+
+    def encode_last(self, prompt: str | Sequence[int], count: int, field: str, add_special_tokens: bool) -> list[int]:
+        """The last `count` tokens, where `count` is from 1 to `max_len`."""
+        if isinstance(prompt, str) and len(prompt) > count * _PLAUSIBLE_CHARACTERS_PER_TOKEN:
+            prompt = prompt[
+                -min(count + _TOKENS_BEFORE_A_CUT, self.max_len) * self.need_tokenizer(field).longest_token :
+            ]
+        return self.encode(prompt, field, add_special_tokens)[-count:]
 
     def check_token_ids(self, token_ids: Iterable[int], field: str) -> None:
         vocabulary = range(self.vocab_size)
@@ -73,6 +80,7 @@ class InputProcessor:
         params: SamplingParams,
         field: str = "prompt",
         shown: Collection[int] = (),
+        cache_salt: str | None = None,
     ) -> list[Generation]:
         """One for each of `params.n`. The special tokens in `shown` stay in the text."""
         room = self._check_prompt(prompt, params, field)
@@ -90,12 +98,14 @@ class InputProcessor:
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         tokenizer = self.tokenizer
         hidden = tokenizer.special_ids.difference(shown) if tokenizer and params.skip_special_tokens else frozenset()
+        # Longer than a page's hash, so that no salt can stand for a cached prefix.
+        salt = b"" if cache_salt is None else hashlib.sha256(cache_salt.encode()).digest()
         generations = []
         for choice in range(params.n):
             own_seed = (seed + choice * _CHOICE_SEED_STEP) % 2**63
             sampling = Sampling(float(temperature), float(top_p), own_seed, logits_params, params.logprobs)
             request = EngineRequest(
-                next(self._request_ids), prompt, max_tokens, stop_ids, sampling, params.prompt_logprobs
+                next(self._request_ids), prompt, max_tokens, stop_ids, sampling, params.prompt_logprobs, cache_salt=salt
             )
             stream = IncrementalDetokenizer(tokenizer, prompt, hidden) if tokenizer else None
             generations.append(Generation(request, stream, params))
@@ -109,13 +119,18 @@ class InputProcessor:
         asked = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
         if room < asked:
             limit = "min_tokens" if params.max_tokens is None and params.min_tokens else "max_tokens"
-            raise RequestError(
-                f"The maximum context length is {self.max_len} tokens, but the prompt has {len(prompt)} and "
-                f"{asked} more are asked for. Shorten the prompt or lower {limit}.",
+            raise self._too_long(
+                f"but the prompt has {len(prompt)} and {asked} more are asked for. "
+                f"Shorten the prompt or lower {limit}.",
                 limit if room > 0 else field,
             )
         self.check_token_ids(prompt, field)
         return room
+
+    def _too_long(self, details: str, field: str) -> RequestError:
+        """LiteLLM and LangChain recognise an overflow by OpenAI's wording and code."""
+        message = f"This model's maximum context length is {self.max_len} tokens, {details}"
+        return RequestError(message, field, CONTEXT_LENGTH_EXCEEDED)
 
     def _logits_params(
         self, params: SamplingParams, prompt_length: int, stop_ids: frozenset[int], is_greedy: bool

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.model_config.families import FAMILIES
 from stallwatch.engine.model_config.family import Family, NotNative, RawConfig, checkpoint_dtype
@@ -58,7 +58,7 @@ def parse_spec(raw: RawConfig) -> ModelSpec:
 def choose_max_len(asked: int | None, limit: int) -> int:
     if asked and asked > limit:
         raise SetupError(f"The model's context is {limit} tokens, not {asked}. Use --max-model-len {limit}.")
-    return asked or limit
+    return limit if asked is None or asked == AUTO_MAX_LEN else asked
 
 
 def _find_family(raw: RawConfig) -> Family:

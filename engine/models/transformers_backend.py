@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.loading.checkpoint import CONFIG_FILE, read_json
 from stallwatch.engine.model_config.parsing import choose_max_len
@@ -31,7 +31,8 @@ class TransformersModel:
         self._auto = transformers.AutoModelForCausalLM
         text = self._config.get_text_config()
         limit = next((value for key in _LEN_KEYS if (value := getattr(text, key, None)) and value > 0), None)
-        self.max_len = choose_max_len(options.max_model_len, limit or options.max_model_len or _LEN_IF_UNLIMITED)
+        asked = None if options.max_model_len == AUTO_MAX_LEN else options.max_model_len
+        self.max_len = choose_max_len(asked, limit or asked or _LEN_IF_UNLIMITED)
         with torch.device("meta"):
             self.num_parameters = int(self._build(torch.float32).num_parameters())
         # An estimate, for the scheduler's accounting: the model keeps its cache in its own way.

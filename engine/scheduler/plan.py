@@ -55,6 +55,8 @@ class EngineRequest(Struct, frozen=True, tag=True):
     num_prompt_logprobs: int | None = None
     first_mask: bytes | None = None
     """One bit for each token that may come first. Such a request waits for a new mask after each token."""
+    cache_salt: bytes = b""
+    """Only requests with the same salt share cached prefixes."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -63,6 +65,8 @@ class Logprobs(Struct, frozen=True, array_like=True):
     chosen: float
     top_ids: list[int]
     top: list[float]
+    rank: int = 1
+    """Of the chosen token. The likeliest has 1."""
 
 
 class Output(Struct, frozen=True, array_like=True):

@@ -72,7 +72,8 @@ class _Request:
     def hash_full_pages(self) -> list[bytes]:
         hashes = self.page_hashes
         for start in range(len(hashes) * PAGE_SIZE, len(self.token_ids) - PAGE_SIZE + 1, PAGE_SIZE):
-            hashes.append(chain_hash(hashes[-1] if hashes else b"", self.token_ids[start : start + PAGE_SIZE]))
+            previous = hashes[-1] if hashes else self.inputs.cache_salt
+            hashes.append(chain_hash(previous, self.token_ids[start : start + PAGE_SIZE]))
         return hashes
 
 

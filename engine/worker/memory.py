@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from stallwatch.engine.config import EngineConfig
+from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.linear import packed_linear
 from stallwatch.engine.model_config.sharding import WeightTable
@@ -32,6 +32,7 @@ class MemoryPlan:
         used = torch.cuda.max_memory_reserved() if self.device_config.on_gpu else self.weight_bytes
         room = max(self.budget_bytes - used, 0)
         one_sequence = pages_for(max_len) + 1  # and the scratch page
+        needed = 2 if self.config.max_model_len == AUTO_MAX_LEN else one_sequence
         if asked := self.config.kv_cache_memory_bytes:
             if asked > room:
                 raise SetupError(
@@ -43,8 +44,8 @@ class MemoryPlan:
             wanted = min(2 * self.device_config.max_num_seqs * one_sequence, _MAX_USEFUL_PAGES)
             if not self.device_config.on_gpu:
                 wanted = min(wanted, _DEFAULT_CPU_CACHE_BYTES // self.device_config.num_sharing // page_bytes)
-            num_pages, flag = min(room // page_bytes, max(wanted, one_sequence)), "--gpu-memory-utilization"
-        if num_pages < one_sequence:
+            num_pages, flag = min(room // page_bytes, max(wanted, needed)), "--gpu-memory-utilization"
+        if num_pages < needed:
             fits = max(num_pages - 1, 0) * PAGE_SIZE
             raise SetupError(
                 f"Too little memory for the KV cache: one sequence of {max_len:,} tokens needs "

@@ -20,13 +20,14 @@ class Scores:
     def __init__(self, logits: Tensor, tokens: Tensor, counts: Sequence[int]) -> None:
         logprobs = logits.float().log_softmax(-1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
         top = logprobs.topk(min(max(counts), logprobs.shape[1]))
-        columns = logprobs.gather(1, tokens[:, None])[:, 0], top.indices, top.values
+        chosen = logprobs.gather(1, tokens[:, None])
+        columns = chosen[:, 0], top.indices, top.values, (logprobs > chosen).sum(1) + 1
         self._columns = [column.to("cpu", non_blocking=True) for column in columns]
         self._counts = counts
 
     def read(self) -> list[Logprobs]:
         rows = zip(*(column.tolist() for column in self._columns), self._counts, strict=True)
-        return [Logprobs(chosen, ids[:count], top[:count]) for chosen, ids, top, count in rows]
+        return [Logprobs(chosen, ids[:count], top[:count], rank) for chosen, ids, top, rank, count in rows]
 
 
 SampledScores = tuple[list[int], Scores]
