@@ -62,6 +62,7 @@ class Engine:
         text = in_background(lambda: self._load_tokenizer(folder, files, chat_template, also_import, expects_grammars))
         host = executor.gather(messages.Hello, beside=[files, text])[0]
         executor.broadcast(messages.Join(self.config, self._spec, host))
+        executor.broadcast(messages.AllCapabilities(executor.gather(messages.Capabilities, beside=[files, text])))
         executor.broadcast(messages.Load(executor.await_work(files)))
         loaded = executor.gather(messages.Loaded, beside=[text])[0]
         if isinstance(self._spec, TransformersSpec):

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 import shutil
+import subprocess
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 from torch import Tensor
 
-from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels import fused, torch_sampling
 from stallwatch.engine.kernels.cpu_build import CannotBuild
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.torch_attention import TorchAttention
 
+_ENGLISH = {"LC_ALL": "C"}
 Sample = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 """Logits, temperatures, top-ps, seeds and positions to tokens."""
 
@@ -42,22 +46,30 @@ def float32_cpu_kernels() -> tuple[Kernels, str | None]:
     return Kernels(cpu_kernels.CpuAttention, torch_sampling.sample, cpu_kernels), None
 
 
-def triton_kernels() -> Kernels:
-    try:
-        from stallwatch.engine.kernels import triton_attention, triton_fused, triton_sampling
-    except ModuleNotFoundError as error:
-        raise SetupError(
-            f"The GPU kernels need Triton ({error}). Reinstall torch's CUDA build, which brings it, "
-            "or use --attention-backend TORCH_SDPA."
-        ) from None
-    return Kernels(triton_attention.TritonAttention, triton_sampling.sample, triton_fused, can_be_recorded=True)
+def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128) -> Kernels:
+    from stallwatch.engine.kernels import triton_attention, triton_fused, triton_sampling
+
+    attention = functools.partial(
+        triton_attention.TritonAttention, uses_tensor_cores=uses_tensor_cores, num_multiprocessors=num_multiprocessors
+    )
+    return Kernels(attention, triton_sampling.sample, triton_fused, can_be_recorded=True)
 
 
 def why_triton_cannot_run(capability: tuple[int, int]) -> str | None:
+    """Triton builds a Python extension at its first launch, which would fail only after the weights have loaded."""
     if capability < (7, 5):
         return "the GPU is too old for Triton"
     if find_spec("triton") is None:
-        return "Triton is not installed"
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "Triton finds no C compiler"
-    return None
+        return "Triton is not installed: reinstall torch's CUDA build"
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "gcc"
+    command = [compiler, "-E", f"-I{sysconfig.get_path('include', 'posix_prefix')}", "-x", "c", "-"]
+    try:
+        trial = subprocess.run(command, input=b"#include <Python.h>", capture_output=True, env=os.environ | _ENGLISH)
+    except OSError:
+        return "Triton finds no C compiler: install gcc"
+    if trial.returncode == 0:
+        return None
+    if re.search(rb"error: '?Python\.h", trial.stderr):
+        python = f"python{sysconfig.get_python_version()}"
+        return f"Triton needs Python.h: install {python}-dev, or {python}-devel on Red Hat"
+    return f"Triton needs a working C compiler, and {compiler} fails: install gcc and libc6-dev"

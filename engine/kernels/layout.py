@@ -25,6 +25,13 @@ class BatchLayout:
     num_decodes: int
     max_count: int
 
+    def chunks(self) -> BatchLayout:
+        """Of the tokens after the decodes."""
+        rows, offsets, starts, counts = (
+            column[self.num_decodes :] for column in (self.rows, self.offsets, self.starts, self.counts)
+        )
+        return BatchLayout(self.page_table, rows, offsets - self.num_decodes, starts, counts, 0, self.max_count)
+
 
 PagedAttention = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
 """Causal attention for one layout: (queries, keys, values, window) to a tensor shaped like the queries.

@@ -68,8 +68,8 @@ def _bundle(layout: BatchLayout, sequences: list[int], max_length: int) -> _Bund
 
 
 def _mask(bundle: _Bundle, window: int | None, dtype: torch.dtype) -> Tensor:
-    age = bundle.positions[:, None, :, None] - torch.arange(bundle.num_keys, device=bundle.positions.device)
-    hidden = (age < 0) | (age >= (window or bundle.num_keys))
+    queries, keys = bundle.positions[:, None, :, None], torch.arange(bundle.num_keys, device=bundle.positions.device)
+    hidden = (keys > queries) | (keys <= queries - (window or bundle.num_keys))
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
@@ -85,4 +85,7 @@ def _attend(bundle: _Bundle, queries: Tensor, keys: Tensor, values: Tensor, mask
     if count == 1:  # the query heads of a KV head pose as query rows, so each key is read once
         grouped = queries.view(num_sequences, num_kv_heads, -1, head_dim)
         return F.scaled_dot_product_attention(grouped, k, v, mask).reshape(queries.shape)
-    return F.scaled_dot_product_attention(queries.transpose(0, 1)[None], k, v, mask, enable_gqa=True)[0].transpose(0, 1)
+    # KV heads pose as the batch. With `enable_gqa` and a mask, CUDA would fall back from its fused kernel to float32.
+    grouped = queries.transpose(0, 1).unflatten(0, (num_kv_heads, -1))
+    k, v = (cache.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for cache in (k, v))
+    return F.scaled_dot_product_attention(grouped, k, v, mask).flatten(0, 1).transpose(0, 1)

@@ -12,11 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from stallwatch.engine.kernels.layout import BatchLayout
+from stallwatch.engine.kernels.torch_attention import TorchAttention
 from stallwatch.engine.scheduler.plan import PAGE_SIZE
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _MAX_SPLITS = 32
-_PROGRAMS_TO_FILL_A_GPU = 256
+_PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
 @triton.jit
@@ -127,8 +128,16 @@ def _chunk_kernel(
 
 
 class TritonAttention:
-    def __init__(self, layout: BatchLayout) -> None:
+    """Triton uses tensor cores only from compute capability 8.0 on. Before that, torch's attention takes the chunks,
+    which are bound by arithmetic. Decodes are bound by memory, and must stay here to be part of a CUDA graph.
+    """
+
+    def __init__(self, layout: BatchLayout, uses_tensor_cores: bool, num_multiprocessors: int) -> None:
         self._layout = layout
+        self._uses_tensor_cores = uses_tensor_cores
+        self._programs_to_fill = _PROGRAMS_PER_MULTIPROCESSOR * num_multiprocessors
+        self._num_chunks = len(layout.rows) - layout.num_decodes
+        self._torch_chunks = TorchAttention(layout.chunks()) if self._num_chunks and not uses_tensor_cores else None
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
         layout, num_decodes = self._layout, self._layout.num_decodes
@@ -138,7 +147,9 @@ class TritonAttention:
         num_kv_heads = keys.shape[2]
         group_size = num_heads // num_kv_heads
         tile_d = max(16, triton.next_power_of_2(dim))  # 16 is the least that tl.dot takes
-        tile = 64 if tile_d * queries.element_size() <= 256 else 32  # within a small card's shared memory
+        tile = 64 if tile_d <= 128 else 32  # within a small card's shared memory
+        if not self._uses_tensor_cores or queries.dtype == torch.float32:
+            tile = 16  # a product without tensor cores keeps its operands in registers
         shared = {
             "table_width": layout.page_table.stride(0),
             "scale": math.log2(math.e) / math.sqrt(dim),
@@ -149,9 +160,10 @@ class TritonAttention:
             "TILE_K": tile,
             "TILE_D": tile_d,
             "num_stages": 2,
+            "num_warps": 4 if tile_d <= 128 else 8,
         }
         if num_decodes:
-            num_splits = min(_MAX_SPLITS, triton.cdiv(_PROGRAMS_TO_FILL_A_GPU, num_decodes * num_kv_heads))
+            num_splits = min(_MAX_SPLITS, triton.cdiv(self._programs_to_fill, num_decodes * num_kv_heads))
             parts = queries.new_empty((num_decodes, num_heads, num_splits, dim), dtype=torch.float32)
             part_weights = parts.new_empty(parts.shape[:-1])
             _decode_kernel[num_decodes, num_kv_heads, num_splits](
@@ -161,9 +173,11 @@ class TritonAttention:
             _merge_kernel[(num_decodes * num_heads,)](
                 parts, part_weights, result, num_splits, DIM=dim, TILE_S=_MAX_SPLITS, TILE_D=tile_d
             )
-        if num_chunks := len(layout.rows) - num_decodes:
+        if self._torch_chunks:
+            result[num_decodes:] = self._torch_chunks(queries[num_decodes:], keys, values, window)
+        elif self._num_chunks:
             chunks = (x[num_decodes:] for x in (layout.rows, layout.offsets, layout.starts, layout.counts))
-            _chunk_kernel[triton.cdiv(layout.max_count, tile), num_heads, num_chunks](
+            _chunk_kernel[triton.cdiv(layout.max_count, tile), num_heads, self._num_chunks](
                 queries, keys, values, result, layout.page_table, *chunks, TILE_Q=tile, **shared
             )
         return result

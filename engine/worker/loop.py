@@ -13,6 +13,7 @@ from stallwatch.engine.worker.transformers_runner import TransformersRunner
 from stallwatch.watchdog.heartbeat import Stage
 
 AnyRunner = ModelRunner | TransformersRunner
+_NEXT_PLAN_S = 0.05  # far more than rank 0 takes to schedule, so steps still overlap
 
 
 def run_driver(
@@ -52,8 +53,10 @@ def run_follower(leader: Channel, runner: AnyRunner, steps: Stage) -> NoReturn:
     """The other ranks. They sample the same tokens as rank 0, so only plans need to travel."""
     in_flight = None
     while True:
-        launched = _launch(runner, leader.expect(StepPlan), steps)
-        due, in_flight = (in_flight, launched) if launched.arrived else (launched, None)
+        # The last step is awaited too: if it hangs, this rank must be seen waiting for its GPU, as its peers are.
+        has_next = in_flight is None or leader.connection.poll(_NEXT_PLAN_S)
+        launched = _launch(runner, leader.expect(StepPlan), steps) if has_next else None
+        due, in_flight = (launched, None) if launched and not launched.arrived else (in_flight, launched)
         if due:
             due.wait()
             steps.advance()

@@ -1,7 +1,12 @@
 """The messages between the API server and the ranks, and the socket that carries them.
 
-    rank:                    Hello            Loaded         CacheCapacity             Ready  Outputs ...
-    API server: RankPlacement     Join  Load        Proceed               AllocateCache       EngineRequest ...
+    API server                rank
+    RankPlacement             Hello
+    Join                      Capabilities
+    AllCapabilities, Load     Loaded
+    Proceed                   CacheCapacity
+    AllocateCache             Ready
+    EngineRequest ...         Outputs ...
 
 The API server answers once every rank has reported. So a slow rank keeps the others waiting here, asleep and
 without a time limit, and never inside a collective, which would spin and then time out.
@@ -44,6 +49,20 @@ class Join(Struct, tag=True):
     config: EngineConfig
     spec: ModelSpec | TransformersSpec
     host: Hello
+
+
+class Capabilities(Struct, tag=True):
+    """What a rank's device can do. Ranks reduce each other's tensors, so all must keep to what all can do."""
+
+    name: str
+    has_bfloat16: bool
+    compute_capability: tuple[int, int] | None = None
+    """None for a CPU."""
+    triton_obstacle: str | None = None
+
+
+class AllCapabilities(Struct, tag=True):
+    by_rank: list[Capabilities]
 
 
 class Load(Struct, tag=True):
@@ -93,8 +112,9 @@ class Failed(Struct, tag=True):
     """None for a `SetupError`, whose message says it all."""
 
 
-_StartUp = RankPlacement | Hello | Join | Load | Loaded | Proceed | CacheCapacity | AllocateCache | Ready
-Message = _StartUp | EngineRequest | GrammarMask | Abort | StepPlan | Outputs | Failed
+_Rendezvous = RankPlacement | Hello | Join | Capabilities | AllCapabilities
+_StartUp = Load | Loaded | Proceed | CacheCapacity | AllocateCache | Ready
+Message = _Rendezvous | _StartUp | EngineRequest | GrammarMask | Abort | StepPlan | Outputs | Failed
 Expected = TypeVar("Expected")
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
 

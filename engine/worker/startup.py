@@ -14,19 +14,22 @@ from stallwatch.engine.errors import SetupError
 from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.loading.remote_host import files_on_this_host
 from stallwatch.engine.model_config.parsing import choose_max_len
-from stallwatch.engine.model_config.sharding import even_part, shard_for, weight_table
+from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
 from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.models.transformers_backend import TransformersModel
 from stallwatch.engine.models.weights import Weights
 from stallwatch.engine.process_setup import importing
-from stallwatch.engine.scheduler.plan import PAGE_SIZE, StepPlan
+from stallwatch.engine.scheduler.plan import PAGE_SIZE
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.worker.cuda_graphs import CudaCapture, graph_sizes
 from stallwatch.engine.worker.device_config import DeviceConfig, configure_device
+from stallwatch.engine.worker.device_selection import capabilities_of, common_capabilities, select_device
+from stallwatch.engine.worker.dummy_steps import DummySteps, largest_step
 from stallwatch.engine.worker.loop import AnyRunner, run_driver, run_follower
 from stallwatch.engine.worker.memory import MemoryPlan, plan_memory, weight_bytes_of
 from stallwatch.engine.worker.messages import (
+    AllCapabilities,
     AllocateCache,
     CacheCapacity,
     Channel,
@@ -41,7 +44,7 @@ from stallwatch.engine.worker.messages import (
 from stallwatch.engine.worker.model_runner import ModelRunner
 from stallwatch.engine.worker.rendezvous import Rendezvous
 from stallwatch.engine.worker.transformers_runner import TransformersRunner
-from stallwatch.watchdog.heartbeat import Stage, add_facts, stage
+from stallwatch.watchdog.heartbeat import add_facts, stage
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class _Model:
     runner: AnyRunner
     memory: MemoryPlan
     max_len: int
+    vocab_size: int
     page_bytes: int
     """All ranks get the same number of pages, so the one with the most KV heads decides what fits."""
 
@@ -83,12 +87,14 @@ def _join(rank: int, frontend: Channel) -> tuple[Join, DeviceConfig, distributed
         frontend.send(rendezvous.open() if rank == 0 else Hello())
         job = frontend.expect(Join)
         size = job.config.tensor_parallel_size
-        device_config = configure_device(
-            replace(job.config, tensor_parallel_size=placement.num_local), job.spec, placement.local_rank
-        )
-        add_facts(device=str(device_config.device), torch=str(torch.__version__))
-        if device_config.on_gpu:  # NVML's indices needn't be CUDA's
-            add_facts(gpu_uuid=f"GPU-{torch.cuda.get_device_properties(device_config.device).uuid}")
+        local_config = replace(job.config, tensor_parallel_size=placement.num_local)
+        device, num_sharing = select_device(local_config, placement.local_rank)
+        add_facts(device=str(device), torch=str(torch.__version__))
+        if device.type == "cuda":  # NVML's indices needn't be CUDA's
+            add_facts(gpu_uuid=f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        frontend.send(capabilities_of(device))
+        common = common_capabilities(frontend.expect(AllCapabilities).by_rank)
+        device_config = configure_device(local_config, job.spec, device, num_sharing, common)
         if size == 1:
             return job, device_config, distributed.Group()
         shares_gpu = device_config.on_gpu and job.config.share_gpus
@@ -120,7 +126,7 @@ def _load(
         frontend.send(Loaded(spec.vocab_size, max_len))
         frontend.expect(Proceed)
     most_heads = math.ceil(spec.num_kv_heads / group.size)
-    return _Model(runner, memory, max_len, runner.page_bytes // len(shard.kv_heads) * most_heads)
+    return _Model(runner, memory, max_len, spec.vocab_size, runner.page_bytes // len(shard.kv_heads) * most_heads)
 
 
 def _load_with_transformers(
@@ -139,19 +145,23 @@ def _load_with_transformers(
         )
         frontend.send(Loaded(runner.vocab_size, backend.max_len))
         frontend.expect(Proceed)
-    return _Model(runner, memory, backend.max_len, backend.cached_values_per_token * PAGE_SIZE * itemsize)
+    page_bytes = backend.cached_values_per_token * PAGE_SIZE * itemsize
+    return _Model(runner, memory, backend.max_len, runner.vocab_size, page_bytes)
 
 
 def _warm_up(model: _Model, device_config: DeviceConfig, frontend: Channel) -> int:
     """Returns the size of the cache in pages, which is the same on all ranks."""
     runner, max_len = model.runner, model.max_len
+    steps = DummySteps(runner, device_config.max_num_seqs, model.vocab_size)
     decode_and_chunk = [1, min(2, max_len)]  # between them they use every kernel
     if device_config.on_gpu:
         with stage("compile", unit="layers") as compiling:
-            _dummy_run(runner, decode_and_chunk, compiling)
+            steps.run(decode_and_chunk, compiling)
+            steps.run_with_every_option(decode_and_chunk[-device_config.max_num_seqs :], compiling, top_k=1)
     with stage("kv_cache") as profiling:
         if device_config.on_gpu:
-            _dummy_run(runner, largest_step(device_config.token_budget, device_config.max_num_seqs, max_len), profiling)
+            counts = largest_step(device_config.token_budget, device_config.max_num_seqs, max_len)
+            steps.run_with_every_option(counts, profiling, top_k=model.vocab_size - 1)
         frontend.send(CacheCapacity(model.memory.count_pages(model.page_bytes, max_len)))
         num_pages = frontend.expect(AllocateCache).num_pages
         if isinstance(runner, ModelRunner):
@@ -161,24 +171,6 @@ def _warm_up(model: _Model, device_config: DeviceConfig, frontend: Channel) -> i
         with stage("graph_capture", total=len(sizes), unit="graphs") as capturing:
             runner.capture_graphs(sizes, CudaCapture(), capturing.advance)
     with stage("warmup", unit="layers") as warming:
-        _dummy_run(runner, decode_and_chunk, warming)
-        _dummy_run(runner, [1], warming)
+        steps.run(decode_and_chunk, warming)
+        steps.run([1], warming)
     return num_pages
-
-
-def _dummy_run(runner: AnyRunner, counts: list[int], progress: Stage) -> None:
-    """A real step on the scratch page."""
-    plan = StepPlan(
-        rows=[runner.padding_row] * len(counts),
-        starts=[0] * len(counts),
-        counts=counts,
-        token_ids=[0] * sum(counts),
-        sampled=list(range(len(counts))),
-    )
-    runner.launch(plan, progress.advance).wait()
-
-
-def largest_step(token_budget: int, max_num_seqs: int, max_len: int) -> list[int]:
-    """Token counts that use the whole budget and sample as many rows as can be, fewest first."""
-    num_sequences = min(max_num_seqs, token_budget)
-    return sorted(min(len(even_part(token_budget, i, num_sequences)), max_len) for i in range(num_sequences))
