@@ -27,12 +27,8 @@ from support.models import SMOLLM, save_tiny_model  # noqa: E402
 from support.server import Servers  # noqa: E402
 from support.watched import Watched  # noqa: E402
 
+pytest_plugins = ["support.gpus"]
 gc.freeze()  # or every collection walks all of torch and transformers
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no GPU")
 
 
 @pytest.fixture(scope="session")

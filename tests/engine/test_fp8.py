@@ -22,8 +22,10 @@ def model(tmp_path_factory):
 
 @pytest.fixture(params=DEVICES)
 def device(request):
-    if request.param == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8")
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+        if torch.cuda.get_device_capability() < (8, 9):
+            pytest.skip("this GPU has no FP8")
     return request.param
 
 

@@ -1,11 +1,6 @@
 """Each fast path against its reference. Triton runs on the GPU if there is one, else in its interpreter."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,16 +14,21 @@ from support.batches import random_batch
 from support.marks import slow
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TRITON = pytest.param("triton", marks=pytest.mark.gpu)
 MIXED = [(0, 1), (15, 1), (16, 1), (140, 1), (300, 1), (0, 70), (37, 2), (100, 65)]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", TRITON])
 def backend(request):
-    return (torch_kernels(), "cpu") if request.param == "torch" else (triton_kernels(), TRITON_DEVICE)
+    return (
+        (torch_kernels(), "cpu")
+        if request.param == "torch"
+        else (triton_kernels(num_multiprocessors=16), TRITON_DEVICE)
+    )
 
 
-@pytest.fixture(params=["triton", "c"])
+@pytest.fixture(params=[TRITON, "c"])
 def compiled(request):
     if request.param == "triton":
         return triton_kernels(), TRITON_DEVICE, (torch.float32, torch.float16)
@@ -102,12 +102,22 @@ def test_attention_matches_the_reference(backend, sequences, shape, window, dtyp
     assert_attention_matches(*backend, sequences, shape, window, dtype)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize(("uses_tensor_cores", "dtype"), [(False, torch.float16), (True, torch.bfloat16)])
+def test_attention_matches_the_reference_on_each_generation(cuda, uses_tensor_cores, dtype):
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no bfloat16")
+    kernels = triton_kernels(uses_tensor_cores, num_multiprocessors=4)
+    assert_attention_matches(kernels, "cuda", [(0, 1), (40, 1), (0, 5), (37, 20)], (4, 2, 32), 24, dtype)
+
+
+@pytest.mark.real_gpu  # hours in the interpreter
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("window", [None, 1000])
-def test_attention_matches_the_reference_at_llama_size(dtype, window):
+def test_attention_matches_the_reference_at_llama_size(cuda, dtype, window):
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no bfloat16")
     sequences = [(17 * place, 1) for place in range(200)] + [(8000, 1), (0, 2048), (3000, 777)]
-    assert_attention_matches(triton_kernels(), "cuda", sequences, (32, 8, 128), window, dtype)
+    assert_attention_matches(cuda, "cuda", sequences, (32, 8, 128), window, dtype)
 
 
 def draw(backend, logits, temperature, top_p, seeds, positions):
@@ -144,20 +154,8 @@ def test_nan_logits_yield_some_valid_token(backend):
     assert 0 <= draw(backend, torch.full((10,), torch.nan), 1, 0.5, [0], [0]).item() < 10
 
 
-@pytest.mark.parametrize("case", ["90 bfloat16 128 0", slow("86 float32 128 4096"), slow("75 float16 80 0")])
-def test_triton_kernels_compile_for_real_gpus_once_whatever_the_batch(case, tmp_path):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "support.compile_kernels", *case.split()]
-    built = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
-    assert built["variants"] == {
-        f"_{name}_kernel": 1
-        for name in ("decode", "merge", "chunk", "sample", "add_and_norm", "rotate_and_store", "gate")
-    }
-    assert built["shared_bytes"] <= {"90": 227, "86": 99, "75": 64}[case.split()[0]] * 1024
-
-
-def test_weights_arrive_whole_in_pieces():
-    values, merged = torch.randn(50, 30).bfloat16()[:, 5:20], torch.zeros(50, 25, device=TRITON_DEVICE)
+def test_weights_arrive_whole_in_pieces(cuda):
+    values, merged = torch.randn(50, 30).bfloat16()[:, 5:20], torch.zeros(50, 25, device="cuda")
     PinnedCopier(piece_bytes=100).copy_in_pieces(merged[:, 10:], values)
     assert torch.equal(merged.cpu(), torch.cat([torch.zeros(50, 10), values.float()], dim=1))
 

@@ -3,14 +3,11 @@
 import os
 
 import pytest
-import torch
 
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.distributed import apply_default_settings
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.loading.checkpoint import read_json
-from stallwatch.engine.model_config.parsing import parse_spec
-from stallwatch.engine.worker.device_config import assign_gpu, configure_gpu
+from stallwatch.engine.worker.device_selection import assign_gpu
 from stallwatch.engine.worker.host_limits import available_memory_bytes, usable_cores
 from stallwatch.engine.worker.memory import gpu_budget_bytes
 
@@ -58,20 +55,3 @@ def test_the_users_own_settings_win_even_from_a_conf_file(monkeypatch, tmp_path)
     apply_default_settings(rank=1, ras_port=4242, shares_gpu=False)
     del os.environ["NCCL_CONF_FILE"]
     assert os.environ == {"GLOO_SOCKET_IFNAME": "eth7", "NCCL_RAS_ADDR": "127.0.0.1:4242"}
-
-
-@pytest.mark.parametrize(
-    ("capability", "options", "description", "records_graphs"),
-    [
-        ((7, 0), {"dtype": "half"}, "float16, torch attention (the GPU is too old for Triton)", False),
-        ((7, 5), {}, "float16", True),
-        ((8, 0), {"quantization": "fp8"}, "bfloat16, FP8 weights dequantised (no memory saved)", True),
-        ((8, 9), {"quantization": "fp8"}, "bfloat16, FP8 products", True),
-        ((9, 0), {"attention_backend": "TORCH_SDPA"}, "bfloat16", False),
-    ],
-)
-def test_each_card_gets_what_it_can_run(tiny_model, monkeypatch, capability, options, description, records_graphs):
-    monkeypatch.setenv("CC", "cc")
-    spec = parse_spec(read_json(tiny_model / "config.json"))
-    placement = configure_gpu(EngineConfig("m", **options), spec, torch.device("cuda", 0), 1, "card", capability)
-    assert (placement.description, placement.records_graphs) == (f"card, {description}", records_graphs)

@@ -1,12 +1,9 @@
-"""The GPU's way of running a step against the CPU's."""
+"""Padded decode steps, and the sizes of graphs and dummy steps."""
 
-import pytest
-import torch
-
-from stallwatch.engine.kernels.backend import torch_kernels, triton_kernels
+from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
-from stallwatch.engine.worker.cuda_graphs import CudaCapture, graph_sizes
-from stallwatch.engine.worker.startup import largest_step
+from stallwatch.engine.worker.cuda_graphs import graph_sizes
+from stallwatch.engine.worker.dummy_steps import largest_step
 from support.ranks import PROMPT, build_runner, run_requests
 
 GREEDY = [EngineRequest(number, PROMPT[number : 9 * number + 1], 3 + 2 * number) for number in range(5)]
@@ -14,13 +11,6 @@ SAMPLED = [EngineRequest(number, PROMPT[:number], 20, sampling=Sampling(0.9, 0.8
 SHAPED = [
     EngineRequest(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, LogitsParams(top_k=5, repetition_penalty=2), 2))
 ]
-
-
-@pytest.mark.slow
-def test_triton_kernels_give_the_same_tokens_in_a_whole_model(tiny_model):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    expected = run_requests(build_runner(tiny_model, torch_kernels()), GREEDY[:2], token_budget=8)
-    assert run_requests(build_runner(tiny_model, triton_kernels(), device=device), GREEDY[:2], 8) == expected
 
 
 def test_padded_decode_steps_give_the_same_tokens(tiny_model):
@@ -35,14 +25,6 @@ def test_padded_decode_steps_give_the_same_tokens(tiny_model):
     runner.capture_graphs(graph_sizes(8), capture_by_rerunning, lambda: None)
     assert run_requests(runner, GREEDY + SAMPLED + SHAPED) == expected
     assert {len(tokens) for tokens, _ in replayed} >= {2, 4, 8}
-
-
-@pytest.mark.gpu
-def test_cuda_graphs_give_the_same_tokens_as_eager_steps(tiny_model):
-    runner = build_runner(tiny_model, triton_kernels(), device="cuda")
-    expected = run_requests(runner, GREEDY + SAMPLED + SHAPED)
-    runner.capture_graphs(graph_sizes(8), CudaCapture(), lambda: None)
-    assert run_requests(runner, GREEDY + SAMPLED + SHAPED) == expected
 
 
 def test_graph_sizes_end_at_the_largest_batch():

@@ -14,13 +14,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
-import pynvml
 import pytest
 
 from stallwatch.probes import processes, procfs, stacks
 from stallwatch.probes.counters import compiler_cpu_s, read_counters, stat_fields
 from stallwatch.probes.deadline import ProbeGroup, Unavailable, run_tool
-from stallwatch.probes.gpus import read_gpu, read_gpus
 from stallwatch.probes.hub_cache import read_hub_cache
 from stallwatch.probes.isolated import isolated
 from stallwatch.probes.nccl import Setting, effective_settings
@@ -253,23 +251,3 @@ def test_a_tool_that_hangs_is_killed():
     with pytest.raises(Unavailable, match="no answer"):
         run_tool(["sleep", "600"], 0.05)
     wait_for(lambda: all(map(is_gone, set(psutil.Process().children()) - before)))
-
-
-def test_one_failing_nvml_call_costs_only_its_own_field(monkeypatch):
-    def unsupported(*_):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-
-    for name in [name for name in vars(pynvml) if name.startswith(("nvmlDevice", "nvmlSystem"))]:
-        monkeypatch.setattr(pynvml, name, unsupported)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", lambda _: SimpleNamespace(gpu=100, memory=0))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", lambda _: 121_003)
-    gpu = read_gpu(pynvml, 0, 1)
-    assert (gpu.busy_percent, gpu.memory_busy_percent, gpu.power_w) == (100, 0, 121)
-    assert (gpu.uncorrected_ecc_errors, gpu.gaps["uncorrected_ecc_errors"]) == (None, "Not Supported")
-
-
-@pytest.mark.gpu
-def test_nvml_describes_a_real_gpu():
-    gpu = isolated(read_gpus, 60)[0]
-    assert gpu.uuid.startswith("GPU-") and gpu.memory_total_bytes > gpu.memory_used_bytes

@@ -1,11 +1,14 @@
-"""Compiles every Triton kernel for real GPUs, without one. Prints how many variants of each that took.
+"""Compiles every Triton kernel for a real GPU, without one: `compile_kernels CAPABILITY DTYPE MODEL`. Prints JSON.
 
 A script, because Triton can't compile in a process that has switched its interpreter on.
 """
 
 import json
+import re
+import subprocess
 import sys
-from collections import defaultdict
+import tempfile
+from collections import defaultdict, namedtuple
 
 import torch
 import triton
@@ -14,12 +17,19 @@ from triton.backends.compiler import GPUTarget
 from stallwatch.engine.kernels.backend import triton_kernels
 from support.batches import random_batch
 
-capability, dtype, head_dim = int(sys.argv[1]), getattr(torch, sys.argv[2]), int(sys.argv[3])
-variants = defaultdict(set)
-shared_bytes = []
+Shape = namedtuple("Shape", "heads kv_heads head_dim hidden intermediate vocab window")
+MODELS = {
+    "llama-8b": Shape(32, 8, 128, 4096, 14336, 128256, None),
+    "llama-70b-tp8": Shape(8, 1, 128, 8192, 3584, 128256, None),
+    "qwen2.5-0.5b": Shape(14, 2, 64, 896, 4864, 151936, None),
+    "gemma3-4b": Shape(8, 4, 256, 2560, 10240, 262208, 1024),
+}
 
 
 class AbsentGpu:
+    def __init__(self, capability):
+        self._target = GPUTarget("cuda", capability, 32)
+
     def get_current_device(self):
         return 0
 
@@ -27,30 +37,51 @@ class AbsentGpu:
         return 0
 
     def get_current_target(self):
-        return GPUTarget("cuda", capability, 32)
+        return self._target
 
 
-def compile_only(kernel, grid):
-    def launch(*arguments, **options):
-        compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
-        assert compiled.asm["cubin"]
-        variants[kernel.__name__].add(compiled.hash)
-        shared_bytes.append(compiled.metadata.shared)
+def launch_every_kernel(kernels, shape, dtype):
+    """In batches of several sizes and alignments, for which Triton might compile again."""
+    for sequences in ([(0, 1), (0, 2)], [(5, 1)] * 16 + [(3, 70)], [(9, 1)] * 33 + [(0, 16), (16, 17)]):
+        layout, queries, keys, values = random_batch(sequences, *shape[:3], dtype, "cpu")
+        kernels.attention(layout)(queries, keys, values, shape.window)
+        rows, tokens = len(sequences), len(queries)
+        heads = torch.empty(tokens, shape.heads + 2 * shape.kv_heads, shape.head_dim, dtype=dtype)
+        rotation, slots = torch.empty(tokens, 2, shape.head_dim, dtype=dtype), torch.arange(tokens + rows)[rows:]
+        kernels.fused.rotate_and_store(heads, rotation, slots, keys, values)
+        kernels.fused.add_and_norm(x := torch.empty(tokens, shape.hidden, dtype=dtype), x, x[0], 1e-5)
+        kernels.fused.gate(torch.empty(tokens, 2 * shape.intermediate, dtype=dtype))
+        settings = torch.ones(2, rows + 1)[:, 1:]
+        kernels.sample(torch.empty(rows, shape.vocab, dtype=dtype), *settings, layout.starts, layout.counts)
 
-    return launch
+
+def resources_of(compiled):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return {
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),  # for each thread
+        "shared_bytes": compiled.metadata.shared,
+        "uses_tensor_cores": bool(re.search(r"\b(wg)?mma\.", compiled.asm["ptx"])),
+    }
 
 
-triton.runtime.driver.set_active(AbsentGpu())
-triton.JITFunction.__getitem__ = compile_only
-kernels = triton_kernels()
-for sequences in ([(0, 1), (0, 2)], [(5, 1)] * 16 + [(3, 70)], [(90, 1)] * 131 + [(0, 16), (16, 17)]):
-    layout, queries, keys, values = random_batch(sequences, 8, 2, head_dim, dtype, "cpu")
-    kernels.attention(layout)(queries, keys, values, int(sys.argv[4]) or None)
-    rows, tokens = len(sequences), len(queries)
-    heads, rotation = (torch.zeros(tokens, count, head_dim, dtype=dtype) for count in (12, 2))
-    kernels.fused.rotate_and_store(heads, rotation, torch.arange(tokens + rows)[rows:], keys, values)
-    kernels.fused.add_and_norm(x := heads.flatten(1), x, x[0], 1e-5)
-    kernels.fused.gate(x)
-    settings = torch.ones(2, rows + 1)[:, 1:]
-    kernels.sample(torch.zeros(rows, 50257, dtype=dtype), *settings, layout.starts, layout.counts)
-json.dump({"variants": {k: len(v) for k, v in variants.items()}, "shared_bytes": max(shared_bytes)}, sys.stdout)
+def main(capability, dtype, model):
+    variants = defaultdict(dict)
+
+    def compile_only(kernel, grid):
+        def launch(*arguments, **options):
+            compiled = kernel.run(*arguments, grid=grid, warmup=True, **options)
+            variants[kernel.__name__.strip("_").removesuffix("_kernel")][compiled.hash] = compiled
+
+        return launch
+
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    triton.JITFunction.__getitem__ = compile_only
+    launch_every_kernel(triton_kernels(uses_tensor_cores=capability >= 80), MODELS[model], dtype)
+    json.dump({name: list(map(resources_of, each.values())) for name, each in variants.items()}, sys.stdout)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), getattr(torch, sys.argv[2]), sys.argv[3])

@@ -1,5 +1,6 @@
 """Faults that are slipped into a server's processes from outside, as a careless import would."""
 
+import os
 import textwrap
 
 ANY_RANK = ""
@@ -10,7 +11,8 @@ def at_startup(folder, code, only_in):
     folder.mkdir()
     guard = f"import os, signal, sys, time\nif {only_in!r} in ' '.join(sys.orig_argv):\n"
     (folder / "sitecustomize.py").write_text(guard + textwrap.indent(textwrap.dedent(code), "    "))
-    return {"PYTHONPATH": str(folder)}
+    earlier = [os.environ["PYTHONPATH"]] if "SIMULATED_GPUS" in os.environ else []  # its hook then runs this one
+    return {"PYTHONPATH": ":".join([*earlier, str(folder)])}
 
 
 def on_entering(folder, stage, rank, statement):

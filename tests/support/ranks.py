@@ -1,5 +1,6 @@
 """One rank's model and runner, built in this process. As a script, one rank of a logits comparison."""
 
+import multiprocessing
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.distributed import Group, connect
 from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.kernels.linear import plain_linear
@@ -18,6 +20,9 @@ from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.models.weights import Weights
 from stallwatch.engine.scheduler.plan import EngineRequest
 from stallwatch.engine.scheduler.scheduler import Scheduler
+from stallwatch.engine.worker import messages, startup
+from stallwatch.engine.worker.device_config import configure_device
+from stallwatch.engine.worker.device_selection import capabilities_of, select_device
 from stallwatch.engine.worker.model_runner import ModelRunner
 
 PROMPT = [(7 * place * place + 3) % 259 for place in range(45)]
@@ -38,8 +43,21 @@ def build_runner(
     return runner
 
 
-def run_requests(runner, orders, token_budget=32):
-    scheduler = Scheduler(64, 8, token_budget, cache_prefixes=False)
+def load_as_a_rank(folder, **options):
+    """The runner of a single rank after its whole start-up. The API server's messages are sent beforehand."""
+    config, spec = EngineConfig(str(folder), **options), parse_spec(read_json(folder / "config.json"))
+    rank, api_server = map(messages.Channel, multiprocessing.Pipe())
+    device, num_sharing = select_device(config, 0)
+    for message in (messages.Load(locate_tensors(folder, spec)), messages.Proceed(), messages.AllocateCache(64)):
+        api_server.send(message)
+    device_config = configure_device(config, spec, device, num_sharing, capabilities_of(device))
+    model = startup._load(config, spec, device_config, Group(), rank)
+    startup._warm_up(model, device_config, rank)
+    return model.runner
+
+
+def run_requests(runner, orders, token_budget=32, max_num_seqs=8):
+    scheduler = Scheduler(64, max_num_seqs, token_budget, cache_prefixes=False)
     tokens = {order.request_id: [] for order in orders}
     for order in orders:
         scheduler.add(order)

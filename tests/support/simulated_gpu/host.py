@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from unittest import mock
@@ -54,7 +55,7 @@ class Settings:
 
 class SimulatedCard(Settings):
     def hang(self, during="kernel", memory_busy=0):
-        """The next `kernel`, `capture` or `nccl_init` doesn't end until `resume`. If memory is busy, it is only slow."""
+        """The next `kernel`, `capture` or `nccl_init` lasts until `resume`. If memory is busy, it is only slow."""
         self.set(memory_busy=memory_busy, **{f"hangs_in_{during}": 1})
 
     def resume(self):
@@ -104,8 +105,6 @@ class SimulatedHost:
 
 if __name__ == "__main__":
     # `python -m support.simulated_gpu.host NUM_CARDS COMMAND...` runs any command on simulated H100s.
-    import tempfile
-
     with tempfile.TemporaryDirectory() as scratch:
-        with SimulatedHost.create(Path(scratch), [H100] * int(sys.argv[1])).for_children():
-            sys.exit(subprocess.call(sys.argv[2:]))
+        host = SimulatedHost.create(Path(scratch), [H100] * int(sys.argv[1]))
+        sys.exit(subprocess.call(sys.argv[2:], env=os.environ | host.environment))

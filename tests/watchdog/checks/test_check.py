@@ -167,21 +167,3 @@ def test_the_generated_model_counts_only_with_every_ranks_share(tmp_path):
 def test_bad_options_are_refused_with_the_remedy(arguments, remedy):
     result = CliRunner().invoke(app, arguments.split())
     assert result.exit_code == 2 and remedy in result.output
-
-
-@pytest.mark.gpu
-def test_two_ranks_pass_on_however_few_gpus(tmp_path):
-    run = run_check(tmp_path, "--ranks", 2)
-    assert run.status == 0 and {run.statuses[name] for name in ("cuda", "collectives", "cuda-graph", "engine")} == {
-        "pass"
-    }
-
-
-@pytest.mark.gpu
-def test_nccls_interface_and_a_fork_after_cuda_get_verified_fixes(tmp_path):
-    careless = faults.at_startup(tmp_path / "fault", "import torch; torch.ones(1).cuda()", '"start-fork"')
-    env = careless | {"NCCL_SOCKET_IFNAME": "nosuch0"}
-    run = run_check(tmp_path, "--ranks", 2, "--only", "collectives,start-fork", env=env)
-    assert {finding["cause"] for finding in run.report["findings"][:2]} == {"ifname-invalid", "fork-after-cuda"}
-    cures = [(fix["env"], fix["args"]) for fix in verified(run.report)]
-    assert cures == [({"NCCL_SOCKET_IFNAME": "lo"}, []), ({}, ["--start-method", "spawn"])]

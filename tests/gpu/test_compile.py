@@ -1,0 +1,40 @@
+"""The kernels, compiled ahead of time for real GPUs at the shapes of real models."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.marks import slow
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # the most that a block can have
+MAX_SPILLED_BYTES = 256  # for each thread
+KERNELS = {"decode", "merge", "chunk", "sample", "add_and_norm", "rotate_and_store", "gate"}
+CASES = [
+    (90, "bfloat16", "llama-8b"),
+    (75, "float16", "llama-8b"),
+    *(slow(capability, "bfloat16", "llama-8b") for capability in (80, 100, 120)),
+    *(slow(capability, "bfloat16", "gemma3-4b") for capability in (80, 90, 100, 120)),
+    slow(75, "float32", "gemma3-4b"),
+    slow(75, "float16", "qwen2.5-0.5b"),
+    slow(120, "bfloat16", "qwen2.5-0.5b"),
+    slow(90, "bfloat16", "llama-70b-tp8"),
+    slow(86, "float32", "llama-8b"),
+]
+
+
+@pytest.mark.parametrize(("capability", "dtype", "model"), CASES)
+def test_each_kernel_compiles_once_and_fits_the_gpu(capability, dtype, model, tmp_path):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "SIMULATED_GPUS": ""}
+    command = [sys.executable, "-m", "support.compile_kernels", str(capability), dtype, model]
+    built = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    expected = KERNELS if capability >= 80 else KERNELS - {"chunk"}  # torch's attention prefills there
+    assert {name: len(variants) for name, variants in built.items()} == dict.fromkeys(expected, 1)
+    for name, (kernel,) in built.items():
+        assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, name
+        assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, name
+        multiplies_halves = name in ("decode", "chunk") and dtype != "float32"
+        assert kernel["uses_tensor_cores"] == (multiplies_halves and capability >= 80), name

@@ -1,0 +1,52 @@
+"""One rank on CUDA, in the test's process. Each family in `support.models.VARIANTS` is tested without more ado."""
+
+import pytest
+import torch
+
+from stallwatch.engine.kernels.backend import torch_kernels
+from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
+from stallwatch.engine.worker.cuda_graphs import CudaCapture, graph_sizes
+from support.marks import slow
+from support.models import VARIANTS, save_tiny_model
+from support.ranks import PROMPT, build_runner, load_as_a_rank, run_requests
+from support.simulated_gpu.host import H100, T4
+
+GREEDY = [EngineRequest(0, PROMPT[:3], 5), EngineRequest(1, PROMPT[5:19], 4)]
+SAMPLED = [EngineRequest(number, PROMPT[:number], 9, sampling=Sampling(0.9, 0.8, number)) for number in (5, 6, 7)]
+PROCESSED = EngineRequest(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, LogitsParams(5, repetition_penalty=2), 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_family_gives_the_cpus_tokens(cuda, tmp_path, variant):
+    model = save_tiny_model(tmp_path / "model", variant)
+    runner = build_runner(model, cuda, device="cuda")
+    if not runner.model.spec.experts:
+        runner.capture_graphs([2], CudaCapture(), lambda: None)
+    assert run_requests(runner, GREEDY, 12) == run_requests(build_runner(model, torch_kernels()), GREEDY, 12)
+
+
+@pytest.mark.slow
+def test_cuda_graphs_give_the_same_tokens_as_eager_steps(cuda, tiny_model):
+    runner, requests = build_runner(tiny_model, cuda, device="cuda"), [*GREEDY, *SAMPLED, PROCESSED]
+    expected = run_requests(runner, requests)
+    runner.capture_graphs(graph_sizes(8), CudaCapture(), lambda: None)
+    assert run_requests(runner, requests) == expected
+
+
+@pytest.mark.parametrize(("card", "is_eager"), [(H100, True), slow(H100, False), slow(T4, False)])
+def test_no_request_loads_a_kernel_or_exceeds_the_profiled_memory(simulate_here, tmp_path, card, is_eager):
+    runtime = simulate_here(card)
+    vocab_size = 2048  # so that logits outweigh activations, as in a real model
+    model = save_tiny_model(tmp_path / "model", "llama", vocab_size=vocab_size, num_hidden_layers=1)
+    runner = load_as_a_rank(model, max_num_seqs=3, max_num_batched_tokens=6, enforce_eager=is_eager)
+    kernels, peak_bytes = set(runtime.kernels_loaded), torch.cuda.max_memory_reserved()
+    params = LogitsParams(500, 0.01, 0.5, 0.5, 1.3, {7: 2.0}, [2], 9)
+    requests = [
+        *(EngineRequest(n, PROMPT[:2], 2, frozenset(), Sampling(1, 0.9, n, params, 5), 5) for n in range(3)),
+        EngineRequest(3, PROMPT[:2], 1, first_mask=b"\x0f"),
+    ]
+    assert list(map(len, run_requests(runner, requests, token_budget=6, max_num_seqs=3)))[3] == 1
+    assert runtime.kernels_loaded - kernels == set()
+    if is_eager:  # graphs have an allowance of their own
+        assert torch.cuda.max_memory_reserved() <= peak_bytes + 64 * runner.page_bytes
