@@ -86,6 +86,6 @@ def _attend(bundle: _Bundle, queries: Tensor, keys: Tensor, values: Tensor, mask
         grouped = queries.view(num_sequences, num_kv_heads, -1, head_dim)
         return F.scaled_dot_product_attention(grouped, k, v, mask).reshape(queries.shape)
     # KV heads pose as the batch. With `enable_gqa` and a mask, CUDA would fall back from its fused kernel to float32.
-    grouped = queries.transpose(0, 1).unflatten(0, (num_kv_heads, -1))
+    grouped = queries.reshape(count, num_kv_heads, -1, head_dim).permute(1, 2, 0, 3)
     k, v = (cache.transpose(0, 1).expand(-1, grouped.shape[1], -1, -1) for cache in (k, v))
     return F.scaled_dot_product_attention(grouped, k, v, mask).flatten(0, 1).transpose(0, 1)
