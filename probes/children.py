@@ -15,6 +15,8 @@ import psutil
 
 from stallwatch.probes import procfs
 
+GPU_TEARDOWN_S = 120
+"""How long a killed process may take to go. Freeing its GPU memory alone can take over 30 s."""
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_WAIT_S = 5
 _MAX_GENERATIONS = 64
@@ -114,6 +116,12 @@ def kill_all(find: Callable[[], list[psutil.Process]]) -> list[int]:
         time.sleep(0.02)
         reap_orphans()
     return [process.pid for process in left]
+
+
+def remaining(pids: Sequence[int]) -> list[int]:
+    """Those of these descendants that haven't gone yet."""
+    reap_orphans()
+    return [pid for pid in pids if is_ours(pid)]
 
 
 def shell_status(exit_code: int) -> int:

@@ -25,6 +25,17 @@ class Unavailable(Exception):
     """A fact that couldn't be had. The message is the reason."""
 
 
+class TimedOut(Unavailable):
+    def __init__(self, timeout_s: float, output: str) -> None:
+        super().__init__(f"no answer within {timeout_s:g} s")
+        self.output = output
+        """What the tool had written by then."""
+
+
+class StillRunning(Unavailable):
+    """An earlier run of the same tool is stuck in the kernel."""
+
+
 class ProbeGroup:
     """Probes that run side by side under one deadline. `gaps` says which gave nothing, and why."""
 
@@ -92,10 +103,10 @@ def run_tool(command: Sequence[str], timeout_s: float) -> str:
             output, complaint = child.communicate(timeout=timeout_s)
     except OSError as error:
         raise Unavailable(f"{command[0]} can't be run ({error.strerror})") from None
-    except subprocess.TimeoutExpired:
+    except subprocess.TimeoutExpired as expired:
         child.kill()
         _overrun[tuple(command)] = run_in_daemon_thread(child.communicate)
-        raise Unavailable(f"no answer within {timeout_s:g} s") from None
+        raise TimedOut(timeout_s, (expired.stdout or b"").decode(errors="replace")) from None
     if child.returncode != 0:
         raise Unavailable(
             " ".join(complaint.partition("Stack backtrace:")[0].split())[-300:]
@@ -111,7 +122,7 @@ def _refuse_to_pile_up(command: tuple[str, ...]) -> None:
         if end.done():
             _overrun.pop(each, None)
     if command in _overrun or sum(each[0] == command[0] for each in _overrun.copy()) >= _MAX_UNDYING:
-        raise Unavailable("no answer to an earlier call, which outlasts SIGKILL")
+        raise StillRunning("no answer to an earlier call, which outlasts SIGKILL")
 
 
 def python_module(name: str, *arguments: str) -> list[str]:

@@ -1,21 +1,25 @@
-"""GPU state through NVML. Its calls can block for ever, so run `read_gpus` isolated."""
+"""GPU state through NVML."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.deadline import StillRunning, TimedOut, python_module, run_tool
+from stallwatch.probes.records import load
 
-# From nvml.h.
-_THROTTLES = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "heat", 0x40: "heat (hardware)", 0x80: "power brake"}
-_FABRIC_STATES = {0: "none", 1: "not started", 2: "in progress", 3: "completed"}
-_PATHS = {0: "same board", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
-_P2P_READ, _P2P_NVLINK = 0, 2
-_VGPU = 2
+ACTIVITY = ("uuid", "busy_percent", "memory_busy_percent", "holders")
+"""The fields that tell whose card it is, and whether it works or only spins."""
+# In the order of reading: what decides a verdict comes first, and what takes many calls last.
+_ALL_FIELDS = (
+    *ACTIVITY,
+    *("uncorrected_ecc_errors", "pci_bus_id", "memory_used_bytes", "memory_total_bytes", "fabric", "name", "driver"),
+    *("cuda_of_driver", "power_w", "power_limit_w", "throttled_by", "row_remapping", "is_virtual", "pcie_width"),
+    *("pcie_max_width", "num_nvlinks_up", "links"),
+)
+_stuck_indices: list[int] = []
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,15 @@ class Gpu:
     row_remapping: str | None = None
     """`fine`, `pending` a reset, or `failed`."""
 
+    @property
+    def is_lost(self) -> bool:
+        return any("is lost" in reason for reason in self.gaps.values())
+
+    @property
+    def is_unresponsive(self) -> bool:
+        """Its links don't count, since a peer that is stuck holds them up too."""
+        return any(reason.startswith("no answer") for name, reason in self.gaps.items() if name != "links")
+
 
 def visible_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
     """NVML ignores CUDA_VISIBLE_DEVICES. CUDA reads indices or starts of UUIDs, up to the first that fits none."""
@@ -80,78 +93,33 @@ def visible_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gp
     return visible
 
 
-def read_gpus() -> list[Gpu]:
-    import pynvml
-
+def read_gpus(timeout_s: float, fields: Sequence[str] = _ALL_FIELDS) -> list[Gpu]:
+    """Whatever NVML has answered in that time."""
     try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError as error:
-        raise Unavailable(f"Failed to initialize NVML: {error}") from None
-    return [read_gpu(pynvml, index, count) for index in range(count)]
+        gpus = _read_in_a_child(timeout_s, fields, skipped=[])
+    except StillRunning:  # another reader would be stuck for good on the same cards
+        if not _stuck_indices:
+            raise
+        return _read_in_a_child(timeout_s, fields, _stuck_indices)
+    _stuck_indices[:] = [gpu.index for gpu in gpus if gpu.is_unresponsive]
+    return gpus
 
 
-def read_gpu(nvml: Any, index: int, count: int) -> Gpu:
-    def ask(call: str, *arguments: object) -> Any:
-        return getattr(nvml, f"nvmlDeviceGet{call}")(nvml.nvmlDeviceGetHandleByIndex(index), *arguments)
-
-    def fabric() -> str:
-        info = nvml.c_nvmlGpuFabricInfoV_t()
-        ask("GpuFabricInfoV", ctypes.byref(info))
-        return "failed" if info.state == 3 and info.status else _FABRIC_STATES.get(info.state, str(info.state))
-
-    def link(other: int) -> Link:
-        peer = nvml.nvmlDeviceGetHandleByIndex(other)
-        path = _PATHS.get(ask("TopologyCommonAncestor", peer), "unknown")
-        has_nvlink = ask("P2PStatus", peer, _P2P_NVLINK) == 0
-        return Link(other, "NVLink" if has_nvlink else path, ask("P2PStatus", peer, _P2P_READ) == 0)
-
-    def cuda_of_driver() -> str:
-        number = nvml.nvmlSystemGetCudaDriverVersion_v2()  # this one asks libcuda, so a compat package counts
-        return f"{number // 1000}.{number % 1000 // 10}"
-
-    def num_nvlinks_up() -> int:
-        count = 0
-        for number in range(nvml.NVML_NVLINK_MAX_LINKS):
-            with contextlib.suppress(nvml.NVMLError):  # the card has no such link
-                count += bool(ask("NvLinkState", number))
-        return count
-
-    def row_remapping() -> str:
-        *_, is_pending, has_failed = ask("RemappedRows")
-        return "failed" if has_failed else "pending" if is_pending else "fine"
-
-    questions: dict[str, Callable[[], Any]] = {
-        "uuid": lambda: ask("UUID"),
-        "name": lambda: ask("Name"),
-        "driver": nvml.nvmlSystemGetDriverVersion,
-        "memory_used_bytes": lambda: ask("MemoryInfo").used,
-        "memory_total_bytes": lambda: ask("MemoryInfo").total,
-        "busy_percent": lambda: ask("UtilizationRates").gpu,
-        "memory_busy_percent": lambda: ask("UtilizationRates").memory,
-        "power_w": lambda: ask("PowerUsage") // 1000,
-        "power_limit_w": lambda: ask("EnforcedPowerLimit") // 1000,
-        "uncorrected_ecc_errors": lambda: ask(
-            "TotalEccErrors", nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
-        ),
-        "throttled_by": lambda: [why for bit, why in _THROTTLES.items() if ask("CurrentClocksEventReasons") & bit],
-        "fabric": fabric,
-        "is_virtual": lambda: ask("VirtualizationMode") == _VGPU,
-        "holders": lambda: [Holder(each.pid, each.usedGpuMemory) for each in ask("ComputeRunningProcesses")],
-        "links": lambda: [link(other) for other in range(count) if other != index],
-        "cuda_of_driver": cuda_of_driver,
-        "pci_bus_id": lambda: ask("PciInfo").busId,
-        "pcie_width": lambda: ask("CurrPcieLinkWidth"),
-        "pcie_max_width": lambda: ask("MaxPcieLinkWidth"),
-        "num_nvlinks_up": num_nvlinks_up,
-        "row_remapping": row_remapping,
-    }
-    answers: dict[str, Any] = {}
-    gaps = {}
-    for name, question in questions.items():
-        try:
-            answer = question()
-            answers[name] = answer.decode() if isinstance(answer, bytes) else answer
-        except (nvml.NVMLError, AttributeError) as error:  # older bindings lack some calls, and return bytes
-            gaps[name] = str(error)
-    return Gpu(index=index, gaps=gaps, **answers)
+def _read_in_a_child(timeout_s: float, fields: Sequence[str], skipped: Sequence[int]) -> list[Gpu]:
+    try:
+        output = run_tool(python_module("stallwatch.probes.nvml", json.dumps([fields, skipped])), timeout_s)
+    except TimedOut as error:
+        if "\n" not in (output := error.output):
+            raise
+    header, *answers = (json.loads(line) for line in output.split("\n")[:-1])
+    unanswered = dict.fromkeys(fields, f"no answer within {timeout_s:g} s")
+    records: list[dict[str, Any]] = [{"index": index, "gaps": dict(unanswered)} for index in range(header["count"])]
+    for answer in answers:
+        record, name = records[answer["index"]], answer["field"]
+        if "gap" in answer:
+            record["gaps"][name] = answer["gap"]
+        else:
+            record[name] = answer["value"]
+            del record["gaps"][name]
+    gpus: list[Gpu] = load(list[Gpu], records)
+    return gpus

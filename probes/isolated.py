@@ -1,4 +1,4 @@
-"""Runs a probe in a child that can be abandoned. NVML and dead network mounts can block for ever."""
+"""Runs a probe in a child that can be abandoned. A dead network mount can block for ever."""
 
 from __future__ import annotations
 

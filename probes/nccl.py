@@ -9,16 +9,17 @@ import pickle
 import re
 import socket
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stallwatch.probes import procfs
 from stallwatch.probes.deadline import Unavailable
-from stallwatch.probes.sockets import socket_beside
+from stallwatch.probes.sockets import socket_beside, tcp_sockets
 
 _RAS_PORT = 28028
+_MAX_RAS_CONNECTIONS = 64
 _MAX_DUMP_BYTES = 64 << 20
 
 
@@ -63,22 +64,44 @@ def debug_log_path(pid: int, pattern: str, host_name: str) -> Path:
     )
 
 
-def ask_ras(pid: int, address: str | None, listening_ports: Collection[int], timeout_s: float) -> str:
-    """The status text of NCCL's RAS service. It is asked only if this very process listens on its port."""
+def ask_ras(pids: Sequence[int], address: str | None, listening_ports: Collection[int], timeout_s: float) -> str:
+    """The status text of NCCL's RAS service, from one of these processes.
+
+    All jobs of one user share its port, and the kernel deals each connection to any of them.
+    """
     port = int(address.rpartition(":")[2]) if address else _RAS_PORT
     if port not in listening_ports:
         raise Unavailable("it isn't listening: it starts only once all ranks have met, and needs NCCL 2.24")
+    for _ in range(_MAX_RAS_CONNECTIONS):
+        with (
+            _connect_on_loopback(pids[0], port, timeout_s) as client,
+            client.makefile("rw", errors="replace") as stream,
+        ):
+            for command in ("CLIENT PROTOCOL 2", "TIMEOUT 1", "VERBOSE STATUS"):
+                stream.write(f"{command}\n")
+                stream.flush()
+                if "STATUS" in command:
+                    return stream.read(1 << 20)
+                stream.readline()
+                if not _is_accepted_by(pids, client):
+                    break
+    raise Unavailable("only another job answers on its port")
+
+
+def _connect_on_loopback(pid: int, port: int, timeout_s: float) -> socket.socket:
     for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
-        with contextlib.suppress(ConnectionRefusedError), socket_beside(pid, family, socket.SOCK_STREAM) as client:
-            client.settimeout(timeout_s)
-            client.connect((host, port))
-            with client.makefile("rw", errors="replace") as stream:
-                for command in ("CLIENT PROTOCOL 2", "TIMEOUT 1", "VERBOSE STATUS"):
-                    stream.write(f"{command}\n")
-                    stream.flush()
-                    answer = stream.read(1 << 20) if "STATUS" in command else stream.readline()
-            return answer
+        client = socket_beside(pid, family, socket.SOCK_STREAM)
+        client.settimeout(timeout_s)
+        if client.connect_ex((host, port)) == 0:
+            return client
+        client.close()
     raise Unavailable("it doesn't answer on loopback")
+
+
+def _is_accepted_by(pids: Sequence[int], client: socket.socket) -> bool:
+    ports = client.getpeername()[1], str(client.getsockname()[1])
+    sockets = (each for own in tcp_sockets(pids).values() for each in own)
+    return any((each.local_port, each.peer.rpartition(":")[2]) == ports for each in sockets)
 
 
 def read_flight_recorder(

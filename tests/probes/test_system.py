@@ -1,8 +1,10 @@
 """Probes of NCCL and of hardware that isn't here, on files and servers made in their likeness."""
 
+import contextlib
 import os
 import pickle
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -43,10 +45,32 @@ def test_ras_is_asked_only_on_a_port_that_the_job_listens_on():
 
         serving = run_in_daemon_thread(serve)
         with pytest.raises(Unavailable, match="isn't listening"):
-            nccl.ask_ras(os.getpid(), f"localhost:{port}", [], 60)
-        status = nccl.ask_ras(os.getpid(), f"localhost:{port}", [port], 60)
+            nccl.ask_ras([os.getpid()], f"localhost:{port}", [], 60)
+        status = nccl.ask_ras([os.getpid()], f"localhost:{port}", [port], 60)
     assert serving.result(60) == ["CLIENT PROTOCOL 2", "TIMEOUT 1", "VERBOSE STATUS"]
     assert [(count.rank, count.started) for count in nccl.parse_ras(status)] == [(0, 2), (1, 1)]
+
+
+def test_ras_of_a_neighbour_on_the_same_port_is_not_taken_for_the_jobs():
+    code = """
+import os, socket, sys
+server = socket.create_server(("127.0.0.1", int(sys.argv[1])), reuse_port=True)
+print(server.getsockname()[1], flush=True)
+while True:
+    with server.accept()[0] as client, client.makefile("rb") as commands:
+        for command, answer in zip(commands, ("SERVER PROTOCOL 2", "OK", os.getpid())):
+            client.sendall(f"{answer}\\n".encode())
+            if b"STATUS" in command:
+                break
+"""
+    with contextlib.ExitStack() as stack:
+        jobs, port = [], 0
+        for _ in range(2):
+            job = stack.enter_context(subprocess.Popen([sys.executable, "-c", code, str(port)], stdout=subprocess.PIPE))
+            stack.callback(job.kill)
+            jobs, port = [*jobs, job.pid], int(job.stdout.readline())
+        for pid in jobs * 10:
+            assert nccl.ask_ras([pid], f"localhost:{port}", [port], 60) == f"{pid}\n"
 
 
 def ask_recorder(folder, dump):

@@ -31,10 +31,12 @@ def _unread(name: str, facts: Facts, field: str) -> Check | None:
 
 def _count(facts: Facts, expected: int | None) -> Check:
     gpus, why = facts.gpus, facts.evidence.gaps.get("GPUs", "")
-    if lost := [gpu for gpu in gpus if gpu.uuid is None]:
-        return Check(
-            "gpus", "fail", f"{_name(lost[0])} doesn't answer: {lost[0].gaps.get('uuid')}.", "gpu-hardware-fault"
-        )
+    for gpu in gpus:
+        if gpu.is_lost:
+            return Check("gpus", "fail", f"{_name(gpu)} is lost: it has fallen off the bus.", "gpu-hardware-fault")
+        if gpu.uuid is None or gpu.is_unresponsive:
+            reason = gpu.gaps.get("uuid") or next(each for each in gpu.gaps.values() if each.startswith("no answer"))
+            return Check("gpus", "fail", f"{_name(gpu)} doesn't answer: {reason}.", "gpu-hardware-fault")
     if not gpus:
         cause = "driver-mismatch" if "mismatch" in why else "container-lost-gpu" if "Unknown Error" in why else None
         why = why or ("CUDA_VISIBLE_DEVICES hides all" if facts.evidence.gpus else "NVML lists none")
@@ -42,6 +44,9 @@ def _count(facts: Facts, expected: int | None) -> Check:
     found = f"{len(gpus)} of {', '.join(dict.fromkeys(str(gpu.name) for gpu in gpus))}"
     if expected not in (None, len(gpus)):
         return Check("gpus", "fail", f"{expected} are expected, and there are {found}: {', '.join(map(_name, gpus))}.")
+    if len({gpu.name for gpu in gpus}) > 1:
+        detail = f"{found}. They differ, so ranks that work together get only the dtypes and speed of the oldest."
+        return Check("gpus", "warn", f"{detail} Choose like ones with CUDA_VISIBLE_DEVICES.")
     return Check("gpus", "pass", f"{found}.")
 
 

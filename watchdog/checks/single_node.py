@@ -22,7 +22,7 @@ from stallwatch.watchdog.trials.engine import EngineTrial
 from stallwatch.watchdog.trials.results import finding_for, recorded, suggestions_for
 from stallwatch.watchdog.trials.runner import run_trial
 from stallwatch.watchdog.trials.search import Run, Search, Suggest, search
-from stallwatch.watchdog.trials.trial import Deadline, Outcome, Trial, TrialContext, default_stall_after_s
+from stallwatch.watchdog.trials.trial import Deadline, Outcome, Trial, TrialContext, trial_timeouts
 
 GROUP_ROWS = ("rendezvous", "collectives", "cuda-graph")
 _FACTS_S = 20
@@ -33,7 +33,7 @@ NOT_CHOSEN = "Left out by --only."
 class SingleNodeCheck:
     def __init__(self, options: CheckOptions, deadline: Deadline, results: CheckResults) -> None:
         self._options, self._results = options, results
-        self._context = TrialContext(deadline, options.stall_after_s or default_stall_after_s(options.device == "cuda"))
+        self._context = TrialContext(deadline, trial_timeouts(options.stall_after_s, options.device == "cuda"))
         self._num_gpus = 0
         self._why_no_gpu = "--device cpu needs no GPU." if options.device == "cpu" else "There is no usable GPU."
         self._cures: list[Fix] = []

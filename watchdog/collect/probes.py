@@ -73,7 +73,7 @@ def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = No
     def apart(probe: Callable[..., Result]) -> Callable[..., Result]:
         return partial(isolated, probe, for_child_s)
 
-    gpus = probes.start("GPUs", apart(read_gpus))
+    gpus = probes.start("GPUs", partial(read_gpus, for_child_s))
     sockets = probes.start("sockets", lambda: tcp_sockets([member.pid for member in living if member.pid]))
     host, cgroup = start("host", inspect_host), start("cgroup", inspect_cgroup)
     storage = start("file systems", apart(read_storage), cache or None)
@@ -144,7 +144,8 @@ def _ask_recorder(process: Process, timeout_s: float) -> list[nccl.CollectiveCou
 
 def _ask_ras(users: list[Process], timeout_s: float) -> str:
     ports = [each.local_port for user in users for each in user.sockets or [] if each.state == "listening"]
-    return nccl.ask_ras(users[0].member.pid or 0, users[0].variable("NCCL_RAS_ADDR"), ports, timeout_s)
+    pids = [user.member.pid for user in users if user.member.pid]
+    return nccl.ask_ras(pids, users[0].variable("NCCL_RAS_ADDR"), ports, timeout_s)
 
 
 def _with_sockets(process: Process, sockets: list[Connection] | None) -> Process:

@@ -27,6 +27,7 @@ _WAITS = (
     *((wait, each) for engine in PROFILES.values() for wait, group in engine.wait_frames.items() for each in group),
     (Wait.COLLECTIVE, innermost("/torch/distributed/distributed_c10d.py")),
     (Wait.DEVICE, innermost("/torch/cuda/", "synchronize", "replay")),
+    (Wait.DEVICE, innermost("/torch/accelerator/", "synchronize", "replay")),
     (Wait.MESSAGE, innermost("/multiprocessing/connection.py")),
     (Wait.MESSAGE, innermost("/zmq/sugar/socket.py")),
     (Wait.MESSAGE, innermost("/ray/_private/worker.py", "get_objects", "wait")),

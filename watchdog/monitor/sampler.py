@@ -11,8 +11,7 @@ from pathlib import Path
 
 from stallwatch.probes import procfs
 from stallwatch.probes.deadline import ProbeGroup
-from stallwatch.probes.gpus import read_gpus
-from stallwatch.probes.isolated import isolated
+from stallwatch.probes.gpus import ACTIVITY, read_gpus
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.stacks import ThreadStack, read_stacks
@@ -184,7 +183,7 @@ def _stacks_of(process: Process) -> list[ThreadStack]:
 def _gpus_work(nodes: list[Node]) -> bool:
     if not Path("/dev/nvidiactl").exists():
         return False
-    gpus = ProbeGroup(_PROBE_S).start("", partial(isolated, read_gpus, _PROBE_S))() or []
+    gpus = ProbeGroup(_PROBE_S).start("", partial(read_gpus, _PROBE_S - 0.1, ACTIVITY))() or []
     pids = {node.pid for node in nodes}
     holds_one = any("/dev/nvidia" in path for pid in pids for path in procfs.open_files(pid).values())
     ours = [gpu for gpu in gpus if any(holder.pid in pids for holder in gpu.holders or [])]

@@ -7,6 +7,7 @@ import signal
 import time
 from dataclasses import dataclass, replace
 
+from stallwatch.probes import children
 from stallwatch.watchdog.model.progress import Progress
 from stallwatch.watchdog.model.report import Report, report_from_progress
 from stallwatch.watchdog.redaction.redact import redact_for
@@ -21,6 +22,7 @@ EXIT_BAD_INPUT = 2
 EXIT_ENDED_BY_WATCHDOG = 124
 _SAY_IT_IS_IDLE_AFTER_S = 10
 _FAILED_TURNS_TO_GIVE_WAY = 3
+_TEARDOWN_POLL_S = 0.1
 _UNWATCHED = "The watchdog has failed, and can't tell how the job is. Its output says why."
 
 
@@ -65,11 +67,23 @@ class JobRun:
         with contained("announce the job's end"):
             self._publish(ending=True)
         with contained("clear up after the job"):
-            if survivors := self._job.end(ending.by_force, lambda: context.signals.take_fatal() is not None):
+            survivors = self._job.end(ending.by_force, lambda: context.signals.take_fatal() is not None)
+            if survivors and ending.is_failure and self._options.restarts:
+                survivors = self._await_teardown(survivors)
+            if survivors:
                 context.observer.error(f"Pids {survivors} outlast SIGKILL: they are stuck in the kernel or a driver.")
             else:
                 return ending
         return replace(ending, is_failure=False)  # what is left of it still holds the GPUs
+
+    def _await_teardown(self, pids: list[int]) -> list[int]:
+        """Returns those that are still there. Action has been taken, so /livez holds meanwhile."""
+        context, until = self._context, time.monotonic() + children.GPU_TEARDOWN_S
+        context.observer.note(f"Waiting up to {children.GPU_TEARDOWN_S} s for killed pids {pids} to free their GPUs.")
+        while (pids := children.remaining(pids)) and time.monotonic() < until and not context.signals.take_fatal():
+            context.publish(context.notice(self.progress, self.report, action_due=False, ending=True))
+            time.sleep(_TEARDOWN_POLL_S)
+        return pids
 
     def _poll_unwatched(self) -> Ending | None:
         """Nothing is judged. Signals, the port, `--then` and the exit status still work."""

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from stallwatch.probes import procfs
-from stallwatch.probes.children import family_of, kill_on_hangup
+from stallwatch.probes.children import GPU_TEARDOWN_S, family_of, kill_on_hangup
 from stallwatch.probes.counters import read_counters
 from stallwatch.watchdog.collect.logs import read_end_of
 from stallwatch.watchdog.trials.trial import TrialContext
@@ -72,7 +72,8 @@ class Children(contextlib.AbstractContextManager["Children"]):
                 process.kill()
         for our_end in self._lifelines:
             os.close(our_end)
-        deadline = time.monotonic() + _KILL_WAIT_S  # inside a driver, a process may never die
+        # The next trial needs their GPU memory. Inside a driver, though, a process may never die.
+        deadline = time.monotonic() + max(min(self._context.deadline.left_s, GPU_TEARDOWN_S), _KILL_WAIT_S)
         while time.monotonic() < deadline and (
             [child for child in self.started if child.poll() is None] or any(_lives(each.pid) for each in family)
         ):

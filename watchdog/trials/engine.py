@@ -70,7 +70,9 @@ class EngineTrial:
             "--max-model-len": 2 * counting_model.NUM_TOKENS,
             "--max-num-seqs": 2,
             "--port": 0,
-            "--stall-after": context.stall_after_s,
+            "--stall-after": ",".join(
+                [str(context.timeouts.default_s), *(f"{stage}={s}" for stage, s in context.timeouts.by_stage.items())]
+            ),
             "--act-after": 0,
             "--on-stall": "exit",
             "--report-dir": folder / "reports",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
-from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.report import Fix
 from stallwatch.watchdog.monitor.tracker import Tracker
 from stallwatch.watchdog.trials.children import Children
@@ -24,7 +23,7 @@ def run_trial(
             if context.deadline.left_s:
                 children, tracker = (
                     stack.enter_context(Children(context)),
-                    Tracker(StallTimeouts(context.stall_after_s)),
+                    Tracker(context.timeouts),
                 )
                 file = stack.enter_context(prepare(children.folder, context).open("rb"))
                 start_bodies(trial, context, fixes, children, tracker)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.progress import Span
 from stallwatch.watchdog.model.report import Fix, Report
 from stallwatch.watchdog.trials.settings import environment_with
@@ -48,7 +49,7 @@ class TrialContext:
     """Whose Python runs the trials, and for how long."""
 
     deadline: Deadline
-    stall_after_s: float
+    timeouts: StallTimeouts
     engine: str | None = "stallwatch"
     """The one for which remedies are spelt."""
     python: str = sys.executable
@@ -112,6 +113,8 @@ class OtherNodes(Protocol):
         """Waits for theirs."""
 
 
-def default_stall_after_s(on_gpus: bool) -> float:
-    """NCCL's set-up on many GPUs is the longest that a healthy trial stays quiet."""
-    return 20 if on_gpus else 10
+def trial_timeouts(stall_after_s: float | None, on_gpus: bool) -> StallTimeouts:
+    """NCCL's start is the longest that a healthy trial shows no progress. It has taken 55 s."""
+    if stall_after_s:
+        return StallTimeouts(stall_after_s)
+    return StallTimeouts(20, {"comm_init": 90}) if on_gpus else StallTimeouts(10)

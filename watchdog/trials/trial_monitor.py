@@ -90,7 +90,9 @@ class TrialMonitor:
         evidence = self._evidence(progress)
         report, since = diagnose(evidence), self._poll()
         self._diagnosed_at = since.elapsed_s
-        has_spun = since.quiet_s >= max(_BUSY_TIMEOUT_S, 3 * self._context.stall_after_s) and not _is_importing(since)
+        has_spun = since.quiet_s >= max(_BUSY_TIMEOUT_S, 3 * self._context.timeouts.default_s) and not _is_importing(
+            since
+        )
         is_stuck = since.condition in UNHEALTHY and (report.verdict == "stalled" or has_spun)
         if not (is_stuck or progress.condition == "dead"):
             return None

@@ -21,7 +21,7 @@ from stallwatch.watchdog.trials.kinds import group_trial, hub_trial, worker_tria
 from stallwatch.watchdog.trials.results import OnAttempt, can_try, proved_findings, recorded, suggestions_for
 from stallwatch.watchdog.trials.runner import run_trial
 from stallwatch.watchdog.trials.search import search
-from stallwatch.watchdog.trials.trial import Deadline, Trial, TrialContext, default_stall_after_s
+from stallwatch.watchdog.trials.trial import Deadline, Trial, TrialContext, trial_timeouts
 from stallwatch.watchdog.wait_graph.processes import uses_nccl
 
 _CAUSES_BY_TRIAL = {
@@ -56,7 +56,7 @@ def verify(
             continue
         context = replace(
             context,
-            stall_after_s=stall_after_s or default_stall_after_s(bool(gpus)),
+            timeouts=trial_timeouts(stall_after_s, bool(gpus)),
             environment={**context.environment, "CUDA_VISIBLE_DEVICES": ",".join(gpus)},
         )
         findings += _try(trial, context, suspected, evidence, note)
@@ -101,7 +101,7 @@ def _bench_of(evidence: Evidence, report: Report, deadline: Deadline) -> TrialCo
         raise Unavailable(f"The job is user {found.uid}'s. Run this as that user")
     return TrialContext(
         deadline,
-        stall_after_s=0,
+        timeouts=trial_timeouts(None, on_gpus=False),
         engine=evidence.engine,
         python=found.path,
         environment=found.environment,

@@ -14,6 +14,7 @@ from support.simulated_gpu.tensors import CudaTensors
 
 _NUM_MULTIPROCESSORS = 2  # the interpreter runs one program at a time
 _EVENT_WAIT, _DEVICE_WAIT = torch.cuda.Event.synchronize.__code__, torch.cuda.synchronize.__code__
+_ACCELERATOR_WAIT = torch.accelerator.synchronize.__code__
 _Generator = torch.Generator
 
 
@@ -158,6 +159,7 @@ def installed(host):
         _replaced(runtime, {"current": state}),
         _replaced(torch.cuda, {name: getattr(cuda, name) for name in vars(Cuda) if not name.startswith("_")}),
         _replaced(torch, {"Generator": Generator}),
+        _replaced(torch.accelerator, {"synchronize": lambda *_: state.synchronize("device", _ACCELERATOR_WAIT)}),
         _replaced(dist, Nccl(state).replacements()),
         CudaTensors(state),
     ):

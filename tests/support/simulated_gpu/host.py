@@ -57,6 +57,9 @@ class SimulatedCard(Settings):
     def hang(self, during="kernel", memory_busy=0):
         """The next `kernel`, `capture` or `nccl_init` lasts until `resume`. If memory is busy, it is only slow."""
         self.set(memory_busy=memory_busy, **{f"hangs_in_{during}": 1})
+        for process in (self.folder / "processes").iterdir():
+            if process.read_text().startswith("100"):  # it waits already
+                process.write_text(f"100 {memory_busy}")
 
     def resume(self):
         for flag in self.folder.glob("hangs_in_*"):

@@ -1,5 +1,6 @@
 // A mock libnvidia-ml.so.1 for the real pynvml. Each call reads the files that host.py keeps in $SIMULATED_GPUS.
 #include <dirent.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,6 +17,7 @@ typedef struct { char legacy_bus_id[16]; unsigned numbers[5]; char bus_id[32]; }
 typedef struct { unsigned count, pids[MAX_PROCESSES], busy, memory_busy; } Usage;
 
 static const Card DRIVER = 0;
+static pthread_mutex_t driver_lock = PTHREAD_MUTEX_INITIALIZER;  // slow calls wait for each other
 static int num_calls[MAX_CARDS + 1];
 
 static const char *path_of(Card card, const char *name) {
@@ -41,11 +43,13 @@ static int answer(Card card) {
     long stuck = number(card, "stuck_from_call"), lost = number(card, "lost_from_call");
     int call = __sync_add_and_fetch(&num_calls[card], 1);
     while (stuck && call >= stuck) pause();
+    pthread_mutex_lock(&driver_lock);
     usleep(number(card, "delay_us"));
+    pthread_mutex_unlock(&driver_lock);
     return lost && call >= lost ? GPU_IS_LOST : OK;
 }
 
-// A process with a context keeps a file named by its pid, with its share of the card's two utilization figures.
+// A process with a context keeps a file named by its pid, with the two utilization figures that it causes.
 static Usage usage_of(Card card) {
     Usage usage = {0};
     DIR *folder = opendir(path_of(card, "processes"));
@@ -88,7 +92,7 @@ QUERY(VirtualizationMode, unsigned *out) { *out = 0; RETURN(OK); }
 QUERY(CurrPcieLinkWidth, unsigned *out) { *out = 16; RETURN(OK); }
 QUERY(MaxPcieLinkWidth, unsigned *out) { *out = 16; RETURN(OK); }
 QUERY(NvLinkState, unsigned link, unsigned *out) { *out = 1; RETURN(link < NUM_NVLINKS ? OK : INVALID_ARGUMENT); }
-QUERY(P2PStatus, Card peer, int capability, unsigned *out) { *out = 0; RETURN(OK); }
+QUERY(P2PStatus, Card peer, int capability, unsigned *out) { *out = 0; RETURN(answer(peer)); }
 
 QUERY(TopologyCommonAncestor, Card peer, unsigned *out) {
     *out = (card - 1) / 4 == (peer - 1) / 4 ? TOPOLOGY_NODE : TOPOLOGY_SYSTEM;

@@ -54,7 +54,8 @@ def _spin(flag):
 
 def spin_in(code, flag):
     """Busy-waits as CUDA does, under the frame that a stack dump shows of the real wait."""
-    place = {"co_filename": code.co_filename, "co_name": code.co_name, "co_firstlineno": code.co_firstlineno}
+    names = ("co_filename", "co_name", "co_qualname", "co_firstlineno")
+    place = {name: getattr(code, name) for name in names if hasattr(code, name)}
     types.FunctionType(_spin.__code__.replace(**place), globals())(flag)
 
 

@@ -13,6 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 from stallwatch.cli.main import app
+from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.trials import counting_model
 from stallwatch.watchdog.trials.engine import EngineTrial
 from stallwatch.watchdog.trials.kinds import group_trial
@@ -128,14 +129,14 @@ def test_a_slow_trial_is_not_called_stuck_and_ends_with_the_check(tmp_path, endi
 def test_a_collective_that_gives_a_wrong_result_fails(tmp_path):
     forgetful = "import torch.distributed as dist; dist.broadcast = lambda *_, **__: None"
     env = os.environ | faults.at_startup(tmp_path / "fault", forgetful, IN_A_TRIAL) | {"GLOO_SOCKET_IFNAME": "lo"}
-    outcome = run_trial(group_trial(2, 0), TrialContext(Deadline(120), 60, environment=env))
+    outcome = run_trial(group_trial(2, 0), TrialContext(Deadline(120), StallTimeouts(60), environment=env))
     assert (outcome.passed, list(outcome.results)) == (False, ["rendezvous"])
     assert "A broadcast gave a wrong result" in outcome.summary
 
 
 def test_the_engines_failure_is_diagnosed_and_has_remedies():
     outcome = EngineTrial(2, 0, None).run(
-        TrialContext(Deadline(120), 60, environment=os.environ | {"GLOO_SOCKET_IFNAME": "no0"})
+        TrialContext(Deadline(120), StallTimeouts(60), environment=os.environ | {"GLOO_SOCKET_IFNAME": "no0"})
     )
     assert (outcome.passed, outcome.report.findings[0].cause) == (False, "ifname-invalid")
     assert "GLOO_SOCKET_IFNAME" in suggestions_for(outcome)[0].env

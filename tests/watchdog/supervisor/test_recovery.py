@@ -1,5 +1,6 @@
 """`--on-stall restart` and `fix`, for wrapped jobs and for our engine."""
 
+import ctypes
 import os
 import signal
 
@@ -47,6 +48,24 @@ def test_a_restart_ends_stopped_and_orphaned_workers_and_the_same_stall_twice_en
     assert job.wait_exit() == 124
     assert [psutil.pid_exists(int(pid)) for pid in pids.read_text().split()] == [False, False]
     assert len(job.bundles()) == 2 and "may need replacing" in job.report()["next_step"]
+
+
+def test_a_restart_waits_for_a_killed_rank_that_is_slow_to_go(watch):
+    """A traced process stays until its tracer has seen it end, as one does that is freeing GPU memory."""
+    script = "if [ -e rank ]; then touch restarted; else sleep 1000 & echo $! >pid; mv pid rank; fi; sleep 1000"
+    job = watch(["sh", "-c", script], "--stall-after", 3, "--act-after", 0, "--on-stall", "restart")
+    job.wait_file("rank")
+    rank, ptrace_seize = int((job.folder / "rank").read_text()), 0x4206
+    assert ctypes.CDLL(None).ptrace(ptrace_seize, rank, None, None) == 0
+    try:
+        job.wait_output("to free their GPUs")
+        job.wait_for(lambda: job.code("/livez") == 200)
+        assert not (job.folder / "restarted").exists()
+    finally:
+        os.kill(rank, signal.SIGKILL)
+        while os.WIFSTOPPED(os.waitpid(rank, 0)[1]):
+            pass
+    job.wait_file("restarted")
 
 
 def test_a_job_that_has_survived_ctrl_c_is_guarded_again(watch, tmp_path):

@@ -12,6 +12,7 @@ import pytest
 from stallwatch.probes.gpus import Gpu, Holder
 from stallwatch.probes.interpreter import find_interpreter
 from stallwatch.watchdog.diagnosis.trial_results import conclude
+from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.trials import verify as verifying
 from stallwatch.watchdog.trials.trial import Deadline, Outcome, TrialContext
 from support.checks import attempts, verified
@@ -49,7 +50,7 @@ def test_a_fork_deadlock_gets_verified_fixes_from_the_jobs_own_python(tmp_path):
 
 def test_a_trial_gets_nothing_that_ties_it_to_the_job():
     job = {"RANK": "1", "MASTER_PORT": "1", "NCCL_DEBUG_FILE": "/log", "STALLWATCH_HEARTBEAT": "/s", "NCCL_NET": "IB"}
-    assert TrialContext(Deadline(1), 1, environment=job).environment_with([]) == {"NCCL_NET": "IB"}
+    assert TrialContext(Deadline(1), StallTimeouts(1), environment=job).environment_with([]) == {"NCCL_NET": "IB"}
     assert find_interpreter([os.getpid()]).path == sys.executable
 
 

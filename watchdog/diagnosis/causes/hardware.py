@@ -92,13 +92,14 @@ def is_hardware_xid(message: str) -> bool:
 
 
 def _faulty_gpu(evidence: Evidence, log: ParsedLog) -> Match | None:
-    """A hardware Xid in the kernel's log, uncorrected ECC errors, or a GPU that NVML has lost."""
+    """A hardware Xid in the kernel's log, uncorrected ECC errors, or a GPU that NVML has lost or can't reach."""
     messages = [each.message for each in log.find(_XID)] + ((evidence.host and evidence.host.gpu_kernel_messages) or [])
     facts = [f'The kernel logged "{message[:200]}".' for message in filter(is_hardware_xid, messages)][:2]
+    facts += [f"GPU {gpu.index} is lost (NVML)." for gpu in evidence.gpus if gpu.is_lost]
     facts += [
-        f"GPU {gpu.index} is lost (NVML)."
+        f"GPU {gpu.index} doesn't answer, and other GPUs do (NVML)."
         for gpu in evidence.gpus
-        if any("is lost" in why for why in gpu.gaps.values())
+        if gpu.is_unresponsive and gpu.uuid is None and not all(each.is_unresponsive for each in evidence.gpus)
     ]
     worn = [
         f"GPU {gpu.index} has {gpu.uncorrected_ecc_errors} uncorrected ECC errors (NVML)."

@@ -11,6 +11,7 @@ from stallwatch.watchdog.collect.hosts.remote_hosts import RemoteHosts
 from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.progress import Member, Progress
 from stallwatch.watchdog.monitor.activity import Reader, Reading, compiled, downloaded_bytes
+from stallwatch.watchdog.monitor.gpu_activity import GpuActivity
 from stallwatch.watchdog.monitor.job_monitor import SAMPLE_INTERVAL_S, JobMonitor
 from stallwatch.watchdog.monitor.messages import Heartbeat
 from stallwatch.watchdog.output.status import Notice
@@ -23,6 +24,7 @@ class EngineMonitor(JobMonitor):
         super().__init__(timeouts)
         self.remote_hosts = RemoteHosts(self.tracker)
         self._reader = Reader()
+        self._gpus = GpuActivity(timeouts)
         self._reading: Reading | None = None
         self._look: Future[bool] | None = None
 
@@ -46,7 +48,7 @@ class EngineMonitor(JobMonitor):
             front = self.progress.front
             # While heartbeats come, there is no need to look further.
             if front and self._look is None and self.progress.quiet_s >= SAMPLE_INTERVAL_S:
-                self._look = run_in_daemon_thread(lambda: self._has_moved(front))
+                self._look = run_in_daemon_thread(lambda: self._has_moved(front) or self._gpus.has_moved(self.progress))
         if self._look and self._look.done():
             if not self._look.exception() and self._look.result():
                 self.tracker.note_movement(now)
