@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
-import os
-import signal
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
+from stallwatch.probes import stack_dumper
 from stallwatch.watchdog import heartbeat
 
 PR_SET_PDEATHSIG = 1
@@ -28,15 +25,7 @@ def register_process(role: str, rank: int | None = None) -> None:
     heartbeat.describe(role=role, rank=rank)
     if (watchdog_pid := heartbeat.watchdog_pid(outermost=True)) is not None:
         prctl(_PR_SET_PTRACER, watchdog_pid)  # under Yama, lets the watchdog's py-spy in and nobody else
-        _register_stack_dump()
-
-
-def _register_stack_dump() -> None:
-    """For where ptrace is forbidden. SIGURG is ignored by default, so asking for a dump can't kill."""
-    path = Path(os.environ[heartbeat.ADDRESS_VARIABLE]).with_name(f"stacks-{os.getpid()}")
-    with contextlib.suppress(OSError):
-        faulthandler.register(signal.SIGURG, os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-        heartbeat.add_facts(stack_dump_file=str(path))
+        stack_dumper.start()  # for where ptrace is forbidden
 
 
 @contextlib.contextmanager

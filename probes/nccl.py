@@ -58,6 +58,15 @@ def effective_settings(
     return dict(sorted(settings.items()))
 
 
+def prepared_settings(pid: int) -> dict[str, Setting]:
+    """What the hook of `stallwatch watch` set after the process had started, so that /proc doesn't show it."""
+    if not (address := procfs.environment_of(pid).get("STALLWATCH_HEARTBEAT")):
+        return {}
+    listed = procfs.text(procfs.inside(pid, f"{address.rpartition('/')[0]}/env-{procfs.inner_pid(pid)}"))
+    entries = (line.partition("=") for line in listed.splitlines())
+    return {name: Setting(value, "stallwatch watch") for name, _, value in entries}
+
+
 def debug_log_path(pid: int, pattern: str, host_name: str) -> Path:
     return procfs.inside(
         pid, pattern.replace("%h", host_name.partition(".")[0]).replace("%p", str(procfs.inner_pid(pid)))

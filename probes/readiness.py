@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import importlib.util
 import re
+import select
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from stallwatch.probes import children, procfs
-from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.deadline import Unavailable, run_in_daemon_thread
 from stallwatch.probes.stacks import read_stacks
 
 
@@ -37,13 +38,19 @@ def ptrace_fault(timeout_s: float, environment: Mapping[str, str] | None = None)
     """Empty if the stacks of a Python process can be read: an ordinary one, or one started in this environment."""
     command = [sys.executable, *(["-I", "-S"] if environment is None else []), "-c", "print(flush=True); input()"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with children.start(command, env=environment, start_new_session=True, **pipes) as child:
+    try:
+        child = children.start(command, env=environment, start_new_session=True, **pipes)
+    except OSError as error:
+        return f"No process can be started to try py-spy on ({error.strerror})."
+    try:
         assert child.stdout
-        child.stdout.readline()
-        try:
-            return "" if read_stacks(child.pid, timeout_s) else "py-spy found no thread"
-        except Unavailable as reason:
-            return str(reason)
+        select.select([child.stdout], [], [], timeout_s)  # its imports may be on a dead mount
+        return "" if read_stacks(child.pid, timeout_s) else "py-spy found no thread"
+    except Unavailable as reason:
+        return str(reason)
+    finally:
+        child.kill()
+        run_in_daemon_thread(child.communicate)
 
 
 def cuda_of_torch() -> str:

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import errno
 import json
 import os
 import re
 import shutil
 import signal
+import socket
 import sysconfig
 import time
+from collections import deque
 from dataclasses import dataclass
-from pathlib import Path
 
-from stallwatch.probes import procfs
+from stallwatch.probes import procfs, stack_dumper
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import Unavailable, run_tool
+from stallwatch.probes.sockets import socket_beside
 
 _ATTEMPTS = 3  # a read of a running process can be torn
-_DUMP_WAIT_S = 0.5
+_DUMPER_MIN_S, _DUMPER_MAX_S = 0.5, 2.0
+_MAX_DUMP_BYTES = 64 << 20
+_TGKILL_SYSCALLS = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}  # glibc has a wrapper only from 2.30
 _REMEDIES = {
     "can't be run": " Install it with `pip install py-spy`.",
     "(?i)permission|not permitted": " Run as root, or grant SYS_PTRACE (`--cap-add SYS_PTRACE` in Docker).",
 }
-_DUMPED_FRAME = re.compile(r'  File "(?P<file>.*)", line (?P<line>\d+|\?+) in (?P<function>.*)')
 
 
 @dataclass(frozen=True)
@@ -38,17 +43,23 @@ class ThreadStack:
     name: str
     frames: list[Frame]
     """Innermost first."""
+    tid: int | None = None
+    """The kernel's id of the thread, in our pid namespace."""
 
 
-def read_stacks(pid: int, timeout_s: float, dump_file: str | None = None) -> list[ThreadStack]:
-    """The main thread comes first. `dump_file` is where the process's faulthandler writes on SIGURG."""
+def read_stacks(pid: int, timeout_s: float) -> list[ThreadStack]:
+    """The main thread comes first. Where py-spy fails, the process's `stack_dumper` thread is asked, if it has one."""
+    deadline, dumper = time.monotonic() + timeout_s, stack_dumper.find_thread(pid)
     try:
-        return _ask_py_spy(pid, timeout_s - _DUMP_WAIT_S if dump_file else timeout_s)
+        return _ask_py_spy(pid, timeout_s - _DUMPER_MIN_S if dumper else timeout_s)
     except Unavailable as error:
-        if dump_file and (threads := _ask_faulthandler(pid, Path(dump_file))):
-            return threads
-        remedy = next((words for sign, words in _REMEDIES.items() if re.search(sign, str(error))), "")
-        raise Unavailable(f"py-spy: {error}{remedy}") from None
+        reason = f"py-spy: {error}" + next((fix for sign, fix in _REMEDIES.items() if re.search(sign, str(error))), "")
+    counters = read_counters(pid)
+    if dumper and counters and not counters.is_stopped:
+        with contextlib.suppress(OSError, LookupError, ValueError):
+            return _parse_dumper(_ask_dumper(pid, dumper, min(deadline, time.monotonic() + _DUMPER_MAX_S)), pid)
+        reason += " The process didn't send its own stacks either; a C call may be holding the GIL."
+    raise Unavailable(reason)
 
 
 def read_native_stack(pid: int, timeout_s: float) -> list[Frame]:
@@ -62,21 +73,15 @@ def parse_py_spy(dump: str) -> list[ThreadStack]:
         ThreadStack(
             thread.get("thread_name") or f"thread {thread['thread_id']:#x}",
             [Frame(frame["name"][:200], frame["filename"], frame["line"]) for frame in thread["frames"]],
+            thread.get("os_thread_id"),
         )
         for thread in reversed(json.loads(dump))  # oldest first, for when no thread has a name
     ]
-    return sorted(threads, key=lambda thread: thread.name != "MainThread")
+    return sorted(filter(_is_the_programs, threads), key=lambda thread: thread.name != "MainThread")
 
 
-def parse_faulthandler(dump: str) -> list[ThreadStack]:
-    threads: list[ThreadStack] = []
-    for line in dump.splitlines():
-        if header := re.match(r"(?:Current t|T)hread (0x[0-9a-f]+)", line):
-            threads.append(ThreadStack(f"thread {header[1]}", []))
-        elif threads and (frame := _DUMPED_FRAME.fullmatch(line)):
-            number = int(frame["line"]) if frame["line"].isdecimal() else 0
-            threads[-1].frames.append(Frame(frame["function"], frame["file"], number))
-    return threads[::-1]
+def _is_the_programs(thread: ThreadStack) -> bool:
+    return not any(each.function == "_serve" and each.file.endswith("/stack_dumper.py") for each in thread.frames[-1:])
 
 
 def _py_spy() -> str:
@@ -84,8 +89,8 @@ def _py_spy() -> str:
     return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or "py-spy"
 
 
-def _dump(pid: int, manner: str, timeout_s: float) -> list[ThreadStack]:
-    output = run_tool([_py_spy(), "dump", manner, "--json", "--pid", str(pid)], round(timeout_s, 1))
+def _dump(pid: int, mode: str, timeout_s: float) -> list[ThreadStack]:
+    output = run_tool([_py_spy(), "dump", mode, "--json", "--pid", str(pid)], round(timeout_s, 1))
     try:
         return parse_py_spy(output)
     except (AttributeError, LookupError, TypeError, ValueError):
@@ -103,26 +108,60 @@ def _ask_py_spy(pid: int, timeout_s: float) -> list[ThreadStack]:
     return _dump(pid, "--nonblocking", deadline - time.monotonic())
 
 
-def _expects_the_signal(pid: int, dump_file: Path) -> bool:
-    """The pid may be another's by now. Where its files are hidden from us, its handlers have to do."""
-    if files := procfs.open_files(pid):
-        return any(Path(path).name == dump_file.name for path in files.values())
-    return bool(int((procfs.status_field(pid, "SigCgt") or ["0"])[0], 16) >> (signal.SIGURG - 1) & 1)
+def _ask_dumper(pid: int, tid: int, deadline: float) -> str:
+    def remaining_s() -> float:
+        if (seconds := deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        return seconds
 
-
-def _ask_faulthandler(pid: int, dump_file: Path) -> list[ThreadStack]:
-    counters = read_counters(pid)
-    if counters is None or counters.is_stopped or not _expects_the_signal(pid, dump_file):
-        return []
-    dump = ""
-    with contextlib.suppress(OSError), dump_file.open(errors="replace") as file:
-        file.seek(0, os.SEEK_END)
-        os.kill(pid, signal.SIGURG)
-        deadline = time.monotonic() + _DUMP_WAIT_S
-        while time.monotonic() < deadline:
-            time.sleep(0.05)
-            more = file.read()
-            if dump and not more:
+    with socket_beside(pid, socket.AF_UNIX, socket.SOCK_STREAM) as listener:
+        while not _bind(listener, stack_dumper.reply_address(procfs.inner_pid(pid))):  # someone else is asking
+            time.sleep(min(0.02, remaining_s()))
+        listener.listen()
+        if ctypes.CDLL(None).syscall(_TGKILL_SYSCALLS[os.uname().machine], pid, tid, int(signal.SIGURG)):
+            raise ProcessLookupError
+        listener.settimeout(remaining_s())
+        connection, _ = listener.accept()
+    with connection:
+        if memoryview(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)).cast("i")[0] != pid:
+            raise PermissionError
+        dump = bytearray()
+        while len(dump) < _MAX_DUMP_BYTES:
+            connection.settimeout(remaining_s())
+            if not (chunk := connection.recv(1 << 20)):
                 break
-            dump += more
-    return parse_faulthandler(dump)
+            dump += chunk
+    return dump.decode(errors="replace")
+
+
+def _bind(listener: socket.socket, address: str) -> bool:
+    try:
+        listener.bind(address)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        return False
+    return True
+
+
+def _parse_dumper(dump: str, pid: int) -> list[ThreadStack]:
+    count, *fields = dump.split("\0")
+    header, frames = fields[: 2 * int(count)], fields[2 * int(count) :]
+    tids = _outer_tids(pid)
+    threads = [ThreadStack(name, [], tids.get(tid)) for name, tid in zip(header[::2], header[1::2], strict=True)]
+    unfinished = deque(threads)
+    for function, file, line, caller in zip(*[iter(frames)] * 4, strict=True):
+        thread = unfinished.popleft()
+        thread.frames.append(Frame(function[:200], file, int(line) if line.isdecimal() else 0))
+        if caller == "frame":
+            unfinished.append(thread)
+    if unfinished:
+        raise ValueError("the dump is incomplete")
+    return sorted(filter(_is_the_programs, reversed(threads)), key=lambda thread: thread.tid != pid)
+
+
+def _outer_tids(pid: int) -> dict[str, int]:
+    """By the ids that the process knows, which differ in a container."""
+    tids = [int(thread.name) for thread in procfs.threads(pid)]
+    is_nested = procfs.inner_pid(pid) != pid
+    return {str(procfs.inner_pid(tid) if is_nested else tid): tid for tid in tids}

@@ -154,7 +154,7 @@ def rank_killed_in_service(rig: Rig) -> None:
 
 def _is_in_a_collective(pid: int) -> bool:
     with contextlib.suppress(Unavailable):
-        return any(frame.function == "all_reduce" for thread in read_stacks(pid, 3, None) for frame in thread.frames)
+        return any(frame.function == "all_reduce" for thread in read_stacks(pid, 3) for frame in thread.frames)
     return False
 
 

@@ -26,9 +26,7 @@ def watch_command(command: list[str], options: WatchOptions, wrapping: WrapOptio
         if wrapping.status_port is not None:
             listener = stack.enter_context(bind(wrapping.status_host, wrapping.status_port, "--status-"))
         terminal = stack.enter_context(contextlib.closing(Terminal(may_redraw=False)))  # the screen is the job's
-        launcher = stack.enter_context(
-            contextlib.closing(CommandLauncher(command, wrapping, options.timeouts, terminal))
-        )
+        launcher = CommandLauncher(command, wrapping, options.timeouts, terminal)
         supervisor = Supervisor(launcher, options, terminal, listener, signals_to_forward(), "job")
         try:
             return supervisor.run(f"`{title}`" + (f", with status at {url_of(listener)}" if listener else ""))

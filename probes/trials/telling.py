@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
 import importlib
 import json
 import os
-import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+
+from .. import stack_dumper
 
 Orders = dict[str, Any]
 _PR_SET_PTRACER = 0x59616D61
@@ -28,9 +28,7 @@ class Teller:
         self._rank = orders.get("rank")
         self._events = os.open(f"{orders['folder']}/events", os.O_WRONLY | os.O_APPEND)
         ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(orders["watchdog_pid"]), 0, 0, 0)
-        dumps = f"{orders['folder']}/stacks-{os.getpid()}"  # for where ptrace is forbidden
-        faulthandler.register(signal.SIGURG, os.open(dumps, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-        self.tell(facts={"stack_dump_file": dumps})
+        stack_dumper.start()  # for where ptrace is forbidden
 
     def tell(self, **event: object) -> None:
         """Any event counts as progress."""

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -27,20 +26,19 @@ from stallwatch.probes.sockets import tcp_sockets
 from support.server import is_gone, wait_for
 
 SLEEPER = """
-import ctypes, faulthandler, os, signal, sys, threading, time
+import ctypes, os, threading, time
 ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(os.getppid()), 0, 0, 0)  # PR_SET_PTRACER, for Yama
 def in_a_thread(): time.sleep(600)
 def on_the_main_thread(prompt="private words"): print(flush=True); time.sleep(600)
-faulthandler.register(signal.SIGURG, open(sys.argv[1], "a"))
 threading.Thread(target=in_a_thread, daemon=True).start()
 on_the_main_thread()
 """
 
 
 @pytest.fixture
-def sleeper(tmp_path):
+def sleeper():
     environment = {**os.environ, "NCCL_DEBUG": "INFO", "UNRELATED": "1"}
-    with subprocess.Popen([sys.executable, "-c", SLEEPER, tmp_path / "dump"], stdout=-1, env=environment) as child:
+    with subprocess.Popen([sys.executable, "-c", SLEEPER], stdout=-1, env=environment) as child:
         child.stdout.readline()
         yield child
         child.kill()
@@ -53,17 +51,6 @@ def test_stacks_of_a_stopped_process_come_main_thread_first_and_it_stays_stopped
     assert threads[0].frames[0].function == "on_the_main_thread" and len(threads) == 2
     assert "private words" not in repr(threads)
     assert read_counters(sleeper.pid).is_stopped
-
-
-def test_where_py_spy_is_denied_faulthandler_serves_or_the_remedy_is_named(sleeper, tmp_path, monkeypatch):
-    denied = tmp_path / "py-spy"
-    denied.write_text("#!/bin/sh\necho 'Permission Denied: Try running again with elevated permissions' >&2\nexit 1")
-    denied.chmod(0o755)
-    monkeypatch.setattr(shutil, "which", lambda *_, **__: str(denied))
-    with pytest.raises(Unavailable, match="SYS_PTRACE"):
-        stacks.read_stacks(sleeper.pid, 60)
-    threads = wait_for(lambda: stacks._ask_faulthandler(sleeper.pid, tmp_path / "dump"))
-    assert threads[0].frames[0].function == "on_the_main_thread" and len(threads) == 2
 
 
 def test_a_process_shows_its_state_and_only_relevant_variables(sleeper):

@@ -25,7 +25,6 @@ from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import STAGES, Condition, Member
 from stallwatch.watchdog.monitor.activity import Reader, Reading, movements
 from stallwatch.watchdog.monitor.roles import engine_of, identify, is_a_watchdog, local_world_size
-from stallwatch.watchdog.monitor.sampler import with_dump_file
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.wait_graph.processes import (
     FOR_PEERS,
@@ -46,7 +45,7 @@ _SAMPLES = 5
 def attach_to_job(pid: int, window_s: float) -> Evidence:
     """Raises `Unavailable` if there is no such process."""
     nodes = find_job(pid)
-    members = list(map(with_dump_file, identify(nodes)))
+    members = identify(nodes)
     read = partial(Reader().read, members, with_other_compilers=True)
     before = read()
     sampling = {
@@ -125,7 +124,7 @@ def _sample(member: Member, window_s: float) -> list[list[Frame]]:
         if time.monotonic() - began > window_s:
             break
         with contextlib.suppress(Unavailable):  # the last look records why
-            threads = read_stacks(member.pid or 0, 1.5, member.facts.get("stack_dump_file"))
+            threads = read_stacks(member.pid or 0, 1.5)
             samples += [thread.frames for thread in threads[:1]]
     return samples
 

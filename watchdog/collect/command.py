@@ -14,8 +14,8 @@ from stallwatch.watchdog.engines import PROFILES
 from stallwatch.watchdog.engines.profile import GENERIC
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.model.progress import Member, Progress
-from stallwatch.watchdog.monitor.sampler import Sample, with_dump_file
+from stallwatch.watchdog.model.progress import Progress
+from stallwatch.watchdog.monitor.sampler import Sample
 from stallwatch.watchdog.redaction.redact import redact_for
 
 _DEEPER_S = 2.0
@@ -28,14 +28,12 @@ def examine(
     last_blocked: Sample,
     logs: dict[str, list[str]],
     engine: str | None,
-    folder: Path,
 ) -> Evidence:
     tracked = {member.pid for member in progress.members}
     busiest_first = sorted(sample.processes, key=lambda each: -each.state.cpu_percent if each.state else 0)
     others = [each.member for each in busiest_first if each.member.pid not in tracked]
     helpers = [each for each in others if each.role == "helper" and Path(f"/proc/{each.pid}").exists()]
-    members = [with_recorder_pipe(with_dump_file(each), folder) for each in progress.members]
-    evidence = gather_progress(replace(progress, members=[*members, *helpers[:_MAX_HELPERS]]))
+    evidence = gather_progress(replace(progress, members=[*progress.members, *helpers[:_MAX_HELPERS]]))
     sampled = {each.member.pid: each for each in sample.processes}
     processes = [
         # Ctrl-C reaches the job as soon as us, and then the last sample is all there is.
@@ -55,11 +53,3 @@ def examine(
         evidence = replace(evidence, condition="dead") if has_lost_one else run_intrusive_probes(evidence, _DEEPER_S)
         evidence = evidence if evidence.stage else with_stages(evidence)
     return redact_for(evidence, *(node.environment for node in sample.nodes))
-
-
-def with_recorder_pipe(member: Member, folder: Path) -> Member:
-    """The hook names the pipe after the process has started, so /proc doesn't show it."""
-    stem = f"recorder-{member.pid}-"
-    if not any(folder.glob(f"{stem}*.pipe")):
-        return member
-    return replace(member, facts={**member.facts, "env:TORCH_NCCL_DEBUG_INFO_PIPE_FILE": str(folder / stem)})

@@ -170,7 +170,7 @@ def _start_on(member: Member, probes: ProbeGroup, timeout_s: float) -> Callable[
     # Apart from the state, since ~/.nccl.conf may be on the very mount that hangs the job.
     settings = probes.start(f"NCCL settings of {name}", lambda: _nccl_settings(pid, member.facts))
     threads = (
-        probes.start(f"stacks of {name}", lambda: read_stacks(pid, timeout_s, member.facts.get("stack_dump_file")))
+        probes.start(f"stacks of {name}", lambda: read_stacks(pid, timeout_s))
         if member.role != "helper"
         else lambda: None
     )
@@ -178,7 +178,7 @@ def _start_on(member: Member, probes: ProbeGroup, timeout_s: float) -> Callable[
 
 
 def _nccl_settings(pid: int, facts: Mapping[str, str]) -> dict[str, nccl.Setting]:
-    settings = nccl.effective_settings(pid, relevant_environment(pid))
+    settings = nccl.effective_settings(pid, relevant_environment(pid)) | nccl.prepared_settings(pid)
     for fact, value in facts.items():
         if fact.startswith("env:"):  # set after the start, so /proc doesn't show it
             settings[fact.removeprefix("env:")] = nccl.Setting(value, "the engine's default")

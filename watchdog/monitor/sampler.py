@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -24,7 +23,7 @@ from stallwatch.watchdog.monitor.activity import Reader, Reading, movements, pla
 from stallwatch.watchdog.monitor.own_gpus import jobs_gpus
 from stallwatch.watchdog.monitor.roles import identify
 from stallwatch.watchdog.monitor.short_commands import ShortCommands
-from stallwatch.watchdog.wait_graph.processes import BLOCKING, IDLE, is_busy, relevant_frames, waits_of_its_threads
+from stallwatch.watchdog.wait_graph.processes import BLOCKING, IDLE, relevant_frames, waits_of_its_threads
 
 _PROBE_S = 3.0
 _MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders
@@ -161,7 +160,8 @@ class ProcessSampler:
         wanted = [each for each in processes if each.member.pid in pythons and each.member.role != "helper"]
         wanted.sort(key=lambda each: each.member.role == "worker")
         probes = ProbeGroup(_PROBE_S)
-        asked = {each.member.pid: probes.start("", partial(_stacks_of, each)) for each in wanted[:_MAX_SAMPLED]}
+        pids = [each.member.pid or 0 for each in wanted[:_MAX_SAMPLED]]
+        asked = {pid: probes.start("", partial(read_stacks, pid, _PROBE_S - 0.1)) for pid in pids}
         sampled, explorers = [], set()
         for process in processes:
             pid = process.member.pid or 0
@@ -174,12 +174,6 @@ class ProcessSampler:
         return sampled, explorers
 
 
-def _stacks_of(process: Process) -> list[ThreadStack]:
-    """faulthandler walks other threads' frames without the GIL, which is safe only while they rest."""
-    dump_file = None if is_busy(process) else with_dump_file(process.member).facts.get("stack_dump_file")
-    return read_stacks(process.member.pid or 0, _PROBE_S - 0.1, dump_file)
-
-
 def _gpus_work(nodes: list[Node]) -> bool:
     if not Path("/dev/nvidiactl").exists():
         return False
@@ -188,11 +182,3 @@ def _gpus_work(nodes: list[Node]) -> bool:
     holds_one = any("/dev/nvidia" in path for pid in pids for path in procfs.open_files(pid).values())
     ours = [gpu for gpu in gpus if any(holder.pid in pids for holder in gpu.holders or [])]
     return holds_one and any(gpu.memory_busy_percent for gpu in ours or jobs_gpus(gpus, pids, nodes[-1].environment))
-
-
-def with_dump_file(member: Member) -> Member:
-    """Our engine's processes, and those prepared by `watch`, keep a file open into which they dump their stacks."""
-    pid = member.pid or 0
-    ours = re.compile(rf"/stallwatch-[^/]+/stacks-{procfs.inner_pid(pid)}$")
-    path = next(filter(ours.search, reversed(procfs.open_files(pid).values())), None)  # the later replaces the hook's
-    return replace(member, facts={**member.facts, "stack_dump_file": str(procfs.inside(pid, path))}) if path else member

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from stallwatch.probes import stack_dumper
 from stallwatch.probes import trials as bodies
 from stallwatch.watchdog.diagnosis.causes import remedy
 from stallwatch.watchdog.model.progress import label_of
@@ -18,7 +19,9 @@ from stallwatch.watchdog.trials.trial import Trial, TrialContext
 
 _PACKAGE = "stallwatch_trial"
 # The current folder mustn't shadow any import.
-_LAUNCH = "import sys; sys.path[:] = [{folder!r}, *filter(None, sys.path)]; import {package}.telling as t; t.main()"
+_LAUNCH = (
+    "import sys; sys.path[:] = [{folder!r}, *filter(None, sys.path)]; import {package}.trials.telling as t; t.main()"
+)
 # NCCL's own warnings name the cause, and its RAS port may be a running job's.
 _QUIET_NEIGHBOUR = {"NCCL_RAS_ENABLE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
@@ -33,8 +36,11 @@ def orders_of(fixes: Sequence[Fix]) -> dict[str, object]:
 
 def prepare(folder: Path, context: TrialContext) -> Path:
     """Returns the file for events. The bodies are copied, since the job's user may not get at our installation."""
-    shutil.copytree(Path(bodies.__file__).parent, folder / _PACKAGE, ignore=shutil.ignore_patterns("__pycache__"))
-    (folder / _PACKAGE).chmod(0o700)
+    package = folder / _PACKAGE
+    shutil.copytree(Path(bodies.__file__).parent, package / "trials", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(stack_dumper.__file__, package)
+    (package / "__init__.py").touch()
+    (package / "trials").chmod(0o700)
     (folder / "events").touch()
     for path in [*folder.rglob("*"), folder] if context.owner else []:
         os.chown(path, *(context.owner or (-1, -1))[:2])

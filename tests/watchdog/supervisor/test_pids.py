@@ -27,12 +27,11 @@ def test_the_new_owner_is_never_blamed_signalled_or_killed(tmp_path, tiny_model,
     assert "sleep 987" not in outcome["evidence"] and "process-stopped" not in outcome["causes"]
 
 
-def test_only_the_holder_of_a_dump_file_is_asked_for_its_stacks(tmp_path):
+def test_a_process_without_our_thread_is_never_signalled_for_its_stacks():
     def keep_it_pending():
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, preexec_fn=keep_it_pending) as stranger:
-        (dump_file := tmp_path / f"stacks-{stranger.pid}").touch()
         with pytest.raises(Unavailable):
-            stacks.read_stacks(stranger.pid, 60, str(dump_file))
-        assert int(procfs.status_field(stranger.pid, "ShdPnd")[0], 16) == 0
+            stacks.read_stacks(stranger.pid, 60)
+        assert not any(int(procfs.status_field(stranger.pid, name)[0], 16) for name in ("ShdPnd", "SigPnd"))

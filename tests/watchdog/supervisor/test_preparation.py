@@ -2,22 +2,45 @@
 
 import json
 import os
+import sys
 
 import pytest
 
 from stallwatch.watchdog.supervisor.watch.nccl_logs import NcclLogs
-from stallwatch.watchdog.supervisor.watch.preparation import prepared
+from support.harm import own_pids, unprivileged
+from support.server import wait_for
 from support.watched import python, run_watch
 
-SHOW = "import json; print(json.dumps({**os.environ, 'path': sys.path, 'own': getattr(sys, 'own_hook', None)}))"
 BARE = {"PATH": os.environ["PATH"], "LC_ALL": "C.UTF-8"}
+HARMLESS = {"PYTHONPATH", "PYTHONUNBUFFERED", "SPT_NOENV", "STALLWATCH_HEARTBEAT"}
+SHOW = """
+import json, os, subprocess, sys, torch
+in_c = dict(entry.split("=", 1) for entry in subprocess.check_output(["env", "-0"], text=True).split("\\0") if entry)
+print(json.dumps({"c": in_c, "python": dict(os.environ), "path": sys.path, "own": getattr(sys, "own_hook", None)}))
+"""
+
+
+@pytest.fixture(autouse=True)
+def empty_torch(tmp_path):
+    """The real one takes seconds to import, and reads these variables only on a GPU."""
+    (tmp_path / "torch.py").touch()
+    (tmp_path / "show.py").write_text(SHOW)
+
+
+def without_our_folder():
+    return ["env", "STALLWATCH_HEARTBEAT=/no/such/folder/heartbeat"]
+
+
+def shown(folder, *prefix, **env):
+    return json.loads(run_watch(folder, "--", *prefix, sys.executable, "show.py", env=BARE | env).stdout)
 
 
 def test_defaults_are_added_and_the_users_settings_and_sitecustomize_stay(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.own_hook = 'ran'")
     own = {"PYTHONPATH": str(tmp_path), "TORCH_NCCL_TRACE_BUFFER_SIZE": "5", "NCCL_DEBUG": "WARN", "SPT_NOENV": ""}
-    seen = json.loads(run_watch(tmp_path, *python(SHOW), env=BARE | own).stdout)
-    assert (seen["PYTHONUNBUFFERED"], seen["own"], seen["path"][1]) == ("1", "ran", str(tmp_path))
+    result = shown(tmp_path, **own)
+    seen = result["c"]
+    assert (seen["PYTHONUNBUFFERED"], result["own"], result["path"][1]) == ("1", "ran", str(tmp_path))
     assert seen["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] and seen["TORCH_FR_DUMP_TEMP_FILE"]
     assert [seen[name] for name in list(own)[1:]] == ["5", "WARN", ""]
     assert {"NCCL_DEBUG_FILE", "TORCH_FR_BUFFER_SIZE"}.isdisjoint(seen)
@@ -26,9 +49,54 @@ def test_defaults_are_added_and_the_users_settings_and_sitecustomize_stay(tmp_pa
 @pytest.mark.parametrize(("version", "size"), [("2.4.1", "2000"), ("2.13.0", None)])
 def test_only_an_old_torch_gets_the_recorders_old_variable(tmp_path, version, size):
     (tmp_path / f"site-packages/torch-{version}.dist-info").mkdir(parents=True)
-    ran = run_watch(tmp_path, *python(SHOW), env=BARE | {"PYTHONPATH": str(tmp_path / "site-packages")})
-    seen = json.loads(ran.stdout)
+    seen = shown(tmp_path, PYTHONPATH=str(tmp_path / "site-packages"))["c"]
     assert (seen["TORCH_FR_BUFFER_SIZE"], seen.get("TORCH_NCCL_TRACE_BUFFER_SIZE")) == ("2000", size)
+
+
+def test_os_environ_holds_nothing_that_is_valid_only_here(tmp_path):
+    """vLLM copies it to Ray workers on other hosts."""
+    result = shown(tmp_path)
+    assert result["python"].keys() - BARE.keys() == HARMLESS
+    assert result["c"]["NCCL_DEBUG_FILE"] and result["c"]["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"].startswith("/dev/shm/")
+    assert os.path.isdir(result["python"]["PYTHONPATH"])  # noqa: PTH112  # so no other user can make it now
+
+
+@pytest.mark.parametrize("place", ["container", "another user", "another host"])
+def test_a_child_that_runs_elsewhere_drops_what_it_inherited_from_a_rank(tmp_path, place):
+    if place == "another user" and os.geteuid():
+        pytest.skip("only root can act as a second user")
+    move = {"container": own_pids, "another user": unprivileged, "another host": without_our_folder}[place]()
+    (tmp_path / "tmp").mkdir()
+    rank = [sys.executable, "-c", "import os, sys, torch; os.execvp(sys.argv[1], sys.argv[1:])"]
+    seen = shown(tmp_path, *rank, "env", f"TMPDIR={tmp_path}/tmp", *move)["c"]
+    assert not [name for name in seen if name.startswith(("NCCL", "TORCH", "STALLWATCH_ADDED"))]
+
+
+def test_a_process_that_starts_after_the_watchdog_has_gone_is_left_alone(watch, tmp_path):
+    script = f"echo started; until [ -e go ]; do sleep 0.02; done; {sys.executable} ../show.py >part; mv part ../shown"
+    job = watch(["sh", "-c", script], env={"NCCL_DEBUG": None})
+    job.wait_output("started\n")
+    job.process.kill()
+    job.process.wait()
+    job.touch("go")
+    wait_for((tmp_path / "shown").exists)
+    seen = json.loads((tmp_path / "shown").read_text())["c"]
+    assert {"NCCL_DEBUG_FILE", "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"}.isdisjoint(seen)
+
+
+def test_each_forked_rank_has_its_own_recorder_pipe_which_the_watchdog_finds_and_removes(tmp_path):
+    code = """
+        import subprocess, torch
+        from stallwatch.probes.nccl import prepared_settings
+        name = "TORCH_NCCL_DEBUG_INFO_PIPE_FILE"
+        if os.fork(): os.wait()
+        stem = subprocess.check_output(["printenv", name], text=True).strip()
+        assert prepared_settings(os.getpid())[name].value == stem
+        os.mkfifo(stem + "0.pipe")
+        print(stem + "0.pipe")
+    """
+    pipes = set(run_watch(tmp_path, *python(code), env=BARE, text=True).stdout.split())
+    assert len(pipes) == 2 and not any(map(os.path.exists, pipes))
 
 
 def test_no_prepare_adds_only_the_heartbeat_address(tmp_path):
@@ -38,17 +106,18 @@ def test_no_prepare_adds_only_the_heartbeat_address(tmp_path):
 
 def test_a_setting_in_nccls_own_file_is_the_users_too(tmp_path):
     (tmp_path / ".nccl.conf").write_text("NCCL_DEBUG=VERSION\n")
-    assert "NCCL_DEBUG" not in prepared({"HOME": str(tmp_path)}, tmp_path)
+    assert "NCCL_DEBUG" not in shown(tmp_path, HOME=str(tmp_path))["c"]
 
 
 def test_a_script_that_asks_nccl_for_its_log_gets_it_on_stdout(tmp_path):
-    ran = run_watch(tmp_path, "env", "NCCL_DEBUG=INFO", *python(SHOW), env=BARE)
-    assert "NCCL_DEBUG_FILE" not in json.loads(ran.stdout)
+    (tmp_path / "show.py").write_text(f"import os; os.environ['NCCL_DEBUG'] = 'INFO'{SHOW}")
+    assert "NCCL_DEBUG_FILE" not in shown(tmp_path)["c"]
 
 
 def test_nccls_warnings_still_appear_and_its_log_is_evidence(watch):
     code = """
-        with open(os.environ["NCCL_DEBUG_FILE"].replace("%p", str(os.getpid())), "w") as log:
+        sys.path.insert(0, ".."); import torch
+        with open(os.popen("printenv NCCL_DEBUG_FILE").read().strip().replace("%p", str(os.getpid())), "w") as log:
             print("node:1:1 [0] NCCL INFO Bootstrap: chatter", file=log)
             print("node:1:1 [0] init.cc:1 NCCL WARN Duplicate GPU detected : rank 1 and rank 0", file=log)
         sys.exit(1)
@@ -80,7 +149,7 @@ def test_where_ptrace_is_forbidden_it_says_so_and_a_forked_child_dumps_its_own_s
         os.wait() if os.fork() else nap_in_the_child()
     """
     job = watch(python(code), "--stall-after", 1.5, env={"PYTHONPATH": str(tmp_path)})
-    job.wait_output("Stacks will come only from Python's faulthandler")
+    job.wait_output("Stacks will come only from a thread in each Python process")
     job.wait_output("nap_in_the_child (")
     bare = watch(["sleep", "1000"], "--no-prepare", env={"PYTHONPATH": str(tmp_path)})
     bare.wait_output("Stacks won't be available")

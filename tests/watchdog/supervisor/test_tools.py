@@ -32,7 +32,7 @@ def test_output_that_is_no_dump_is_a_reason_too(monkeypatch):
         stacks.read_stacks(os.getpid(), 60)
 
 
-def test_hung_tools_leave_the_stacks_to_faulthandler_and_die_with_a_killed_watchdog(watch, tmp_path):
+def test_hung_tools_leave_the_stacks_to_the_job_and_die_with_a_killed_watchdog(watch, tmp_path):
     code = """
         def nap_a_while(): time.sleep(8)
         for step in range(1, 99):  # on a loaded machine a dump can be late, and then the next stall has it
@@ -77,4 +77,3 @@ def test_an_ordinary_user_who_may_not_trace_a_rank_gets_its_stack(serve, tiny_mo
     server = serve(tiny_model, "--stall-after", "import=2", env=env, prefix=unprivileged())
     server.wait_output("enter_and_misbehave (")
     assert culprit_ranks(server.wait_verdict("stalled")) == [0]
-    assert "thread 0x" in server.bundle_files()["evidence.json"]  # as faulthandler names them

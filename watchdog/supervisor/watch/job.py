@@ -13,6 +13,7 @@ from functools import partial
 import psutil
 
 from stallwatch.probes import children, procfs
+from stallwatch.probes.readiness import ptrace_fault
 from stallwatch.probes.tree import ray_relatives
 from stallwatch.watchdog.collect.command import examine
 from stallwatch.watchdog.diagnosis.causes import vocabulary
@@ -38,6 +39,7 @@ _GRACE_S = 10
 _GRACE_WHEN_STUCK_S = 3
 _DRAIN_WHEN_FORCED_S = 2
 _TIDY_EVERY_S = 30
+_PY_SPY_CHECK_S = 3
 
 
 class WrappedJob:
@@ -55,15 +57,21 @@ class WrappedJob:
         serving = ServiceMonitor(options, timeouts.for_stage("serving"), observer.note)
         self._monitor = CommandMonitor(timeouts, serving, self._pids, vocabulary())
         self._folder = self._monitor.channel.folder
-        self.environment = {**environment, ADDRESS_VARIABLE: self._monitor.channel.address}
-        self.is_prepared = False
+        environment = {**environment, ADDRESS_VARIABLE: self._monitor.channel.address}
+        is_prepared = False
         if options.prepare:
             try:
-                self.environment, self.is_prepared = preparation.prepared(self.environment, self._folder), True
+                environment, is_prepared = preparation.prepared(environment, self._folder), True
             except OSError:
                 observer.note("No temporary folder can be written, so the job isn't prepared. Set TMPDIR to one.")
+        if fault := ptrace_fault(_PY_SPY_CHECK_S, environment):
+            if is_prepared:
+                preparation.enable_stack_dumper(self._folder)
+                observer.note(f"Stacks will come only from a thread in each Python process, without C frames. {fault}")
+            else:
+                observer.note(f"Stacks won't be available. {fault} Or leave out --no-prepare.")
         try:
-            self._child = Child(command, self.environment)
+            self._child = Child(command, environment)
         except CannotRun:
             self._monitor.channel.close()
             raise
@@ -98,7 +106,7 @@ class WrappedJob:
         self._was_ready |= progress.condition == "ready"
         if now - self._tidied_at >= _TIDY_EVERY_S:
             self._tidied_at = now
-            preparation.tidy(self._folder)
+            preparation.remove_stale_files(self._folder)
         if not self._is_stopping(None):
             self._lost = monitor.exits.so_far(now, still_listens=monitor.serving.service is not None)
         self._last_stage = progress.stage or (self._last_stage if self._lost else None)
@@ -111,7 +119,7 @@ class WrappedJob:
         progress = replace(progress, members=[m for m in progress.members if m.is_dead or m.pid not in reused])
         sample = replace(sample, processes=[each for each in sample.processes if each.member.pid not in reused])
         logs = monitor.log_stream.logs()
-        return partial(examine, progress, sample, monitor.last_blocked, logs, monitor.engine, self._folder)
+        return partial(examine, progress, sample, monitor.last_blocked, logs, monitor.engine)
 
     def tell(self, notice: Notice) -> None:
         """It doesn't know of us."""
@@ -149,6 +157,7 @@ class WrappedJob:
         self._echoes.finish(1)
         self._echoes.close()
         self._child.close()
+        preparation.remove_stale_files(self._folder)
         self._monitor.channel.close(keep_folder=bool(self._child.processes()))
         return survivors
 

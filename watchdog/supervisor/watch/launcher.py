@@ -5,22 +5,16 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
 from dataclasses import replace
-from functools import partial
 
 from stallwatch.probes import procfs
-from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.watchdog.model.options import StallTimeouts, WrapOptions
 from stallwatch.watchdog.model.report import Fix
 from stallwatch.watchdog.monitor.roles import engine_started_by
 from stallwatch.watchdog.output.observer import Observer
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.supervisor.watch.job import WrappedJob
-from stallwatch.watchdog.supervisor.watch.preparation import word_on_stacks
 from stallwatch.watchdog.trials.settings import command_with, environment_with, shell_line
-
-_STACK_TRIAL_WAIT_S = 1
 
 
 class CommandLauncher:
@@ -33,7 +27,6 @@ class CommandLauncher:
         self._options = options
         self._timeouts = timeouts
         self._observer = observer
-        self._stack_trial: Future[None] | None = None
 
     def can_apply(self, fix: Fix) -> Fix | None:
         """A flag is added only to an engine's own command. A script might do anything with it."""
@@ -47,16 +40,7 @@ class CommandLauncher:
 
     def launch(self, fixes: list[Fix]) -> WrappedJob:
         command, environment = command_with(fixes, self._command), environment_with(fixes, _users_environment())
-        job = WrappedJob(command, environment, self._options, self._timeouts, self._observer)
-        self._stack_trial = self._stack_trial or run_in_daemon_thread(partial(self._try_stacks, job))
-        return job
-
-    def close(self) -> None:
-        wait(filter(None, [self._stack_trial]), _STACK_TRIAL_WAIT_S)
-
-    def _try_stacks(self, job: WrappedJob) -> None:
-        if word := word_on_stacks(job.environment, job.is_prepared):
-            self._observer.note(word)
+        return WrappedJob(command, environment, self._options, self._timeouts, self._observer)
 
 
 def _users_environment() -> dict[str, str]:

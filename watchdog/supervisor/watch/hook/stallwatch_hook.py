@@ -1,0 +1,122 @@
+"""Runs at the start of each Python process of a wrapped job, so that there is evidence when it hangs.
+
+The job's interpreter may be any Python from 3.8, without stallwatch. Nothing here may fail or print. A job copies
+its environment to other hosts, containers and users, so whatever is valid only beside the watchdog is set here, after
+a check that the watchdog is there, and is kept out of `os.environ`.
+"""
+
+import os
+import sys
+
+_PR_SET_PTRACER = 0x59616D61
+_ADDED = "STALLWATCH_ADDED"
+"""What `_export` has set, so that a child which inherits it can take it out again."""
+_OLD_TORCHES = tuple(f"torch-2.{minor}." for minor in range(9))
+_RECORDED_COLLECTIVES = "2000"
+
+
+def install() -> None:
+    for entry in os.environ.pop(_ADDED, "").splitlines():
+        name, _, value = entry.partition("=")
+        if os.environ.get(name) == value:
+            del os.environ[name]
+    folder = os.path.dirname(os.environ["STALLWATCH_HEARTBEAT"])
+    if settings := _settings_in(folder):
+        hook = _Hook(folder)
+        sys.meta_path.insert(0, hook)
+        os.register_at_fork(after_in_child=hook.after_fork)
+        if "stack_dumper" in settings:
+            sys.path.append(settings["stack_dumper"])
+            try:
+                __import__("stack_dumper").start()
+            finally:
+                del sys.path[-1], sys.modules["stack_dumper"]
+        _allow_tracing(settings)
+
+
+def _settings_in(folder: str) -> "dict[str, str]":
+    """Empty unless the watchdog that wrote them still runs, as this user and in this pid namespace."""
+    try:
+        with open(f"{folder}/hook-settings", "rb") as file:
+            if os.fstat(file.fileno()).st_uid != os.geteuid():
+                return {}
+            settings = dict(entry.split("=", 1) for entry in os.fsdecode(file.read()).split("\0"))
+        return settings if start_time_of(settings["pid"]) == settings["start_time"] else {}
+    except OSError:
+        return {}
+
+
+def start_time_of(pid: "int | str") -> str:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()[19].decode()
+
+
+def _allow_tracing(settings: "dict[str, str]") -> None:
+    """Under Yama only ancestors may trace, and the watchdog's py-spy is none."""
+    if "yama" in settings:
+        import ctypes
+
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(int(settings["pid"])), 0, 0, 0)
+
+
+class _Hook:
+    """An import finder that finds nothing. It notices torch, by when a script has made its own settings."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._exported: dict[str, str] | None = None
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "torch" and self._exported is None:
+            self._exported = {}
+            self._update()
+
+    def after_fork(self) -> None:
+        self._update()
+
+    def _update(self) -> None:
+        try:
+            settings = _settings_in(self._folder)
+            if self._exported is not None:
+                self._export(_torch_variables(self._folder, settings) if settings else {})
+            _allow_tracing(settings)
+        except Exception:
+            pass
+
+    def _export(self, variables: "dict[str, str]") -> None:
+        """C code sees these. `os.environ`, which vLLM copies to its Ray workers, does not."""
+        for name in (self._exported or {}).keys() - os.environ.keys():
+            os.unsetenv(name)
+        if variables:
+            listed = "\n".join(f"{name}={value}" for name, value in variables.items())
+            with open(f"{self._folder}/env-{os.getpid()}", "wb") as file:  # /proc doesn't show them
+                file.write(os.fsencode(listed))
+            self._exported = {_ADDED: listed, **variables}
+            for name, value in self._exported.items():
+                os.putenv(name, value)
+
+
+def _torch_variables(folder: str, settings: "dict[str, str]") -> "dict[str, str]":
+    def is_unset(*names: str) -> bool:
+        return os.environ.keys().isdisjoint(names)
+
+    variables = {}
+    new_size, old_size = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
+    if is_unset(new_size, old_size):
+        variables[new_size] = _RECORDED_COLLECTIVES
+        if _is_torch_old():  # a newer one warns about the old name
+            variables[old_size] = _RECORDED_COLLECTIVES
+    if is_unset(*(dump_names := ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE"))):
+        variables.update(dict.fromkeys(dump_names, f"{folder}/trace-"))
+    # torch aborts if it can't make this pipe. Unlike our folder, /dev/shm is open to all wherever NCCL runs.
+    if is_unset(pipe := "TORCH_NCCL_DEBUG_INFO_PIPE_FILE") and os.access("/dev/shm", os.W_OK):
+        variables[pipe] = f"/dev/shm/{os.path.basename(folder)}-{os.getpid()}-{os.urandom(8).hex()}-"
+    # At INFO, some subsystems write a line for every collective.
+    if "nccl_log" in settings and is_unset("NCCL_DEBUG", "NCCL_DEBUG_FILE", "NCCL_DEBUG_SUBSYS"):
+        variables.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=f"{folder}/nccl-%p.log")
+    return variables
+
+
+def _is_torch_old() -> bool:
+    folders = [folder for folder in sys.path if folder.endswith("-packages") and os.path.isdir(folder)]
+    return any(name.startswith(_OLD_TORCHES) for folder in folders for name in os.listdir(folder))
