@@ -17,7 +17,7 @@ import psutil
 from stallwatch.probes import procfs
 
 _PACKAGE = re.compile(
-    r"(stallwatch|torch|triton|vllm|sglang|aphrodite_engine|flashinfer_python|ray|transformers|huggingface_hub|hf_xet"
+    r"(stallwatch|torch|triton|vllm|sglang|aphrodite_engine|tensorrt_llm|flashinfer_python|ray|transformers|huggingface_hub|hf_xet"
     r"|nvidia_nccl_cu\d+)-(.+)\.dist-info"
 )
 _XID = re.compile(r"NVRM: Xid .*|AMD-Vi: Event logged \[IO_PAGE_FAULT.*|DMAR: \[DMA (Read|Write).*")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +15,6 @@ from stallwatch.probes import procfs
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.ray_jobs import ray_colleagues
 
-_PART_OF_AN_ENGINE = re.compile(r"(VLLM|APHRODITE|sglang)::|.* -m stallwatch\.engine\b")
-_LAUNCHER = re.compile(
-    r"(\S*/)?(python[\d.]*|pt_\w+)( -[A-Za-z]+)* (\S*/)?"
-    r"(vllm|sglang|aphrodite|torchrun|torch\.distributed\.(run|launch)|trtllm-serve|stallwatch(\.cli)? serve)\b"
-    r"|(\S*/)?(vllm serve|text-generation-launcher)"
-)
 _COLLECTIVE_THREAD = re.compile(r"gloo_|pt_gloo|pt_nccl|pt_tcpstore|NCCL")
 
 
@@ -39,20 +33,20 @@ class Node:
         return any(map(_COLLECTIVE_THREAD.match, self.thread_names))
 
 
-def find_job(pid: int) -> list[Node]:
+def find_job(pid: int, is_engine_child: Callable[[str], bool]) -> list[Node]:
     """The process with its descendants, top first. If it is one rank, its launcher or its peers come too."""
     try:
         top = psutil.Process(pid)
-        while _PART_OF_AN_ENGINE.match(procfs.command_of(top.pid)) and (parent := top.parent()) and parent.pid > 1:
+        while is_engine_child(procfs.command_of(top.pid)) and (parent := top.parent()) and parent.pid > 1:
             top = parent
         processes = [top, *top.children(recursive=True)]
     except (psutil.NoSuchProcess, ValueError):
         raise Unavailable(f"There is no process {pid}") from None
     found = {process.pid for process in processes}
     found = (found | ray_relatives(found)) - _own_processes()
-    meetings = {meeting for each in found if (meeting := _meeting_of(each))}
-    if meetings:
-        found |= {each for each in procfs.pids() if _meeting_of(each) in meetings} - _own_processes()
+    addresses = {address for each in found if (address := _rendezvous_of(each))}
+    if addresses:
+        found |= {each for each in procfs.pids() if _rendezvous_of(each) in addresses} - _own_processes()
     return [describe(each) for each in sorted(found, key=lambda each: (each != top.pid, each))]
 
 
@@ -65,16 +59,23 @@ def ray_relatives(pids: Collection[int]) -> set[int]:
     return found - set(pids)
 
 
-def find_inference_jobs() -> list[int]:
-    """The top process of each inference server or torchrun job that belongs to this user."""
+def find_jobs(starts_a_job: Callable[[str], bool], is_engine_child: Callable[[str], bool]) -> list[int]:
+    """The top process of each job of this user. The two functions judge a command line."""
+
+    def is_part_of_a_job(pid: int) -> bool:
+        command = procfs.command_of(pid)
+        if command.startswith("ray::"):
+            return any(map(_COLLECTIVE_THREAD.match, procfs.thread_names(pid)))
+        return starts_a_job(command) or is_engine_child(command)
+
     candidates = {
         pid
         for pid in set(procfs.pids()) - _own_processes()
-        if procfs.status_field(pid, "Uid")[:1] == [str(os.getuid())] and _is_of_inference(pid)
+        if procfs.status_field(pid, "Uid")[:1] == [str(os.getuid())] and is_part_of_a_job(pid)
     }
     tops = []
     on_ray: set[int] = set()
-    for pid in sorted(candidates, key=lambda pid: (not _LAUNCHER.match(procfs.command_of(pid)), pid)):
+    for pid in sorted(candidates, key=lambda pid: (not starts_a_job(procfs.command_of(pid)), pid)):
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             if pid not in on_ray and candidates.isdisjoint(parent.pid for parent in process.parents()):
@@ -83,18 +84,11 @@ def find_inference_jobs() -> list[int]:
     return sorted(tops)
 
 
-def _is_of_inference(pid: int) -> bool:
-    command = procfs.command_of(pid)
-    if command.startswith("ray::"):
-        return any(map(_COLLECTIVE_THREAD.match, procfs.thread_names(pid)))
-    return bool(_LAUNCHER.match(command) or _PART_OF_AN_ENGINE.match(command))
-
-
 def _own_processes() -> set[int]:
     return {os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))}
 
 
-def _meeting_of(pid: int) -> tuple[str | None, ...] | None:
+def _rendezvous_of(pid: int) -> tuple[str | None, ...] | None:
     """Ranks of one job share a rendezvous address, however they were started."""
     environment = procfs.environment_of(pid)
     if "RANK" not in environment or "MASTER_PORT" not in environment or not _is_python(pid):

@@ -10,9 +10,9 @@ from stallwatch.cli.display.verdict import plain, wide_console
 from stallwatch.cli.errors import refuse
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.procfs import command_of
-from stallwatch.probes.tree import find_inference_jobs
 from stallwatch.watchdog.collect.attach import attach_to_job, describe_host
 from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.monitor.roles import find_inference_jobs
 from stallwatch.watchdog.output.sections import attempt_line
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.trials.trial import Deadline

@@ -106,7 +106,13 @@ def interface_fixes(nodes: Sequence[Node], variables: Sequence[str]) -> list[Fix
         if len(plain) == len(nodes) and (set(plain) == {"lo"} or "lo" not in plain):
             each = ", ".join(f"{name} on node {node.number}" for node, name in zip(nodes, plain, strict=True))
             where, value = (plain[0],) * 2 if len(set(plain)) == 1 else (each, _BY_NODE.join(plain))
-            fixes.append(Fix(f"Have the ranks talk over {where}. It is free.", dict.fromkeys(variables, value)))
+            fixes.append(
+                Fix(
+                    f"Have the ranks talk over {where}. It is free.",
+                    dict.fromkeys(variables, value),
+                    remedy_ids=["interface"],
+                )
+            )
     return fixes
 
 

@@ -14,7 +14,7 @@ from stallwatch.probes.counters import Counters
 from stallwatch.probes.deadline import ProbeGroup, Unavailable, run_in_daemon_thread
 from stallwatch.probes.nccl import debug_log_path
 from stallwatch.probes.stacks import Frame, read_stacks
-from stallwatch.probes.tree import Node, find_job
+from stallwatch.probes.tree import Node
 from stallwatch.watchdog.collect.logs import collective_counts, read_end_of
 from stallwatch.watchdog.collect.probes import gather, run_intrusive_probes
 from stallwatch.watchdog.diagnosis.causes import vocabulary
@@ -24,7 +24,7 @@ from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import STAGES, Condition, Member
 from stallwatch.watchdog.monitor.activity import Reader, Reading, movements
-from stallwatch.watchdog.monitor.roles import engine_of, identify, is_a_watchdog, local_world_size
+from stallwatch.watchdog.monitor.roles import engine_of, find_job, identify, is_a_watchdog, local_world_size
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.wait_graph.processes import (
     FOR_PEERS,

@@ -15,23 +15,22 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.nccl import CollectiveCount, parse_ras
 from stallwatch.probes.processes import ProcessState
 from stallwatch.watchdog.diagnosis.causes import vocabulary
+from stallwatch.watchdog.engines import PROFILES, layout_of, role_in_title
 from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.logs import markers
 from stallwatch.watchdog.logs.decoding import LineBuffer, UnusableLog, text_blocks
 from stallwatch.watchdog.logs.filter import filter_lines
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
-from stallwatch.watchdog.logs.prefixes import rank_in_name
 from stallwatch.watchdog.logs.stack_dumps import DumpedProcess, find_dumped_processes
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member, Span
-from stallwatch.watchdog.monitor.roles import role_in_title
+from stallwatch.watchdog.model.rank import RankId
 from stallwatch.watchdog.wait_graph.processes import relevant_frames
 
 _END_OF_A_LIVE_LOG_BYTES = 2 << 20
 _DAY_S = 24 * 3600
 _VERSIONS = {
     "torch": r"PyTorch version\s*: *(\d\S*)",
-    "vllm": r"(?:vLLM Version\s*: *|vLLM API server version |LLM engine \(v)(\d[\w.+]*)",
     "driver": r"Nvidia driver version\s*: *(\d\S*)",
     "nccl": r"(?:NCCL version |using nccl==)(\d[\w.+]*\w)",
 }
@@ -60,9 +59,8 @@ def read_end_of(path: Path) -> list[str]:
 
 def evidence_from_logs(logs: Mapping[str, list[str]]) -> Evidence:
     log = ParsedLog(logs, vocabulary())
-    ranks_by_pid = {e.line.pid: e.line.rank for e in log.this_run if e.line.pid and e.line.rank is not None}
-    processes = _processes(log, ranks_by_pid)
-    timeline = _timeline(log, ranks_by_pid)
+    processes = _processes(log)
+    timeline = _timeline(log)
     shown = [stage for each in processes if (stage := stage_in(relevant_frames(each)))]
     return Evidence(
         source="log",
@@ -93,38 +91,39 @@ def collective_counts(log: ParsedLog) -> list[CollectiveCount]:
     return [*counts.values(), *parse_ras("\n".join(each.message for each in log.current if not each.is_joined))]
 
 
-def _processes(log: ParsedLog, ranks_by_pid: Mapping[int, int]) -> list[Process]:
-    seen: dict[object, DumpedProcess] = {}
-    stages: dict[object, str] = {}
+def _processes(log: ParsedLog) -> list[Process]:
+    """Merges what log prefixes and stack dumps show of each process."""
+    sightings = [
+        (DumpedProcess(each.line.pid, each.line.rank, each.line.process_name), each.line.rank_id, each.stage)
+        for each in log.this_run
+        if each.line.pid or each.line.rank is not None
+    ]
+    dumps = find_dumped_processes([entry.line for entry in log.current if not entry.is_joined])
+    titled = [RankId.in_name(each.command if role_in_title(each.command) == "worker" else "") for each in dumps]
+    layout = layout_of(log.engine, [*titled, *(rank for _, rank, _ in sightings)], log.configuration)
+    for dumped, rank in zip(dumps, titled, strict=True):
+        sightings.append(
+            (replace(dumped, rank=layout.number(rank) if dumped.rank is None else dumped.rank), rank, None)
+        )
+    merged: dict[object, Process] = {}
+    for seen, rank, stage in sightings:
+        number = log.ranks_by_pid.get(seen.pid or 0) if seen.rank is None else seen.rank
+        key = ("rank", number) if number is not None else ("pid", seen.pid) if seen.pid else len(merged)
+        known = merged.get(key, Process(Member(None, "process")))
+        old = known.member
+        is_compiler = not set(re.findall(r"[\w+]+", seen.command[:200])[:6]).isdisjoint({*COMPILERS, "ninja"})
+        role = "rank" if number is not None else "compiler" if is_compiler else role_in_title(seen.command)
+        rank |= RankId(dp=old.dp, pp=old.pp, tp=old.tp)
+        member = Member(seen.pid or old.pid, role or old.role, number, dp=rank.dp, pp=rank.pp, tp=rank.tp)
+        state = ProcessState(seen.command, seen.state) if seen.state else known.state
+        process = Process(member, state, seen.threads or known.threads)
+        stage = (process.threads and stage_in(relevant_frames(process))) or stage or old.stage
+        stopped_s = 0 if state and state.state in ("T", "t") else None
+        merged[key] = replace(process, member=replace(member, stage=stage, stopped_s=stopped_s))
+    return list(merged.values())
 
-    def note(dumped: DumpedProcess) -> object:
-        rank = next((n for n in (dumped.rank, rank_in_name(dumped.command)) if n is not None), None)
-        rank = ranks_by_pid.get(dumped.pid or 0) if rank is None else rank
-        key = ("rank", rank) if rank is not None else ("pid", dumped.pid) if dumped.pid else len(seen)
-        known = seen.setdefault(key, DumpedProcess(None, rank))
-        known.pid, known.command = dumped.pid or known.pid, dumped.command or known.command
-        known.state, known.threads = dumped.state or known.state, dumped.threads or known.threads
-        return key
 
-    for entry in log.this_run:
-        if entry.line.pid or entry.line.rank is not None:
-            key = note(DumpedProcess(entry.line.pid, entry.line.rank, entry.line.process_name))
-            stages |= {key: entry.stage} if entry.stage else {}
-    for dumped in find_dumped_processes([entry.line for entry in log.current if not entry.is_joined]):
-        note(dumped)
-    return [_process(dumped, stages.get(key)) for key, dumped in seen.items()]
-
-
-def _process(seen: DumpedProcess, stage: str | None) -> Process:
-    is_compiler = not set(re.findall(r"[\w+]+", seen.command[:200])[:6]).isdisjoint({*COMPILERS, "ninja"})
-    role = "rank" if seen.rank is not None else "compiler" if is_compiler else role_in_title(seen.command)
-    member = Member(seen.pid, role or "process", seen.rank, stage, stopped_s=0 if seen.state in ("T", "t") else None)
-    process = Process(member, ProcessState(seen.command, seen.state) if seen.state else None, seen.threads)
-    shown = stage_in(relevant_frames(process))
-    return replace(process, member=replace(member, stage=shown or stage))
-
-
-def _timeline(log: ParsedLog, ranks_by_pid: Mapping[int, int]) -> list[Span]:
+def _timeline(log: ParsedLog) -> list[Span]:
     marks: list[tuple[Entry, float]] = [
         (e, e.line.time_s) for e in log.this_run if e.stage and e.line.time_s is not None
     ]
@@ -132,7 +131,7 @@ def _timeline(log: ParsedLog, ranks_by_pid: Mapping[int, int]) -> list[Span]:
     open_spans: dict[int | None, int] = {}
     for entry, time_s in marks:
         at = round((time_s - marks[0][1] + 60) % _DAY_S - 60, 1)  # processes' lines can be a little out of order
-        rank = ranks_by_pid.get(entry.line.pid or 0) if entry.line.rank is None else entry.line.rank
+        rank = log.ranks_by_pid.get(entry.line.pid or 0) if entry.line.rank is None else entry.line.rank
         before = spans[open_spans[rank]] if rank in open_spans else None
         if entry.stage and (before is None or (before.stage != entry.stage and at >= before.start_s)):
             if before:
@@ -144,7 +143,10 @@ def _timeline(log: ParsedLog, ranks_by_pid: Mapping[int, int]) -> list[Span]:
 
 def _host(log: ParsedLog) -> Host:
     text = "\n".join(entry.message for entry in log.entries if entry.phrases)
-    versions = {name: found[1] for name, pattern in _VERSIONS.items() if (found := re.search(pattern, text))}
+    patterns = {each.package or name: each.version_pattern for name, each in PROFILES.items() if each.version_pattern}
+    versions = {
+        name: found[1] for name, pattern in (_VERSIONS | patterns).items() if (found := re.search(pattern, text))
+    }
     kernel = (re.search(r"Python platform\s*: *(\S+)", text) or ["", ""])[1]
     sandbox = "gVisor" if re.match(r"Linux-4\.4\.0-(x86|aarch)", kernel) else None
     name = next((entry.line.host for entry in log.entries if entry.line.host), "")

@@ -58,7 +58,7 @@ def diagnose(evidence: Evidence) -> Report:
         stage=_stage(evidence, best, culprits),
         summary=summary,
         culprits=[ProcessId.of(culprit.member, host) for culprit in culprits],
-        findings=[_finding(candidate, evidence.engine) for candidate in candidates],
+        findings=[_finding(candidate, evidence) for candidate in candidates],
         next_step=_next_step(evidence, best, verdict),
         processes=[ProcessId.of(process.member, host) for process in evidence.processes],
         timeline=evidence.timeline,
@@ -200,9 +200,9 @@ def _next_step(evidence: Evidence, best: _Candidate | None, verdict: Verdict) ->
     return "Watch it for longer: `stallwatch diagnose --pid PID --duration 60`."
 
 
-def _finding(candidate: _Candidate, engine: str | None) -> Finding:
+def _finding(candidate: _Candidate, evidence: Evidence) -> Finding:
     cause, match = candidate.cause, candidate.match
-    fixes = (remedy.for_engine(engine) for remedy in (cause.remedies if match.remedies is None else match.remedies))
+    fixes = (remedy.for_job(evidence) for remedy in (cause.remedies if match.remedies is None else match.remedies))
     facts = list(map(sentence, match.evidence))
     return Finding(
         cause.id, match.confidence, match.summary or cause.summary, cause.action, facts, [fix for fix in fixes if fix]

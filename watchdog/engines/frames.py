@@ -13,8 +13,8 @@ from stallwatch.watchdog.engines.profile import Wait, anywhere, innermost
 
 _WRAPPERS = ("selectors.py", "zmq/sugar/poll.py", "c10d_logger.py")  # their callers say more
 _NATIVE_FILE = re.compile(r"\.(so[.\d]*|c|cc|cpp|cu|h|hpp)$")
-# The first match wins. An engine's frames can give another meaning to the library calls listed after them.
-_WAITS = (
+# The first match wins, in this order: these, the engines' frames, and `_GENERAL_WAITS`.
+_SPECIFIC_WAITS = (
     (Wait.FILE_LOCK, anywhere("/filelock/", "acquire", "__enter__")),
     (Wait.BUILD_LOCK, innermost("/file_baton.py", "wait")),
     (Wait.PARKED, innermost("/threading.py", "wait", "_wait_for_tstate_lock", "join")),
@@ -24,7 +24,8 @@ _WAITS = (
     (Wait.HTTP, anywhere("/http/client.py")),
     (Wait.HTTP, anywhere("/httpcore")),
     (Wait.RENDEZVOUS, innermost("/torch/distributed/rendezvous.py")),
-    *((wait, each) for engine in PROFILES.values() for wait, group in engine.wait_frames.items() for each in group),
+)
+_GENERAL_WAITS = (
     (Wait.COLLECTIVE, innermost("/torch/distributed/distributed_c10d.py")),
     (Wait.DEVICE, innermost("/torch/cuda/", "synchronize", "replay")),
     (Wait.DEVICE, innermost("/torch/accelerator/", "synchronize", "replay")),
@@ -75,11 +76,6 @@ _LIBRARY_STAGES = {
     "warmup": [],
     "serving": [],
 }
-_STAGES = [
-    (stage, pattern)
-    for stage, patterns in _LIBRARY_STAGES.items()
-    for pattern in itertools.chain(patterns, *(each.stage_frames.get(stage, ()) for each in PROFILES.values()))
-]
 
 
 def wait_in(frames: Sequence[Frame]) -> Wait | None:
@@ -90,14 +86,19 @@ def wait_in(frames: Sequence[Frame]) -> Wait | None:
 def _wait_in(frames: tuple[Frame, ...]) -> Wait | None:
     native = [frame for frame in frames if _NATIVE_FILE.search(frame.file)]
     python = [frame for frame in frames if not (_NATIVE_FILE.search(frame.file) or frame.file.endswith(_WRAPPERS))]
-    by_python = (wait for wait, pattern in _WAITS if pattern.matches(python))
+    of_engines = [(wait, each) for p in PROFILES.values() for wait, group in p.wait_frames.items() for each in group]
+    by_python = (wait for wait, each in (*_SPECIFIC_WAITS, *of_engines, *_GENERAL_WAITS) if each.matches(python))
     by_native = (wait for wait, name in _NATIVE_WAITS if any(name.search(frame.function) for frame in native))
     return next(itertools.chain(by_python, by_native), None)
 
 
 def stage_in(frames: Sequence[Frame]) -> str | None:
     calls = [frame for frame in frames if frame.function != "<module>"]  # importing a stage's code doesn't run it
-    return next((stage for stage, pattern in _STAGES if pattern.matches(calls)), None)
+    for stage, patterns in _LIBRARY_STAGES.items():
+        of_engines = (each for engine in PROFILES.values() for each in engine.stage_frames.get(stage, ()))
+        if any(pattern.matches(calls) for pattern in itertools.chain(patterns, of_engines)):
+            return stage
+    return None
 
 
 def runs_a_request(frames: Sequence[Frame]) -> bool:

@@ -1,9 +1,48 @@
 """SGLang."""
 
-from stallwatch.watchdog.engines.profile import EngineProfile, Wait, anywhere
+from stallwatch.watchdog.engines.profile import CLOCK, EngineProfile, Wait, anywhere
 
 PROFILE = EngineProfile(
     name="sglang",
+    display_name="SGLang",
+    command=r"sglang[ .]",
+    child_command="sglang::",
+    log_names=("sglang", "Scheduler hit an exception", "Init torch distributed begin", "Load weight begin"),
+    package="sglang",
+    version_pattern=r"(?m)^sglang: (\d[\w.+]*)",
+    titles={"worker": "sglang::scheduler"},
+    size_patterns={
+        "tp": r"\btp[-_]size|--tp|--tensor-parallel-size",
+        "pp": r"\bpp[-_]size|--pipeline-parallel-size",
+    },
+    tp_may_span_dp=True,
+    log_prefixes=[rf"\[\d{{4}}-\d\d-\d\d {CLOCK}(?= )(?P<name>(?: (?!PID)[A-Z_]+\d+)*)(?: PID(?P<pid>\d{{1,9}}))?\] ?"],
+    banners=["server_args= ... model_path"],
+    stage_markers={
+        "comm_init": ["Init torch distributed begin", "Init parallel begin"],
+        "weight_load": [
+            "Init torch distributed ends",
+            "Init parallel ends",
+            "Load weight begin",
+            "Found local HF snapshot",
+            "Multi-thread loading shards",
+        ],
+        "compile": ["Entering DeepGEMM JIT"],
+        "kv_cache": ["Load weight end", "KV Cache is allocated", "Memory pool end"],
+        "graph_capture": ["Capture ... cuda graph begin", "Capturing batches"],
+        "warmup": ["Capture ... cuda graph end", "max_total_num_tokens ... max_prefill_tokens"],
+        "serving": ["gen throughput"],
+    },
+    ready_markers=["The server is fired up and ready"],
+    warms_up_after_listening=True,
+    shutdown_markers=["SIGTERM received"],
+    death_notices=("scheduler is dead", "scheduler died during initialization"),
+    failure_notices=(
+        "Scheduler hit an exception",
+        "Received sigquit from a child process",
+        "Initialization failed. warmup error",
+    ),
+    token_rate_pattern=r"gen throughput \(token/s\)",
     wait_frames={Wait.REQUESTS: [anywhere("/sglang/", "recv_requests")]},  # idle ranks poll through a broadcast
     stage_frames={
         "graph_capture": [anywhere("", "init_cuda_graphs")],
@@ -18,4 +57,15 @@ PROFILE = EngineProfile(
     metrics_hint="add --enable-metrics",
     gauges_lag=True,
     has_stages_throughout=True,
+    remedies={
+        "eager": {"0": "--disable-cuda-graph", "0.5.14": "--disable-decode-cuda-graph --disable-prefill-cuda-graph"},
+        **dict.fromkeys(["no-custom-all-reduce", "no-p2p", "p2p-level"], "--disable-custom-all-reduce"),
+        "loopback-host-ip": "SGLANG_HOST_IP=127.0.0.1",
+        "longer-step-timeout": "--watchdog-timeout 1800",
+        "less-gpu-memory": "--mem-fraction-static 0.7",
+        "more-gpu-memory": "--mem-fraction-static 0.92",
+        "smaller-batches": {"0": "--cuda-graph-max-bs 32", "0.5.14": "--cuda-graph-max-bs-decode 32"},
+        "shorter-context": "--context-length {value}",
+        "no-mmap": "--weight-loader-disable-mmap",
+    },
 )

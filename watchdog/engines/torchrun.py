@@ -4,5 +4,9 @@ from stallwatch.watchdog.engines.profile import EngineProfile, Wait, anywhere
 
 PROFILE = EngineProfile(
     name="torchrun",
+    launcher_command=r"(torchrun|torch\.distributed\.(run|launch))( |$)",
+    rank_variables={"number": "RANK"},
+    death_notices=["exitcode ... local_rank"],
+    failure_notices=["ChildFailedError"],
     wait_frames={Wait.CHILD: [anywhere("/torch/distributed/elastic/agent/", "_invoke_run")]},
 )

@@ -1,11 +1,92 @@
 """vLLM."""
 
-from stallwatch.watchdog.engines.profile import EngineProfile, Wait, anywhere, innermost
+from stallwatch.watchdog.engines.profile import CLOCK, EngineProfile, Wait, anywhere, innermost
 
 STEP_FUNCTIONS = ("execute_model", "sample_tokens", "get_response", "step", "step_with_batch_queue")
+# The flag alone leaves newer versions two other all-reduce kernels that bypass NCCL.
+_NCCL_ONLY = {
+    "0": "--disable-custom-all-reduce",
+    "0.10": "VLLM_ALLREDUCE_USE_FLASHINFER=0 VLLM_ALLREDUCE_USE_SYMM_MEM=0 --disable-custom-all-reduce",
+}
 
 PROFILE = EngineProfile(
     name="vllm",
+    display_name="vLLM",
+    priority=-1,  # other engines are built on its code, or mention it
+    command=r"vllm[ .]",
+    child_command="VLLM::",
+    log_names=("vllm", "VllmWorker", "VllmWorkerProcess", "EngineCore", "APIServer"),
+    package="vllm",
+    version_pattern=r"(?:vLLM Version\s*: *|vLLM API server version |LLM engine \(v)(\d[\w.+]*)",
+    titles={"worker": "Worker", "engine core": r"EngineCore|EngineCor$", "api server": "(?i:APIServer)"},
+    size_patterns={"tp": r"tensor[-_]parallel[-_]size|\s-tp", "pp": r"pipeline[-_]parallel[-_]size|\s-pp"},
+    rank_variables={"dp": "VLLM_DP_RANK"},
+    log_prefixes=[rf"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d {CLOCK} \[?[\w./-]+:\d+\] ?"],
+    banners=("vLLM API server version", "non-default args"),
+    stage_markers={
+        "import": ["Resolved architecture"],
+        "spawn": [
+            "Initializing a V1 LLM engine",
+            "Initializing an LLM engine",
+            "Initializing a V0 LLM engine",
+            "Started engine process with PID",
+            "Waiting for creating a placement group",
+        ],
+        "rendezvous": ["world_size ... distributed_init_method"],
+        "comm_init": [
+            "Worker ready; awaiting tasks",
+            "is using nccl",
+            "Found nccl from library",
+            "generating GPU P2P access cache",
+        ],
+        "download": ["Using model weights format"],
+        "weight_load": [
+            "in world size ... is assigned as",
+            "vLLM message queue communication handle",
+            "Starting to load model",
+            "Loading model from scratch",
+            "Time spent downloading weights",
+            "Filesystem type for checkpoints",
+        ],
+        "compile": [
+            "Using cache directory ... torch.compile",
+            "Dynamo bytecode transform time",
+            "Compiling a graph for",
+            "Warming up model for the compilation",
+            "DeepGEMM warmup",
+            "Running FlashInfer autotune",
+        ],
+        "kv_cache": [
+            "Loading weights took",
+            "Loading model weights took",
+            "Model loading took",
+            "torch.compile takes",
+            "torch.compile took",
+            "Memory profiling takes",
+            "Available KV cache memory",
+            "KV cache size ... tokens",
+            "GPU blocks ... CPU blocks",
+        ],
+        "graph_capture": [
+            "Capturing the model for CUDA graphs",
+            "Capturing cudagraphs for decoding",
+            "Capturing CUDA graph",
+            "Capturing CUDA graphs",
+        ],
+        "warmup": ["Graph capturing finished", "init engine (profile, create kv cache", "Starting vLLM ... server"],
+        "serving": ["generation throughput", "Added request", "Finished request", "Processed prompts"],
+    },
+    shutdown_markers=("shutdown triggered", "Shutting down FastAPI HTTP server"),
+    death_notices=("died unexpectedly", "Worker ... died, exit code"),
+    failure_notices=(
+        "EngineCore failed to start",
+        "WorkerProc failed to start",
+        "WorkerProc initialization failed",
+        "Engine core initialization failed",
+        "Engine process failed to start",
+    ),
+    engine_deaths=("EngineCore encountered a fatal error", "EngineDeadError", "AsyncEngineDeadError"),
+    token_rate_pattern="generation throughput",
     wait_frames={
         Wait.COLLECTIVE: [innermost("pynccl"), innermost("/custom_all_reduce.py")],
         Wait.MESSAGE: [innermost("/shm_broadcast.py"), anywhere("/vllm/", "wait_for_engine_startup")],
@@ -33,4 +114,19 @@ PROFILE = EngineProfile(
     key_variable="VLLM_API_KEY",
     metrics_hint="leave out --disable-log-stats",
     has_stages_throughout=True,
+    remedies={
+        "eager": "--enforce-eager",
+        "spawn": "VLLM_WORKER_MULTIPROC_METHOD=spawn",
+        "fork": "VLLM_WORKER_MULTIPROC_METHOD=fork",
+        **dict.fromkeys(["no-custom-all-reduce", "no-p2p", "p2p-level"], _NCCL_ONLY),
+        "no-ray": "--distributed-executor-backend mp",
+        "use-ray": "--distributed-executor-backend ray",
+        "loopback-host-ip": "VLLM_HOST_IP=127.0.0.1",
+        "longer-step-timeout": "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS=1800",
+        "less-gpu-memory": "--gpu-memory-utilization 0.8",
+        "more-gpu-memory": "--gpu-memory-utilization 0.95",
+        "smaller-batches": "--max-num-seqs 64",
+        "shorter-context": "--max-model-len {value}",
+        "no-mmap": "--safetensors-load-strategy eager",
+    },
 )

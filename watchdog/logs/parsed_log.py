@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from stallwatch.watchdog.engines import PROFILES, layout_of, profile_of, role_in_title
 from stallwatch.watchdog.logs import markers
+from stallwatch.watchdog.logs.markers import MARKERS, STAGE_ORDER
 from stallwatch.watchdog.logs.phrases import Vocabulary, spaced, words_of
 from stallwatch.watchdog.logs.prefixes import Line, parse_line
 
-_STAGE_ORDER = list(markers.STAGES)
-_STAGE_OF = {phrase: stage for stage, phrases in markers.STAGES.items() for phrase in phrases}
 _MIN_WRAP_WIDTH = 40
 _MAX_WRAPS = 5
 _NUMBER = r"(\d{1,12}(?:\.\d{1,20})?)"
@@ -42,8 +42,8 @@ class Entry:
 
     @property
     def stage(self) -> str | None:
-        found = [_STAGE_OF[phrase] for phrase in self.phrases if phrase in _STAGE_OF]
-        return min(found, key=_STAGE_ORDER.index, default=None)
+        found = [MARKERS.stage_of[phrase] for phrase in self.phrases if phrase in MARKERS.stage_of]
+        return min(found, key=STAGE_ORDER.index, default=None)
 
     @property
     def quote(self) -> str:
@@ -67,24 +67,29 @@ class ParsedLog:
 
     def __init__(self, logs: Mapping[str, Sequence[str]], vocabulary: Vocabulary) -> None:
         self.entries: list[Entry] = []
-        by_source = []
         for source, texts in logs.items():
             begin = len(self.entries)
             self.entries += _entries([parse_line(text, source) for text in texts], vocabulary, begin)
-            by_source.append(self.entries[begin:])
         self.engine = self._engine()
+        self.configuration = "\n".join(entry.message for entry in self.entries if entry.stage in ("import", "spawn"))
+        self.layout = layout_of(self.engine, (entry.line.rank_id for entry in self.entries), self.configuration)
+        self.entries = [replace(e, line=replace(e.line, rank=self._rank_of(e.line))) for e in self.entries]
         self.this_run: list[Entry] = []
         self.current: list[Entry] = []
         self.ready: Entry | None = None
         self.was_shut_down = False
-        for entries in by_source:
-            self._take_in(entries)
+        for source in logs:
+            self._take_in([entry for entry in self.entries if entry.line.source == source])
 
     def find(self, *phrases: str) -> list[Entry]:
         return [entry for entry in self.current if entry.has(phrases)]
 
     def ever(self, *phrases: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.has(phrases)]
+
+    @cached_property
+    def ranks_by_pid(self) -> dict[int, int]:
+        return {e.line.pid: e.line.rank for e in self.this_run if e.line.pid and e.line.rank is not None}
 
     @cached_property
     def last_marker(self) -> Entry | None:
@@ -108,16 +113,14 @@ class ParsedLog:
         """Whether the job went on to a later stage after a line that was printed in `stage`."""
         same_source = [each for each in self.this_run if each.stage and each.line.source == entry.line.source]
         before = [each.stage for each in same_source if each.place <= entry.place]
-        reached = max(
-            _STAGE_ORDER.index(each) for each in (stage, *before[-1:], _STAGE_ORDER[0]) if each in _STAGE_ORDER
-        )
-        return any(each.place > entry.place and _STAGE_ORDER.index(each.stage or "") > reached for each in same_source)
+        reached = max(STAGE_ORDER.index(each) for each in (stage, *before[-1:], STAGE_ORDER[0]) if each in STAGE_ORDER)
+        return any(each.place > entry.place and STAGE_ORDER.index(each.stage or "") > reached for each in same_source)
 
     @cached_property
     def failure(self) -> Entry | None:
         """The first sign that a process died or raised, of those that the job didn't get over."""
         for entry in self.current:
-            if entry.has(markers.DEATHS + markers.FAILURES):
+            if entry.has(MARKERS.deaths + MARKERS.failures + markers.ANYBODYS_DEATHS):
                 return entry
             if entry.has([markers.TRACEBACK]) and entry.line.level != "WARNING":
                 error = self.exception_after(entry)
@@ -137,14 +140,18 @@ class ParsedLog:
         )
 
     def _engine(self) -> str | None:
-        named = next((engine for engine, phrases in markers.ENGINES.items() if self.ever(*phrases)), None)
-        if named is None and any(re.fullmatch(r"([A-Z_]+\d+ ?)+", each.line.process_name) for each in self.entries):
-            return "sglang"
-        return named or ("vllm" if any(entry.line.is_vllm for entry in self.entries) else None)
+        named = next((name for name, engine in PROFILES.items() if self.ever(*engine.log_names)), None)
+        by_prefix = {entry.line.engine for entry in self.entries}
+        return named or next((name for name in PROFILES if name in by_prefix), None)
+
+    def _rank_of(self, line: Line) -> int | None:
+        """An engine core carries its replica's number, but is a rank only if it says so."""
+        is_rank = line.rank_id.number is not None or role_in_title(line.process_name) in (None, "worker")
+        return self.layout.number(line.rank_id) if is_rank else None
 
     def _take_in(self, entries: list[Entry]) -> None:
-        ready_signs = markers.READY if self.engine == "sglang" else markers.READY + markers.HTTP_IS_UP
-        began = _last_place(entries, markers.NEW_RUN)
+        ready_signs = MARKERS.ready + (() if profile_of(self.engine).warms_up_after_listening else markers.HTTP_IS_UP)
+        began = _last_place(entries, MARKERS.banners)
         readies = [each for each in entries if each.has(ready_signs) or each.stage == "serving"]
         tokens = [each.place for each in entries if shows_tokens(each)]
         # The last count of tokens can follow the crash that ended them, so it proves nothing.
@@ -152,7 +159,7 @@ class ParsedLog:
         if readies and readies[-1].place >= began:
             self.ready = readies[-1]
             endings = [
-                each.place for each in entries if each.has(markers.SHUTDOWN) and each.place > max(overtaken, began)
+                each.place for each in entries if each.has(MARKERS.shutdown) and each.place > max(overtaken, began)
             ]
             if endings:  # errors in an orderly shutdown are its aftermath
                 self.was_shut_down = True
@@ -166,7 +173,8 @@ def _last_place(entries: list[Entry], phrases: Iterable[str]) -> int:
 
 
 def shows_tokens(entry: Entry) -> bool:
-    rate = re.search(rf"(?:generation throughput|gen throughput \(token/s\)): ?{_NUMBER}", entry.message)
+    labels = "|".join(filter(None, (each.token_rate_pattern for each in PROFILES.values())))
+    rate = re.search(rf"(?:{labels}): ?{_NUMBER}", entry.message) if entry.stage == "serving" else None
     return rate is not None and not entry.is_joined and float(rate[1]) > 0
 
 

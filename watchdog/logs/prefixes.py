@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-_CLOCK = r"(?P<clock>\d\d:\d\d:\d\d(?:[.,]\d+)?)"
-_ISO_TIME = rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
-_SYSLOG_TIME = rf"[A-Z][a-z]{{2}} +\d+ {_CLOCK}"
+from stallwatch.watchdog.engines import PROFILES
+from stallwatch.watchdog.engines.profile import CLOCK
+from stallwatch.watchdog.model.rank import RankId
+
+_ISO_TIME = rf"\d{{4}}-\d\d-\d\d[T ]{CLOCK}(?:Z|[+-]\d\d:?\d\d)?"
+_SYSLOG_TIME = rf"[A-Z][a-z]{{2}} +\d+ {CLOCK}"
 # Layers wrap each other in any order, so these are tried again and again at the start of what is left.
 _PREFIXES = [
     re.compile(pattern)
@@ -16,25 +20,22 @@ _PREFIXES = [
         r"\[pod/[^\]]{1,200}\] ?",  # kubectl
         r"std(?:out|err) [FP] ",  # containerd
         r"> ",  # quoted in a bug report
-        rf"\[\d{{4}}-\d\d-\d\d {_CLOCK}(?P<name>(?: [A-Z_]+\d+)+)\] ?",  # SGLang
         *(rf"{time} (?P<host>[\w.-]+) (?:[\w./@-]+\[\d+\]|kernel): " for time in (_ISO_TIME, _SYSLOG_TIME)),  # journald
         rf"{_SYSLOG_TIME} (?P<host>[a-z][\w.-]*) [a-z][\w./@-]*: ",
-        *(rf"\[?{time}\]?:?(?:\s|$)" for time in (_ISO_TIME, _SYSLOG_TIME, _CLOCK)),
+        *(rf"\[?{time}\]?:?(?:\s|$)" for time in (_ISO_TIME, _SYSLOG_TIME, CLOCK)),
         r"(?: +|\[ *)(?P<elapsed>\d{1,10}\.\d+)\]?(?: |$)",  # dmesg, `ts -s`
         r"(?P<elapsed>\d{1,10}\.\d+) (?=\S*[^\d\s./])",
         r"\[\d+,(?P<rank>\d{1,9})\]<std(?:out|err)>:",  # mpirun
         r"\[(?:rank|default)(?P<rank>\d{1,9})\]: ?",  # torch, torchrun
-        r"\((?P<name>[^()]{1,80}) pid=(?P<pid>\d{1,9})[^()]{0,80}\) ?",  # vLLM, Ray
-        rf"(?P<level>DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d {_CLOCK} \[?(?P<file>[\w./-]+):\d+\] ?",
+        r"\((?P<name>[^()]{1,80}) pid=(?P<pid>\d{1,9})[^()]{0,80}\) ?",  # Ray, and engines that follow it
         r"(?P<level>DEBUG|INFO|WARNING|ERROR): +",
-        rf"\[(?P<level>[IWE])\d{{3,4}} {_CLOCK} \S+\] ",  # c10
+        rf"\[(?P<level>[IWE])\d{{3,4}} {CLOCK} \S+\] ",  # c10
         r"(?P<host>[\w.-]{1,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] (?P<level>)",  # NCCL
         r"\d{1,9}(?:: ?|\t)",  # srun --label, and line numbers
     )
 ]
-_RANK_IN_NAME = re.compile(r"(?<![A-Z])TP(\d+)|rank=(\d+)|Worker-(\d+)")
 _RANK_IN_MESSAGE = re.compile(r"world_size=\d+ rank=(\d+)|\brank (\d+) n[Rr]anks|\[(?:PG [^\[\]]*)?Rank (\d+)\]")
-_VICTIM = re.compile(r"(?:VllmWorker-|Rank |local_rank: |process )(\d{1,5})\b")
+_VICTIM = re.compile(r"(?:Worker-|Rank |local_rank: |process )(\d{1,5})\b")
 _MAX_LAYERS = 8
 _MAX_LENGTH = 8000  # more than sifting leaves of a line, but a bundle may hold anything
 
@@ -51,39 +52,41 @@ class Line:
     """None where the line has no header of its own, and so may continue the one before."""
     time_s: float | None = None
     """Of the day, or since the start."""
-    is_vllm: bool = False
+    engine: str | None = None
+    """The engine whose prefix it has."""
+    rank_id: RankId = field(default_factory=RankId)
+    """As stated. `ParsedLog` derives `rank` from it, since that depends on the other ranks."""
+
+
+@functools.cache
+def _prefixes() -> list[tuple[re.Pattern[str], str | None]]:
+    of_engines = [(re.compile(each), name) for name, engine in PROFILES.items() for each in engine.log_prefixes]
+    return [*of_engines, *((pattern, None) for pattern in _PREFIXES)]
 
 
 def parse_line(text: str, source: str) -> Line:
     found: dict[str, str] = {}
-    text = text[:_MAX_LENGTH]
+    text, engine = text[:_MAX_LENGTH], None
     for _ in range(_MAX_LAYERS):
         starts = dict.fromkeys([0, len(text) - len(text.lstrip())])  # pasted logs are often indented
-        prefix = next(filter(None, (pattern.match(text, at) for at in starts for pattern in _PREFIXES)), None)
+        matches = ((m, name) for at in starts for pattern, name in _prefixes() if (m := pattern.match(text, at)))
+        prefix, owner = next(matches, (None, None))
         if prefix is None:
             break
         found |= {key: value for key, value in prefix.groupdict().items() if value is not None}
-        text = text[prefix.end() :]
-    named = rank_in_name(found.get("name", ""))
-    told = _first_number(_RANK_IN_MESSAGE.search(text))
-    labelled = found.get("rank")
-    rank = next((each for each in (labelled and int(labelled), named, told) if isinstance(each, int)), None)
+        text, engine = text[prefix.end() :], engine or owner
+    labelled = RankId(int(found["rank"]) if "rank" in found else None)
     return Line(
         message=text,
         source=source,
         pid=int(found["pid"]) if "pid" in found else None,
-        rank=rank,
         host=found.get("host"),
         process_name=found.get("name", "").strip(),
         level=found.get("level"),
         time_s=_seconds(found),
-        is_vllm="file" in found,
+        engine=engine,
+        rank_id=labelled | RankId.in_name(found.get("name", "")) | RankId(_first_number(_RANK_IN_MESSAGE.search(text))),
     )
-
-
-def rank_in_name(name: str) -> int | None:
-    """From a process title or log tag such as `VLLM::Worker_TP1`. With other parallelism it is the TP rank."""
-    return _first_number(_RANK_IN_NAME.search(name))
 
 
 def victim_in(death_notice: str) -> int | None:

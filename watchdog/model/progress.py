@@ -59,6 +59,10 @@ class Member:
     facts: dict[str, str] = field(default_factory=dict)
     host: str | None = None
     """Given where the job may span hosts. The pid is then that host's."""
+    dp: int | None = None
+    """With `pp` and `tp`, its place on each axis of parallelism, where known. `rank` is unique in the job."""
+    pp: int | None = None
+    tp: int | None = None
 
     @property
     def label(self) -> str:

@@ -23,6 +23,8 @@ class Fix:
     """None means: unset it."""
     args: list[str] = field(default_factory=list)
     verified: bool | None = None
+    remedy_ids: list[str] = field(default_factory=list)
+    """The remedies that it applies, whichever way this engine writes them. Empty for plain advice."""
 
     @property
     def setting(self) -> str:
@@ -77,10 +79,15 @@ class ProcessId:
     host: str | None
     role: str
     stage: str | None = None
+    dp: int | None = None
+    pp: int | None = None
+    tp: int | None = None
 
     @classmethod
     def of(cls, member: Member, host: str | None) -> ProcessId:
-        return cls(member.rank, member.pid, member.host or host, member.role, member.stage)
+        return cls(
+            member.rank, member.pid, member.host or host, member.role, member.stage, member.dp, member.pp, member.tp
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

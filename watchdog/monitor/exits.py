@@ -81,6 +81,8 @@ class ExitTracker:
         members = [each.member for each in self._departures]
         by_pid = [each for each in members if each.pid == (int(pid[1]) if pid else rank is None and death.line.pid)]
         by_rank = [each for each in members if rank is not None and each.rank == rank]
+        if replica := death.line.rank_id.dp:  # it numbers its workers within its own replica
+            by_rank, rank = _earliest([each for each in self._departures if each.member.dp == replica]), None
         unknown = [] if rank is None else [Member(None, "rank", rank, is_dead=True)]
         found = by_pid or by_rank or unknown or _earliest(self._departures) or [Member(None, "process", is_dead=True)]
         return [replace(each, exit_code=int(code[1])) if code else each for each in found]

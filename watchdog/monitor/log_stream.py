@@ -6,12 +6,13 @@ import re
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from stallwatch.watchdog.logs import markers
 from stallwatch.watchdog.logs.decoding import LineBuffer
 from stallwatch.watchdog.logs.filter import LogFilter, as_texts, filter_lines
+from stallwatch.watchdog.logs.markers import MARKERS
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog, shows_tokens
 from stallwatch.watchdog.logs.phrases import Vocabulary
 from stallwatch.watchdog.logs.prefixes import parse_line
+from stallwatch.watchdog.model.rank import RankId
 
 _MAX_LINE_BYTES = 16 * 1024
 _MAX_LINES_A_TURN = 200
@@ -30,7 +31,6 @@ _TIME = re.compile(
     r"|(?<![\d.?])[\d.?]+ ?([^\W\d]\w{0,20})?/(s|it)\b"
 )
 _COUNT = re.compile(rf"(?i)\d ?(/|of) ?\d|\d ?%|{_STEP}")
-_DEATHS = tuple(sign for sign in markers.DEATHS + markers.ENGINE_DEATHS if sign not in markers.ANYBODYS_DEATHS)
 _OWN_ADDRESS = re.compile(r"(?i)\b(running|listening|serving|server|started)\b.{0,60}?https?://\S{1,100}?:(\d{2,5})\b")
 
 
@@ -49,7 +49,7 @@ class LogStream:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.engine: str | None = None
-        self.ranks: dict[int, int] = {}
+        self.ranks: dict[int, RankId] = {}
         """By pid."""
         self.ports: set[int] = set()
         self.death: Entry | None = None
@@ -86,14 +86,14 @@ class LogStream:
     def _apply(self, entry: Entry, events: LogEvents) -> None:
         line = entry.line
         if line.pid and line.rank is not None and len(self.ranks) < _MAX_REMEMBERED:
-            self.ranks.setdefault(line.pid, line.rank)
+            self.ranks[line.pid] = self.ranks.get(line.pid, RankId()) | line.rank_id
         if entry.stage == "serving":
             events.serves |= shows_tokens(entry) or "throughput" not in entry.message
         elif entry.stage:
             events.marks.append(entry)
-        if entry.has(_DEATHS) and not self.is_shutting_down:
+        if entry.has(MARKERS.deaths + MARKERS.engine_deaths) and not self.is_shutting_down:
             self.death = self.death or entry
-        self.is_shutting_down |= entry.has(markers.SHUTDOWN)
+        self.is_shutting_down |= entry.has(MARKERS.shutdown)
         self._note_address(entry.message[:500])
 
     def _note_address(self, message: str) -> None:

@@ -7,67 +7,93 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from stallwatch.probes import tree
 from stallwatch.probes.tree import Node
-from stallwatch.watchdog.logs.prefixes import rank_in_name
+from stallwatch.watchdog.engines import PROFILES, layout_of, role_in_title
 from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.model.rank import RankId
 
-_ENGINES = {
-    "stallwatch": r"stallwatch(\.cli)? serve| -m stallwatch\.engine",
-    "aphrodite": r"APHRODITE::|(^|[/ ])aphrodite[ .]",
-    "sglang": r"sglang::|(^|[/ ])sglang[ .]",
-    "tgi": r"text-generation-(launcher|server)",
-    "tensorrt-llm": r"trtllm-",
-    "vllm": r"VLLM::|(^|[/ ])vllm[ .]",
-}
 _WATCHDOG = r"stallwatch(\.cli)? (watch |serve .*--watch)|stallwatch\.(probes|watchdog\.collect)|/watch/relay\.py"
-_ROLES = {
-    "worker": r"Worker|sglang::scheduler|stallwatch-r\d",
-    "engine core": r"EngineCore|EngineCor$",
-    "api server": r"(?i:APIServer)",
-    "helper": rf"multiprocessing\.resource_tracker|compile_worker|{_WATCHDOG}"
-    r"|^ray::(Berth|DashboardAgent|RuntimeEnvAgent|IDLE)|/ray/(_private|autoscaler|dashboard)/",
-}
-_BEFORE_THE_PROGRAM = re.compile(r"env|uv|run|python[\d.]*|-[A-Za-z]|\w+=.*")
-_TORCHRUN = re.compile(r"(^|[/ ])(torchrun|torch\.distributed\.(run|launch))( |$)")
+_HELPER = re.compile(
+    rf"multiprocessing\.resource_tracker|compile_worker|{_WATCHDOG}"
+    r"|^ray::(DashboardAgent|RuntimeEnvAgent|IDLE)|/ray/(_private|autoscaler|dashboard)/"
+)
+_BEFORE_THE_PROGRAM = re.compile(r"env|uv|run|python[\d.]*|pt_\w+|-[A-Za-z]|\w+=.*")
 _MAX_WORLD_SIZE = 64  # beyond this, absent ranks are on other hosts
 
 
+def find_job(pid: int) -> list[Node]:
+    return tree.find_job(pid, _is_engine_child)
+
+
+def find_inference_jobs() -> list[int]:
+    return tree.find_jobs(_starts_a_job, _is_engine_child)
+
+
 def engine_of(nodes: list[Node]) -> str | None:
-    return next((name for name, mark in _ENGINES.items() if any(re.search(mark, node.command) for node in nodes)), None)
+    for name, engine in PROFILES.items():
+        if any(
+            _mentions(engine.command, each.command) or _begins(engine.child_command, each.command) for each in nodes
+        ):
+            return name
+    return None
 
 
 def engine_started_by(command: Sequence[str]) -> str | None:
     """Only if it is the engine's own command, which takes the engine's flags."""
-    words = list(itertools.dropwhile(_BEFORE_THE_PROGRAM.fullmatch, map(_without_folder, command)))
-    program = f"{words[0]} {''.join(words[1:2])}" if words and not words[0].endswith((".py", ".sh")) else ""
-    return next((name for name, mark in _ENGINES.items() if re.match(mark, program)), None)
+    return next((name for name, engine in PROFILES.items() if _begins(engine.command, _program(command))), None)
 
 
-def _without_folder(word: str) -> str:
-    return word if "=" in word else word.rpartition("/")[2]
+def _program(command: Sequence[str]) -> str:
+    """With its first argument."""
+    names = (word if "=" in word else word.rpartition("/")[2] for word in command)
+    words = list(itertools.dropwhile(_BEFORE_THE_PROGRAM.fullmatch, names))
+    return f"{words[0]} {''.join(words[1:2])}" if words and not words[0].endswith((".py", ".sh")) else ""
+
+
+def _begins(pattern: str, text: str) -> bool:
+    return bool(pattern and re.match(pattern, text))
+
+
+def _mentions(pattern: str, command: str) -> bool:
+    return bool(pattern and re.search(f"(?:^|[/ ])(?:{pattern})", command))
+
+
+def _starts_a_job(command: str) -> bool:
+    program = _program(command.split())
+    return any(_begins(each.command, program) or _begins(each.launcher_command, program) for each in PROFILES.values())
+
+
+def _is_engine_child(command: str) -> bool:
+    return any(_begins(engine.child_command, command) for engine in PROFILES.values())
+
+
+def _is_launcher(node: Node) -> bool:
+    return any(_mentions(engine.launcher_command, node.command) for engine in PROFILES.values())
 
 
 def is_a_watchdog(node: Node) -> bool:
-    """Or one of its aides. What they read, they read about the job."""
+    """Or one of its helpers, whose I/O is not the job's progress."""
     return node.is_python and bool(re.search(_WATCHDOG, node.command))
 
 
-def role_in_title(title: str) -> str | None:
-    return next((role for role, mark in _ROLES.items() if re.search(mark, title)), None)
-
-
-def identify(nodes: list[Node], logged_ranks: Mapping[int, int] | None = None) -> list[Member]:
-    """A worker whose rank nothing tells keeps None, unless it is the only one left."""
+def identify(nodes: list[Node], logged_ranks: Mapping[int, RankId] | None = None) -> list[Member]:
+    """A worker whose rank is stated nowhere keeps None, unless it is the only one left."""
     by_pid = {node.pid: node for node in nodes}
-    members = [_identify(node, by_pid, (logged_ranks or {}).get(node.pid)) for node in nodes]
+    found = [_identify(node, by_pid, (logged_ranks or {}).get(node.pid, RankId())) for node in nodes]
+    layout = layout_of(engine_of(nodes), (rank for _, rank in found), " ".join(node.command for node in nodes))
+    members = [
+        Member(node.pid, role, layout.number(rank) if role == "rank" else None, dp=rank.dp, pp=rank.pp, tp=rank.tp)
+        for node, (role, rank) in zip(nodes, found, strict=True)
+    ]
     taken = {member.rank for member in members}
-    nameless = [member for member in members if member.role == "worker"]
-    world_size = local_world_size(nodes) or len(taken - {None}) + len(nameless)
+    unnumbered = [member for member in members if member.role == "worker"]
+    world_size = local_world_size(nodes) or len(taken - {None}) + len(unnumbered)
     vacant = [rank for rank in range(world_size) if rank not in taken]
-    title = by_pid[nameless[0].pid or 0].command if len(nameless) == len(vacant) == 1 else None
+    title = by_pid[unnumbered[0].pid or 0].command if len(unnumbered) == len(vacant) == 1 else None
     # A lone child of multiprocessing may as well be an engine core that has no title yet. Ray's may be any rank.
     if title is not None and (world_size > 1 or "::" in title) and not title.startswith("ray::"):
-        members[members.index(nameless[0])] = replace(nameless[0], role="rank", rank=vacant[0])
+        members[members.index(unnumbered[0])] = replace(unnumbered[0], role="rank", rank=vacant[0])
     return members
 
 
@@ -85,37 +111,34 @@ def local_world_size(nodes: list[Node]) -> int | None:
     return None
 
 
-def _identify(node: Node, by_pid: dict[int, Node], logged_rank: int | None) -> Member:
-    if is_a_watchdog(node):
-        return Member(node.pid, "helper")
+def _identify(node: Node, by_pid: dict[int, Node], logged: RankId) -> tuple[str, RankId]:
     is_titled = "::" in node.command[:20] or not node.command  # a zombie has only its name left
     title = (node.command or node.name) if is_titled else node.name
-    role = role_in_title(title) or ("helper" if role_in_title(node.command) == "helper" else None)
-    own_name = re.fullmatch(r"stallwatch-r(\d+)", node.name)
-    rank = int(own_name[1]) if own_name else rank_in_name(title) if role == "worker" else None
-    if rank is None and role != "helper":
-        rank = _rank_in_environment(node, by_pid)
-    if rank is None and role in (None, "worker"):  # an engine core logs as rank 0 when it is its own worker
-        rank = logged_rank
-    if rank is not None:
-        return Member(node.pid, "rank", rank)
-    if (
-        role is None
-        and node.has_collective_threads
-        and not any(each.parent_pid == node.pid for each in by_pid.values() if each.has_collective_threads)
-    ):
-        role = None if _TORCHRUN.search(node.command) else "worker"
-    if role is None and node.is_python and "--multiprocessing-fork" in node.command:
-        role = "worker"
-    return Member(node.pid, role or ("process" if node.is_python else "helper"))
+    role = role_in_title(title)
+    if is_a_watchdog(node) or role == "helper" or (role is None and _HELPER.search(f"{node.command} {title}")):
+        return "helper", RankId()
+    named = RankId.in_name(title) if role else RankId()
+    # An engine core logs as rank 0 when it is its own worker.
+    stated = (named | logged if role in (None, "worker") else RankId()) | _rank_in_environment(node, by_pid, "number")
+    if stated != RankId():
+        return "rank", stated | _rank_in_environment(node, by_pid, "dp")
+    has_ranks_below = any(each.parent_pid == node.pid and each.has_collective_threads for each in by_pid.values())
+    in_a_group = node.has_collective_threads and not has_ranks_below and not _is_launcher(node)
+    if in_a_group or (node.is_python and "--multiprocessing-fork" in node.command):
+        role = role or "worker"
+    return role or ("process" if node.is_python else "helper"), named
 
 
-def _rank_in_environment(node: Node, by_pid: dict[int, Node]) -> int | None:
-    """A rank's own children, such as data loaders, inherit its RANK. So does a launcher in a pod that sets one."""
-    rank, parent = node.environment.get("RANK", ""), by_pid.get(node.parent_pid or 0)
-    inherited = parent is not None and _may_be_a_rank(parent) and parent.environment.get("RANK") == rank
-    return int(rank) if rank.isdecimal() and len(rank) < 9 and _may_be_a_rank(node) and not inherited else None
+def _rank_in_environment(node: Node, by_pid: dict[int, Node], field: str) -> RankId:
+    """A rank's own children, such as data loaders, inherit its number. So does a launcher in a pod that sets one."""
+    parent = by_pid.get(node.parent_pid or 0)
+    for name in filter(None, (engine.rank_variables.get(field) for engine in PROFILES.values())):
+        value = node.environment.get(name, "")
+        is_inherited = field == "number" and parent and _may_be_a_rank(parent) and parent.environment.get(name) == value
+        if value.isdecimal() and len(value) < 9 and _may_be_a_rank(node) and not is_inherited:
+            return RankId(**{field: int(value)})
+    return RankId()
 
 
 def _may_be_a_rank(node: Node) -> bool:
-    return node.is_python and not _TORCHRUN.search(node.command)
+    return node.is_python and not _is_launcher(node)

@@ -19,6 +19,7 @@ from stallwatch.watchdog.engines.frames import wait_in
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Movement, Process
 from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.model.rank import RankId
 from stallwatch.watchdog.monitor.activity import Reader, Reading, movements, place_of
 from stallwatch.watchdog.monitor.own_gpus import jobs_gpus
 from stallwatch.watchdog.monitor.roles import identify
@@ -111,7 +112,7 @@ class ProcessSampler:
         self._ports: set[int] = set()
         self._short_commands = ShortCommands()
 
-    def sample(self, pids: list[int], ranks: Mapping[int, int], with_stacks: bool, with_gpus: bool) -> Sample:
+    def sample(self, pids: list[int], ranks: Mapping[int, RankId], with_stacks: bool, with_gpus: bool) -> Sample:
         nodes = [node for node in map(describe, pids) if node.command]  # a zombie has none
         if not nodes:
             return Sample()

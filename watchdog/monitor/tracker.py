@@ -48,6 +48,7 @@ class _Process:
     exit_code: int | None = None
     seen_as: tuple[str, int | None] | None = None
     """Role and rank, as seen from outside."""
+    axes: tuple[int | None, int | None, int | None] = (None, None, None)
     speaks: bool = False
 
     @property
@@ -98,6 +99,7 @@ class Tracker:
         assert member.pid is not None
         process = self._process(member.pid, None, now)
         before, process.seen_as = process.beat, (member.role, member.rank)
+        process.axes = member.dp, member.pp, member.tp
         stages = [StageCount(member.stage, member.done, member.total, member.unit)] if member.stage else []
         knows_better = process.speaks and member.rank is None and before.rank is not None
         role, rank = (before.role, before.rank) if knows_better else (member.role, member.rank)
@@ -245,6 +247,9 @@ class Tracker:
             exit_code=process.exit_code if told_code is None else told_code,
             facts=beat.facts,
             host=process.host,
+            dp=process.axes[0],
+            pp=process.axes[1],
+            tp=process.axes[2],
         )
 
     def _record_stages(self, process: _Process, before: Heartbeat, now: float) -> None:

@@ -13,38 +13,16 @@ from stallwatch.watchdog.diagnosis.matching import CONFIDENCES
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.report import Finding, Fix, Report
 
-# All that a remedy may change, cheapest first. Each touches only the job's own processes, and leaves what it
-# serves as it is: no smaller context or cache, no other model, no remote code.
+# The ids of the remedies that may be applied, cheapest first. Each touches only the job's own processes, and leaves
+# what it serves as it is: no smaller context or cache, no other model, no remote code.
 ALLOWED = (
-    "VLLM_TRACE_FUNCTION",
-    "GLOO_SOCKET_IFNAME",
-    "NCCL_SOCKET_IFNAME",
-    "--start-method",
-    "VLLM_WORKER_MULTIPROC_METHOD",
-    "APHRODITE_WORKER_MULTIPROC_METHOD",
-    "PYTORCH_CUDA_ALLOC_CONF",
-    "MAX_JOBS",
-    "HF_HUB_DISABLE_XET",
-    "HF_HUB_ENABLE_HF_TRANSFER",
-    "HF_HUB_OFFLINE",
-    "NCCL_CUMEM_HOST_ENABLE",
-    "NCCL_CUMEM_ENABLE",
-    "NCCL_NVLS_ENABLE",
-    "NCCL_CROSS_NIC",
-    "--disable-custom-all-reduce",
-    "OMP_NUM_THREADS",
-    "NCCL_MNNVL_ENABLE",
-    "NCCL_P2P_LEVEL",
-    "NCCL_P2P_DISABLE",
-    "--enforce-eager",
-    "--disable-cuda-graph",
-    "--cuda-graphs",
-    "NCCL_SHM_DISABLE",
-    "NCCL_IB_DISABLE",
+    *("no-trace", "interface", "spawn", "fork", "default-allocator", "fewer-compile-jobs"),
+    *("no-xet", "no-hf-transfer", "hub-offline", "no-cumem-host", "no-cumem", "no-nvls", "no-cross-nic"),
+    *("no-custom-all-reduce", "one-omp-thread", "no-mnnvl", "p2p-level", "no-p2p", "eager", "no-shm", "no-rdma"),
 )
 _PATHS_NEAREST_FIRST = {"NVLink": "NVL", "PIX": "PIX", "PXB": "PXB", "PHB": "PHB", "NODE": None, "SYS": None}
 _INTERFACE_CAUSES = ("ifname-invalid", "gloo-wrong-interface", "firewall-or-route")
-_CONTAINER_PLUMBING = re.compile(r"docker|br-|virbr|veth|cni|flannel|cali")
+_VIRTUAL_INTERFACE = re.compile(r"docker|br-|virbr|veth|cni|flannel|cali")
 
 
 def candidates_for(report: Report, evidence: Evidence) -> list[Fix]:
@@ -60,17 +38,17 @@ def candidates_for(report: Report, evidence: Evidence) -> list[Fix]:
 def candidates_of(finding: Finding, evidence: Evidence) -> list[Fix]:
     if finding.cause in _INTERFACE_CAUSES:
         return _usable([*_interface_fixes(finding.cause, evidence), *finding.fixes], evidence)
-    own = [fix for fix in finding.fixes if "NCCL_P2P_LEVEL" not in fix.env]  # the levels depend on the topology
-    return _usable([*own, *_for_engine(_further_remedies(finding.cause, evidence), evidence)], evidence)
+    own = [fix for fix in finding.fixes if "p2p-level" not in fix.remedy_ids]  # the levels depend on the topology
+    return _usable([*own, *_for_job(_further_remedies(finding.cause, evidence), evidence)], evidence)
 
 
 def nccl_ladder(evidence: Evidence) -> list[Fix]:
     """For an NCCL failure that no cause explains, where a try costs only seconds."""
-    return _usable(_for_engine([*_around_p2p(evidence), remedy.NO_SHM, remedy.NO_RDMA], evidence), evidence)
+    return _usable(_for_job([*_around_p2p(evidence), remedy.NO_SHM, remedy.NO_RDMA], evidence), evidence)
 
 
 def is_allowed(fix: Fix) -> bool:
-    return bool(changed_by(fix)) and all(name in ALLOWED for name in changed_by(fix))
+    return bool(fix.setting and fix.remedy_ids) and all(each in ALLOWED for each in fix.remedy_ids)
 
 
 def changed_by(fix: Fix) -> list[str]:
@@ -79,7 +57,7 @@ def changed_by(fix: Fix) -> list[str]:
 
 
 def cost(fix: Fix) -> int:
-    return max((ALLOWED.index(name) for name in changed_by(fix) if name in ALLOWED), default=0)
+    return max((ALLOWED.index(each) for each in fix.remedy_ids if each in ALLOWED), default=0)
 
 
 def distinct(fixes: Iterable[Fix]) -> list[Fix]:
@@ -102,8 +80,8 @@ def _is_in_effect(fix: Fix, evidence: Evidence) -> bool:
     )
 
 
-def _for_engine(remedies: Iterable[Remedy], evidence: Evidence) -> list[Fix]:
-    return [fix for each in remedies if (fix := each.for_engine(evidence.engine))]
+def _for_job(remedies: Iterable[Remedy], evidence: Evidence) -> list[Fix]:
+    return [fix for each in remedies if (fix := each.for_job(evidence))]
 
 
 def _further_remedies(cause: str, evidence: Evidence) -> Sequence[Remedy]:
@@ -140,7 +118,7 @@ def usable_interfaces(evidence: Evidence) -> list[str]:
     known = (host.interfaces or [] if host.addresses is None else list(host.addresses)) if host else []
     others = sorted(
         (name for name in known if name != "lo" and is_plain_name(name)),
-        key=lambda name: bool(_CONTAINER_PLUMBING.match(name)),
+        key=lambda name: bool(_VIRTUAL_INTERFACE.match(name)),
     )
     return ["lo"] * ("lo" in known and not spans_hosts(evidence)) + others
 
@@ -156,4 +134,4 @@ def interface_fix(name: str, variables: Sequence[str], all_names: Sequence[str])
         variable: "=" * (is_a_prefix and variable.startswith("NCCL")) + name for variable in variables
     }
     where = "loopback. It is free, and works only within one host" if name == "lo" else f"{name}. It is free"
-    return Fix(f"Have the ranks talk over {where}.", values)
+    return Fix(f"Have the ranks talk over {where}.", values, remedy_ids=["interface"])

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from stallwatch.probes import stack_dumper
 from stallwatch.probes import trials as bodies
-from stallwatch.watchdog.diagnosis.causes import remedy
 from stallwatch.watchdog.model.progress import label_of
 from stallwatch.watchdog.model.report import Fix
 from stallwatch.watchdog.monitor.tracker import Tracker
@@ -28,9 +27,9 @@ _QUIET_NEIGHBOUR = {"NCCL_RAS_ENABLE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF
 
 def orders_of(fixes: Sequence[Fix]) -> dict[str, object]:
     """What the engines' flags come to in a trial."""
-    methods = {remedy.SPAWN: "spawn", remedy.SPAWN_IN_CODE: "spawn", remedy.FORK: "fork"}
-    method = next((name for each, name in methods.items() if any(map(each.is_behind, fixes))), None)
-    orders = {"start_method": method, "is_eager": any(map(remedy.EAGER.is_behind, fixes))}
+    ids = [each for fix in fixes for each in fix.remedy_ids]
+    method = next((each.removesuffix("-in-code") for each in ids if each in ("spawn", "spawn-in-code", "fork")), None)
+    orders = {"start_method": method, "is_eager": "eager" in ids}
     return {name: value for name, value in orders.items() if value}
 
 

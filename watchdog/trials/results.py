@@ -23,7 +23,7 @@ def suggestions_for(failure: Outcome) -> list[Fix]:
         return []
     evidence = failure.evidence
     in_nccl = evidence.stage == "comm_init" and any(map(uses_nccl, evidence.workers))
-    eager = remedy.EAGER.for_engine(evidence.engine) if evidence.stage == "graph_capture" else None
+    eager = remedy.EAGER.for_job(evidence) if evidence.stage == "graph_capture" else None
     ladder = [eager] if eager else nccl_ladder(evidence) if in_nccl else []
     return distinct(filter(can_try, [*candidates_for(failure.report, evidence), *ladder]))
 
@@ -54,6 +54,7 @@ def combined(fixes: Sequence[Fix]) -> Fix:
         " ".join(fix.summary for fix in fixes),
         {name: value for fix in fixes for name, value in fix.env.items()},
         [word for each in dict.fromkeys(words) for word in each],
+        remedy_ids=list(dict.fromkeys(each for fix in fixes for each in fix.remedy_ids)),
     )
 
 
@@ -92,7 +93,7 @@ def proved_findings(
     if found.cure:
         last = found.cure[-1]
         home = next((cause for cause, fixes in offered.items() if last in fixes), None)
-        owner = next((each for each in CATALOGUE.values() if any(r.is_behind(last) for r in each.remedies)), None)
+        owner = next((each for each in CATALOGUE.values() if any(r.id in last.remedy_ids for r in each.remedies)), None)
         if home is None and owner and not known:  # what cures it tells what it was
             home = owner.id
             findings.setdefault(home, finding_for(owner, "likely", [found.first.summary]))

@@ -47,9 +47,9 @@ def follow(lines, recorded):
         news, data = LogEvents(), f"\x1b[1m{line}\x1b[0m\r\n".encode()
         for part in (data[:20], data[20:]):  # output comes in pieces
             log_stream.take("output", 0, part, news)
-        staging.see(look_at(recorded, log_stream, with_stacks=False))
+        staging.on_sample(look_at(recorded, log_stream, with_stacks=False))
         for mark in news.marks:
-            staging.on_heartbeat(mark)
+            staging.on_marker(mark)
         stages.append(job_stage(staging.members()[0]))
     return log_stream, staging, list(dict.fromkeys(stages))
 
@@ -80,7 +80,7 @@ def test_a_recorded_hang_gets_its_cause_and_rank(case, cause, ranks, stage):
     lines, recorded = RECORDINGS[case].values()
     log_stream, staging, _ = follow(lines, recorded)
     look = look_at(recorded, log_stream, with_stacks=True)
-    staging.see(look)
+    staging.on_sample(look)
     members = staging.members()[0]
     processes = [replace(each, member=member) for each, member in zip(look.processes, members, strict=True)]
     condition = "stopped" if any(member.stopped_s for member in members) else "silent"

@@ -22,8 +22,9 @@ from stallwatch.watchdog.diagnosis.causes import (
     weights,
 )
 from stallwatch.watchdog.diagnosis.causes.cause import Cause
-from stallwatch.watchdog.logs import markers
+from stallwatch.watchdog.logs.markers import MARKERS
 from stallwatch.watchdog.logs.phrases import Vocabulary
+from stallwatch.watchdog.model.plugins import Registry
 
 # Among findings that are otherwise equal, the earlier one here comes first.
 _MODULES = (
@@ -43,9 +44,12 @@ _MODULES = (
     environment,
     serving,
 )
-CATALOGUE: dict[str, Cause] = {
-    cause.id: cause for module in _MODULES for cause in vars(module).values() if isinstance(cause, Cause)
-}
+CATALOGUE = Registry(
+    "stallwatch.causes",
+    Cause,
+    lambda cause: cause.id,
+    lambda: (cause for module in _MODULES for cause in vars(module).values() if isinstance(cause, Cause)),
+)
 
 # One host's facts decide these, whatever goes on at the others.
 OF_ONE_HOST = frozenset(
@@ -59,4 +63,4 @@ OF_ONE_HOST = frozenset(
 @functools.cache
 def vocabulary() -> Vocabulary:
     """Every phrase that makes a log line worth keeping."""
-    return Vocabulary([*markers.ALL, *(phrase for cause in CATALOGUE.values() for phrase in cause.phrases)])
+    return Vocabulary([*MARKERS.phrases, *(phrase for cause in CATALOGUE.values() for phrase in cause.phrases)])

@@ -8,7 +8,7 @@ from functools import partial
 
 from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
-from stallwatch.watchdog.logs.phrases import says
+from stallwatch.watchdog.logs.phrases import says, words_of
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.report import Action, Confidence, Verdict
 
@@ -113,6 +113,11 @@ class Cause:
     is_symptom: bool = False
     blames_speaker: bool = True
     """False where the rank that prints the line is the one that waited."""
+
+    def __post_init__(self) -> None:
+        """A mistake in a plugin's cause must show when it loads."""
+        if not all(map(words_of, self.phrases)) or not all(isinstance(each, Remedy) for each in self.remedies):
+            raise ValueError(f"{self.id}: every phrase needs a word, and every remedy must be a Remedy")
 
     @property
     def phrases(self) -> list[str]:

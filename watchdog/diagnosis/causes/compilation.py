@@ -89,11 +89,7 @@ jit_compile_slow = Cause(
             "Wait. Then persist the caches under ~/.cache, or precompile: `flashinfer-jit-cache`, "
             "`sglang.compile_deep_gemm`."
         ),
-        Remedy(
-            "In mid-service, allow a longer step. Real hangs are then noticed later.",
-            vllm="VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS=1800",
-            sglang="--watchdog-timeout 1800",
-        ),
+        Remedy("In mid-service, allow a longer step. Real hangs are then noticed later.", id="longer-step-timeout"),
         EAGER,
     ],
     ["jit-lock-stale", "nccl-graph-deadlock", "engine-step-stall"],
@@ -116,7 +112,7 @@ jit_compile_slow = Cause(
 jit_compile_oom = Cause(
     "jit-compile-oom",
     "ninja started a compiler for each core, at several GiB each, and memory ran out.",
-    [Remedy("Run fewer at once. The first build is slower.", "MAX_JOBS=4")],
+    [Remedy("Run fewer at once. The first build is slower.", "MAX_JOBS=4", "fewer-compile-jobs")],
     ["host-oom-kill", "jit-cache-broken"],
     note="`ninja: build stopped` alone follows any build failure.",
     stage="compile",

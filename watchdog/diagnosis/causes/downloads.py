@@ -102,7 +102,11 @@ download_stalled = Cause(
     "A download has stopped moving, with no error and no timeout.",
     [
         NO_XET,
-        Remedy("On old hub clients, do without hf_transfer. It is much slower.", "HF_HUB_ENABLE_HF_TRANSFER=0"),
+        Remedy(
+            "On old hub clients, do without hf_transfer. It is much slower.",
+            "HF_HUB_ENABLE_HF_TRANSFER=0",
+            "no-hf-transfer",
+        ),
         _CHECK_THE_WAY,
         PRE_DOWNLOAD,
     ],

@@ -41,7 +41,7 @@ def traced(evidence: Evidence, log: ParsedLog) -> Match | None:
 debug_trace_on = Cause(
     "debug-trace-on",
     "Every function call is being traced, which slows the job a hundredfold and looks like a hang.",
-    [Remedy("Turn the tracing off, and take stack samples instead.", "VLLM_TRACE_FUNCTION=")],
+    [Remedy("Turn the tracing off, and take stack samples instead.", "VLLM_TRACE_FUNCTION=", "no-trace")],
     ["cpu-oversubscription"],
     note="It is often turned on to debug a hang, and then hides that one.",
     verdict="progressing",

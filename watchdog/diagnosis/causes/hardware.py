@@ -186,12 +186,7 @@ gpu_memory_held = Cause(
     "Something else holds GPU memory: an orphaned worker, a neighbour, a desktop, or WSL's reserve.",
     [
         Remedy("Find the other process with `nvidia-smi`, and end it if it is an orphan. Or choose another GPU."),
-        Remedy(
-            "Ask for less. The KV cache shrinks.",
-            stallwatch="--gpu-memory-utilization 0.8",
-            vllm="--gpu-memory-utilization 0.8",
-            sglang="--mem-fraction-static 0.7",
-        ),
+        Remedy("Ask for less. The KV cache shrinks.", id="less-gpu-memory"),
     ],
     ["cuda-oom"],
     note="A shortfall of 1 or 2 GiB is overhead; tens of GiB are a process, which a container may not see.",
@@ -211,20 +206,8 @@ cuda_oom = Cause(
     "cuda-oom",
     "The GPU ran out of memory: the engine's budget leaves no room for warm-up, graphs or NCCL.",
     [
-        Remedy(
-            "Take a smaller share. The KV cache shrinks.",
-            stallwatch="--gpu-memory-utilization 0.8",
-            vllm="--gpu-memory-utilization 0.8",
-            sglang="--mem-fraction-static 0.7",
-            tgi="--cuda-memory-fraction 0.8",
-        ),
-        Remedy(
-            "Run smaller batches.",
-            stallwatch="--max-num-seqs 64",
-            vllm="--max-num-seqs 64",
-            sglang="--cuda-graph-max-bs 32",
-            tgi="--max-batch-prefill-tokens 2048",
-        ),
+        Remedy("Take a smaller share. The KV cache shrinks.", id="less-gpu-memory"),
+        Remedy("Run smaller batches.", id="smaller-batches"),
         Remedy("If the weights alone don't fit, use more GPUs or a smaller model."),
     ],
     ["kv-cache-too-small", "gpu-memory-held", "host-oom-kill"],
@@ -248,19 +231,8 @@ cuda_oom = Cause(
 
 def _to_fit_the_cache(context_length: str) -> list[Remedy]:
     return [
-        Remedy(
-            "Shorten the context.",
-            stallwatch=f"--max-model-len {context_length}",
-            vllm=f"--max-model-len {context_length}",
-            sglang=f"--context-length {context_length}",
-            tgi=f"--max-total-tokens {context_length}",
-        ),
-        Remedy(
-            "Take a larger share of the GPU.",
-            stallwatch="--gpu-memory-utilization 0.95",
-            vllm="--gpu-memory-utilization 0.95",
-            sglang="--mem-fraction-static 0.92",
-        ),
+        Remedy("Shorten the context.", id="shorter-context", value=context_length),
+        Remedy("Take a larger share of the GPU.", id="more-gpu-memory"),
         Remedy("Use more GPUs or a smaller model."),
     ]
 

@@ -128,7 +128,9 @@ def _interface_remedy(evidence: Evidence, variable: str) -> Remedy:
         return Remedy(f"Set {variable} on each host to the interface that reaches the others. It is free.")
     if len(set(working.values())) == 1 and not evidence.variable(variable):
         name = next(iter(working.values()))
-        return Remedy("Have the ranks talk where the hosts reach each other. It is free.", f"{variable}={name}")
+        return Remedy(
+            "Use the interface on which the hosts reach each other. It is free.", f"{variable}={name}", "interface"
+        )
     each = ", ".join(f"{name} on {host}" for host, name in list(working.items())[:4])
     return Remedy(f"Before `ray start`, set {variable} to the interface that reaches the others: {each}.")
 

@@ -17,7 +17,6 @@ from stallwatch.watchdog.diagnosis.causes.cause import (
 from stallwatch.watchdog.diagnosis.causes.remedy import (
     EAGER,
     NO_CUMEM,
-    NO_CUSTOM_ALL_REDUCE,
     NO_NVLS,
     NO_P2P,
     NO_SHM,
@@ -31,7 +30,7 @@ from stallwatch.watchdog.wait_graph.processes import gpus_of, uses_nccl, wait_of
 
 _SMALL_SHM_BYTES = 256 << 20
 _NO_CUSTOM_ALL_REDUCE = Remedy(
-    "Use NCCL, not the engine's own all-reduce. It is a little slower.", **NO_CUSTOM_ALL_REDUCE
+    "Use NCCL, not the engine's own all-reduce. It is a little slower.", id="no-custom-all-reduce"
 )
 _BARE_SYSTEM_ERROR = ("NCCL ... unhandled system error",)
 _NCCL_SAYS_WHY = ("NCCL WARN", "Last error")
@@ -184,7 +183,7 @@ cumem_host = Cause(
     "cumem-host",
     "NCCL shares host memory through the CUDA driver, which needs NUMA calls that the container blocks.",
     [
-        Remedy("Use plain shared memory. It costs little.", "NCCL_CUMEM_HOST_ENABLE=0"),
+        Remedy("Use plain shared memory. It costs little.", "NCCL_CUMEM_HOST_ENABLE=0", "no-cumem-host"),
         Remedy("Allow the calls with `--cap-add SYS_NICE`, or use NCCL 2.26.5 or later, which falls back by itself."),
     ],
     ["shm-too-small"],
@@ -253,7 +252,11 @@ custom_allreduce_ipc = Cause(
     "custom-allreduce-ipc",
     "After graph capture the ranks could not share their buffers, which fails for expandable segments.",
     [
-        Remedy("Drop expandable_segments from the allocator's settings.", "PYTORCH_CUDA_ALLOC_CONF="),
+        Remedy(
+            "Drop expandable_segments from the allocator's settings.",
+            "PYTORCH_ALLOC_CONF= PYTORCH_CUDA_ALLOC_CONF=",
+            "default-allocator",
+        ),
         _NO_CUSTOM_ALL_REDUCE,
         EAGER,
     ],
@@ -318,7 +321,7 @@ mnnvl_imex = Cause(
     "mnnvl-imex",
     "Multi-node NVLink is there, but the container can't use its IMEX channels.",
     [
-        Remedy("Do without it. NVLink between nodes is lost.", "NCCL_MNNVL_ENABLE=0"),
+        Remedy("Do without it. NVLink between nodes is lost.", "NCCL_MNNVL_ENABLE=0", "no-mnnvl"),
         Remedy("For good: give the container the IMEX channels, /dev/nvidia-caps-imex-channels."),
     ],
     ["sandbox-blocks-cuda"],

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, size
-from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
+from stallwatch.watchdog.diagnosis.causes.remedy import NO_RAY, Remedy
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 
@@ -125,7 +125,13 @@ def _oversubscribed(evidence: Evidence, log: ParsedLog) -> Match | None:
 cpu_oversubscription = Cause(
     "cpu-oversubscription",
     "Each rank sizes its thread pool by the host's cores, not its share or quota, and they trample each other.",
-    [Remedy("Limit the threads, before torch is imported. Too few slow a large, idle host.", "OMP_NUM_THREADS=1")],
+    [
+        Remedy(
+            "Limit the threads, before torch is imported. Too few slow a large, idle host.",
+            "OMP_NUM_THREADS=1",
+            "one-omp-thread",
+        )
+    ],
     ["slow-weight-load", "jit-compile-slow"],
     note="The CPUs are saturated and the GPUs idle. A log shows only absurd durations.",
     verdict="progressing",
@@ -148,7 +154,7 @@ pid_thread_limit = Cause(
     "pid-thread-limit",
     "No more threads or processes can be started, typically because Ray starts some for every core.",
     [
-        Remedy("On one node, do without Ray.", vllm="--distributed-executor-backend mp"),
+        NO_RAY,
         Remedy("Cap Ray's `num_cpus`, or raise the limit: `ulimit -u`, and the container's pids limit."),
     ],
     ["fd-limit"],

@@ -100,7 +100,8 @@ def _absent_interface(evidence: Evidence, log: ParsedLog) -> Match | None:
         f"{name} is '{value}', and the usable interfaces are {', '.join(present[:12])}."
         for name, value in wrong.items()
     ]
-    remedies = [Remedy("Name a real interface, or unset it. It is free.", " ".join(f"{name}=" for name in wrong))]
+    unset = " ".join(f"{name}=" for name in wrong)
+    remedies = [Remedy("Name a real interface, or unset it. It is free.", unset, "interface")]
     return (
         Match("confirmed" if log.find(*_NO_SUCH_INTERFACE) else "possible", facts, remedies=remedies) if wrong else None
     )

@@ -10,7 +10,7 @@ from stallwatch.watchdog.diagnosis.causes.cause import (
     likely,
     possible,
 )
-from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
+from stallwatch.watchdog.diagnosis.causes.remedy import NO_RAY, Remedy
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 
@@ -71,7 +71,7 @@ ray_insufficient_gpus = Cause(
     [
         Remedy("Join the missing node, or correct `ray start --num-gpus`, until `ray status` shows them all."),
         Remedy("Lower the parallel size."),
-        Remedy("On one node, do without Ray.", vllm="--distributed-executor-backend mp"),
+        NO_RAY,
     ],
     ["ray-node-ip-mismatch"],
     note="The waiting line always mentions VLLM_HOST_IP, whether or not that matters.",

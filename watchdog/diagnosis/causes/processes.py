@@ -9,10 +9,12 @@ from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, 
 from stallwatch.watchdog.diagnosis.causes.collectives import slower_than_its_peers
 from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, SPAWN, SPAWN_IN_CODE, Remedy
 from stallwatch.watchdog.logs import markers
+from stallwatch.watchdog.logs.markers import MARKERS
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.logs.prefixes import victim_in
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.model.rank import RankId
 from stallwatch.watchdog.wait_graph.processes import is_busy, unexplained, whereabouts
 
 # Linux's numbers, since a bundle may be read on another system.
@@ -87,7 +89,9 @@ def _crashed(evidence: Evidence, log: ParsedLog) -> Match | None:
         facts = [f"{process.name} {_ending(process.member.exit_code)} (/proc)." for process in culprits]
         summary = f"{sentence(names(culprits))} {_ending(culprits[0].member.exit_code)}."
         if first := log.failure:
-            error = first if first.has(markers.DEATHS) else log.exception_after(first) or first
+            error = (
+                first if first.has(MARKERS.deaths + markers.ANYBODYS_DEATHS) else log.exception_after(first) or first
+            )
             facts.append(f"The first error in its log is {error.quote}.")
     return Match("confirmed", facts, summary, culprits)
 
@@ -99,8 +103,9 @@ def _crashed_in_log(evidence: Evidence, log: ParsedLog) -> Match | None:
     if re.search(r"exit ?code ?: -15\b", first.message):  # the engine's own clean-up, after some other error
         facts = [f"The log says {first.quote}, which follows an error that isn't in it."]
         return Match("possible", facts, "The workers were ended after an earlier failure.")
-    if first.has(markers.DEATHS):
-        victim = victim_in(first.message)
+    if first.has(MARKERS.deaths + markers.ANYBODYS_DEATHS):
+        stated = victim_in(first.message)
+        victim = None if stated is None else log.layout.number(RankId(stated, dp=first.line.rank_id.dp))
         known = [each for each in evidence.workers if victim is not None and each.member.rank == victim]
         culprits = known or ([] if victim is None else [Process(Member(None, "rank", victim))])
         who = sentence(names(culprits)) or "A process"
@@ -193,7 +198,7 @@ fork_thread_deadlock = Cause(
     [
         SPAWN,
         SPAWN_IN_CODE,
-        Remedy("Keep the fork, without OpenMP threads. CPU work slows down.", "OMP_NUM_THREADS=1"),
+        Remedy("Keep the fork, without OpenMP threads. CPU work slows down.", "OMP_NUM_THREADS=1", "one-omp-thread"),
     ],
     ["fork-after-cuda", "download-slow"],
     note="There is no message. A trivial tensor operation is typically on top of the child's stack.",

@@ -59,6 +59,7 @@ rdma_path_broken = Cause(
         Remedy(
             "If the NICs are on separate rails, keep traffic on its own. NCCL_IB_HCA picks the NICs.",
             "NCCL_CROSS_NIC=0",
+            "no-cross-nic",
         ),
         Remedy("Match the MTUs. Leave NCCL_IB_GID_INDEX unset on new NCCL; on old, pick the RoCE v2 GID."),
         NO_RDMA,

@@ -33,7 +33,7 @@ wrong_host_ip = Cause(
             "Give each node its own reachable address in VLLM_HOST_IP, and all the right MASTER_ADDR. "
             "Unset a stray HOST_IP."
         ),
-        Remedy("On a single node, use loopback.", vllm="VLLM_HOST_IP=127.0.0.1", sglang="SGLANG_HOST_IP=127.0.0.1"),
+        Remedy("On a single node, use loopback.", id="loopback-host-ip"),
     ],
     ["missing-rank", "firewall-or-route", "hostname-unresolvable"],
     note="If rank 0 can't reach the store either, the address is wrong. One VLLM_HOST_IP for all nodes is a mistake.",

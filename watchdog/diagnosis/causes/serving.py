@@ -81,9 +81,7 @@ respawn_while_serving = Cause(
     "respawn-while-serving",
     "New interpreters start in mid-service, as when a library opens a process pool, and the server goes quiet.",
     [
-        Remedy(
-            "Run the workers under Ray, which cured the one known report.", vllm="--distributed-executor-backend ray"
-        ),
+        Remedy("Run the workers under Ray, which cured the one known report.", id="use-ray"),
         RESTART,
     ],
     ["grammar-compile", "engine-step-stall"],

@@ -61,11 +61,7 @@ slow_weight_load = Cause(
     "slow-weight-load",
     "The weights load slowly: mapping them makes many small reads, which crawl on network storage or with little RAM.",
     [
-        Remedy(
-            "Read whole files, not mapped pages. It takes more RAM.",
-            vllm="--safetensors-load-strategy eager",
-            sglang="--weight-loader-disable-mmap",
-        ),
+        Remedy("Read whole files, not mapped pages. It takes more RAM.", id="no-mmap"),
         Remedy("Read the files once beforehand, into the page cache. It takes RAM for all of them."),
         LOCAL_DISK,
     ],

@@ -5,6 +5,13 @@ from stallwatch.watchdog.engines.profile import EngineProfile, Wait, anywhere, i
 
 PROFILE = EngineProfile(
     name="stallwatch",
+    display_name="stallwatch",
+    command=r"stallwatch(\.cli)? serve",
+    child_command=r".* -m stallwatch\.engine\b",
+    log_names=("stallwatch: Watching", "stallwatch: Ready in"),
+    titles={"worker": r"stallwatch-r\d", "helper": "^ray::RayRankActor"},
+    banners=["stallwatch: Watching"],
+    ready_markers=["stallwatch: Ready in"],
     wait_frames={
         Wait.COLLECTIVE: [innermost("/engine/distributed.py", "connect")],
         Wait.RENDEZVOUS: [innermost("/engine/worker/rendezvous.py", "join")],
@@ -22,4 +29,12 @@ PROFILE = EngineProfile(
     work=vllm.PROFILE.work,
     key_variable="VLLM_API_KEY",
     has_stages_throughout=True,
+    remedies={
+        "spawn": "--start-method spawn",
+        "fork": "--start-method fork",
+        **{
+            remedy: vllm.PROFILE.remedies[remedy]
+            for remedy in ("eager", "less-gpu-memory", "more-gpu-memory", "smaller-batches", "shorter-context")
+        },
+    },
 )
