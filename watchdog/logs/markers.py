@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from stallwatch.watchdog.engines import PROFILES
 from stallwatch.watchdog.engines.profile import EngineProfile
 
 # In the order in which an engine passes them.
-_LIBRARY_STAGES = {
+_LIBRARY_STAGES: Mapping[str, Sequence[str]] = {
     "import": [],
     "spawn": ["Started a local Ray instance", "Connected to Ray cluster"],
     "rendezvous": [],

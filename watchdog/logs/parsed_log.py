@@ -186,13 +186,16 @@ def _entries(lines: list[Line], vocabulary: Vocabulary, first_place: int) -> lis
     singles = [read(line) for line in lines]
     margin = min((len(line.message) - len(line.message.lstrip()) for line in lines), default=0)
     entries: list[Entry] = []
+    count = 0
     for index, line in enumerate(lines):
         entries.append(Entry(first_place + len(entries), line, *singles[index]))
+        if not count or line.pid:  # only the first part of a wrapped line says who wrote it
+            head = line
         count = _count_continuations(lines, index, margin)
         # A wrap may fall between words or within one. A join counts only for a phrase that no later part has.
         for joint in (" ", "") if count else ():
             parts = [each.message for each in lines[index : index + count + 1]]
-            joined = replace(line, message=joint.join(parts))
+            joined = replace(head, message=joint.join(parts))
             phrases, words = read(joined)
             phrases -= singles[index][0] | read(replace(line, message=joint.join(parts[1:])))[0]
             if phrases:

@@ -36,6 +36,7 @@ _PREFIXES = [
 ]
 _RANK_IN_MESSAGE = re.compile(r"world_size=\d+ rank=(\d+)|\brank (\d+) n[Rr]anks|\[(?:PG [^\[\]]*)?Rank (\d+)\]")
 _VICTIM = re.compile(r"(?:Worker-|Rank |local_rank: |process )(\d{1,5})\b")
+_LEVELS = {"D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR"}
 _MAX_LAYERS = 8
 _MAX_LENGTH = 8000  # more than sifting leaves of a line, but a bundle may hold anything
 
@@ -82,7 +83,7 @@ def parse_line(text: str, source: str) -> Line:
         pid=int(found["pid"]) if "pid" in found else None,
         host=found.get("host"),
         process_name=found.get("name", "").strip(),
-        level=found.get("level"),
+        level=_LEVELS.get(found.get("level", ""), found.get("level")),
         time_s=_seconds(found),
         engine=engine,
         rank_id=labelled | RankId.in_name(found.get("name", "")) | RankId(_first_number(_RANK_IN_MESSAGE.search(text))),

@@ -91,7 +91,7 @@ def test_nor_is_a_prompt_that_is_longer_than_a_block_or_than_the_end_of_a_live_l
     assert set(map(str.strip, kept)) == {"[prompt removed]", "the next line"}
 
 
-@pytest.mark.parametrize("spelling", ["--api-key {}", "Authorization: Basic {}", "password = {}", "http://me:{}@proxy"])
+@pytest.mark.parametrize("setting", ["--api-key {}", "Authorization: Basic {}", "password = {}", "http://me:{}@proxy"])
 def test_shortening_a_long_line_never_parts_a_secret_from_its_name(setting):
     told, filler = f" {setting.format(SECRET)} ", "x " * 2000
     lines = [
@@ -106,7 +106,7 @@ def test_shortening_a_long_line_never_parts_a_secret_from_its_name(setting):
     assert [line for line in lines if SECRET[:6] in repr(redact_for(filter_lines([line.encode()], vocabulary())))] == []
 
 
-@pytest.mark.parametrize("spelling", ['"password":"{}",', "--api-key {} ", "http://me:{}@proxy"])
+@pytest.mark.parametrize("setting", ['"password":"{}",', "--api-key {} ", "http://me:{}@proxy"])
 def test_nor_does_the_cut_in_a_live_line_without_spaces(setting):
     for gap in range(150, 310, 3):
         line = f"{'x,' * 9000}{setting.format(SECRET)}{'y' * gap}".encode()

@@ -62,7 +62,7 @@ FORMS = {
 def test_the_verdict_does_not_depend_on_how_the_log_was_saved(form):
     report = diagnose(from_log(FORMS[form]))
     assert (report.verdict, report.findings[0].cause) == ("crashed", "gpu-memory-held")
-    assert [culprit.rank for culprit in report.culprits] == [1] or "wrapped" in form
+    assert [culprit.rank for culprit in report.culprits] == [1]
 
 
 def test_each_process_has_its_stage_and_the_timeline_crosses_midnight():

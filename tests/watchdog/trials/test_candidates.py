@@ -22,7 +22,7 @@ HOST = Host(
 )
 
 
-def spellings(evidence):
+def settings_tried(evidence):
     return [fix.setting for fix in candidates_for(diagnose(evidence), evidence)]
 
 
@@ -32,8 +32,10 @@ def stuck_in_nccl(*paths, **settings):
 
 
 def test_p2p_off_follows_what_is_cheaper_and_takes_the_engines_own_all_reduce_with_it():
-    assert spellings(from_log(SANDBOXED)) == ["NCCL_CUMEM_ENABLE=0", "NCCL_P2P_DISABLE=1 --disable-custom-all-reduce"]
-    assert spellings(replace(from_log(SANDBOXED), engine="stallwatch"))[1] == "NCCL_P2P_DISABLE=1"
+    old = from_log(f"vLLM API server version 0.6.1\n{SANDBOXED}")
+    assert settings_tried(old) == ["NCCL_CUMEM_ENABLE=0", "NCCL_P2P_DISABLE=1 --disable-custom-all-reduce"]
+    assert "VLLM_ALLREDUCE_USE_FLASHINFER=0 VLLM_ALLREDUCE_USE_SYMM_MEM=0" in settings_tried(from_log(SANDBOXED))[1]
+    assert settings_tried(replace(from_log(SANDBOXED), engine="stallwatch"))[1] == "NCCL_P2P_DISABLE=1"
 
 
 @pytest.mark.parametrize(
@@ -45,11 +47,11 @@ def test_p2p_off_follows_what_is_cheaper_and_takes_the_engines_own_all_reduce_wi
     ],
 )
 def test_only_settings_that_change_something_in_this_topology_are_tried(paths, between):
-    assert spellings(stuck_in_nccl(*paths)) == ["NCCL_CUMEM_ENABLE=0", *between, "NCCL_P2P_DISABLE=1"]
+    assert settings_tried(stuck_in_nccl(*paths)) == ["NCCL_CUMEM_ENABLE=0", *between, "NCCL_P2P_DISABLE=1"]
 
 
 def test_what_is_in_effect_is_not_tried():
-    assert spellings(stuck_in_nccl("PHB", NCCL_CUMEM_ENABLE="0")) == ["NCCL_P2P_DISABLE=1"]
+    assert settings_tried(stuck_in_nccl("PHB", NCCL_CUMEM_ENABLE="0")) == ["NCCL_P2P_DISABLE=1"]
 
 
 def test_each_usable_interface_is_tried_and_loopback_only_on_one_host():
@@ -68,12 +70,14 @@ def test_each_usable_interface_is_tried_and_loopback_only_on_one_host():
 )
 def test_the_other_start_method_is_tried_where_the_engine_can_be_told(engine, first):
     stuck = silent("spawn", process(0, FORKED, wchan="futex_do_wait"), engine=engine)
-    assert spellings(stuck) == [*first, "OMP_NUM_THREADS=1"]
+    assert settings_tried(stuck) == [*first, "OMP_NUM_THREADS=1"]
 
 
 def test_nothing_but_the_allow_list_is_ever_tried():
     assert not any(map(is_allowed, [Fix("", {"LD_PRELOAD": "x"}), Fix("", args=["--trust-remote-code"]), Fix("")]))
-    found = {cause: spellings(replace(from_log(shown), engine="vllm")) for cause, (shown, _) in log_cases().items()}
+    found = {
+        cause: settings_tried(replace(from_log(shown), engine="vllm")) for cause, (shown, _) in log_cases().items()
+    }
     assert found["hub-unreachable"] == ["HF_HUB_OFFLINE=1"] and found["nccl-graph-deadlock"] == ["--enforce-eager"]
     assert found["stdin-prompt"] == found["kv-cache-too-small"] == found["jit-lock-stale"] == []
     assert not any(found[cause] for cause in found if CATALOGUE[cause].action == "wait")
