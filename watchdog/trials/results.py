@@ -29,8 +29,8 @@ def suggestions_for(failure: Outcome) -> list[Fix]:
 
 
 def can_try(fix: Fix) -> bool:
-    """A trial has no custom all-reduce, so a fix that is only that flag means nothing to it."""
-    return bool(orders_of([fix])) or (is_allowed(fix) and bool(fix.env))
+    """A trial has no custom all-reduce, so turning only that off means nothing to it."""
+    return bool(orders_of([fix])) or (is_allowed(fix) and bool(fix.env) and fix.remedy_ids != ["no-custom-all-reduce"])
 
 
 def recorded(name: str, run: Run, on_attempt: OnAttempt) -> Run:

@@ -115,10 +115,11 @@ def test_fix_withdraws_what_does_not_help_and_gives_the_line_to_keep(watch):
     job = watch(
         p2p_stand_in("NCCL_P2P_DISABLE"), "--stall-after", "1.5,serving=20", "--act-after", 0, "--on-stall", "fix"
     )
-    job.wait_output("To keep it, run:\n  NCCL_P2P_DISABLE=1 sh -c")
-    assert job.wait_ready().status()["remedies"] == ["NCCL_P2P_DISABLE=1"]
+    setting = "NCCL_P2P_DISABLE=1 VLLM_ALLREDUCE_USE_FLASHINFER=0 VLLM_ALLREDUCE_USE_SYMM_MEM=0"
+    job.wait_output(f"To keep it, run:\n  {setting} sh -c")
+    assert job.wait_ready().status()["remedies"] == [setting]
     fixes = [fix for finding in job.wait_verdict("ready")["findings"] for fix in finding["fixes"]]
-    assert [fix["env"] for fix in fixes if fix["verified"]] == [{"NCCL_P2P_DISABLE": "1"}]
+    assert [fix["env"] for fix in fixes if fix["verified"]] == [dict(each.split("=") for each in setting.split())]
     assert any(fix["verified"] is False for fix in fixes) and "didn't help, and is withdrawn" in job.output
 
 

@@ -11,6 +11,7 @@ import pytest
 
 from stallwatch.probes.gpus import Gpu, Holder
 from stallwatch.probes.interpreter import find_interpreter
+from stallwatch.watchdog.diagnosis.causes.remedy import NO_P2P
 from stallwatch.watchdog.diagnosis.trial_results import conclude
 from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.trials import verify as verifying
@@ -87,5 +88,5 @@ def test_gpus_in_use_are_left_alone_unless_forced(on_fake_gpus):
 
     report, used = on_fake_gpus(in_use, force=True)
     marks = {fix.setting: fix.verified for fix in report.findings[0].fixes}
-    assert used == {"GPU-0,GPU-1"} and next(iter(marks)) == "NCCL_P2P_DISABLE=1 --disable-custom-all-reduce"
+    assert used == {"GPU-0,GPU-1"} and next(iter(marks)) == NO_P2P.for_engine("vllm").setting
     assert list(marks.values()) == [True, None, False, False, False]  # the lasting cure can't be tried
