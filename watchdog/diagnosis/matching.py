@@ -1,15 +1,71 @@
-"""Tries one cause on the evidence."""
+"""Tries the causes on the evidence, and ranks those that match."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from stallwatch.watchdog.diagnosis.causes.cause import Cause, LogPattern, Match
+from stallwatch.watchdog.diagnosis.causes import CATALOGUE, OF_ONE_HOST
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, LogPattern, Match, sentence
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.logs.phrases import says
-from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.evidence import Evidence, Site
+from stallwatch.watchdog.model.report import Finding
 
 CONFIDENCES = ("confirmed", "likely", "possible")
+_MAX_FINDINGS = 6
+
+
+@dataclass(frozen=True)
+class Candidate:
+    cause: Cause
+    match: Match
+
+    @property
+    def order(self) -> tuple[float, ...]:
+        """Root causes come before symptoms, and the first failure before those that it caused."""
+        match = self.match
+        place = match.entry.place if match.entry else -1
+        is_secondary = self.cause.is_symptom and not match.is_guess
+        is_vague = match.is_guess and not (match.entry and match.entry.has(self.cause.suspect_in))
+        strength = CONFIDENCES.index(match.confidence)
+        return match.is_guess, match.confidence == "possible", is_secondary, strength, place, is_vague
+
+
+def find_candidates(evidence: Evidence, log: ParsedLog) -> tuple[list[Candidate], list[str]]:
+    found, broken_rules, sites = [], [], evidence.by_site()
+    for cause in CATALOGUE.values():
+        try:
+            if match := _on_one_host(cause, sites, log) or match_cause(cause, evidence, log):
+                found.append(Candidate(cause, match))
+        except Exception as error:  # one rule's bug must not cost the whole report
+            broken_rules.append(f"{cause.id} ({error!r})")
+    roots = {each.match.confidence for each in found if not each.cause.is_symptom}
+    if "confirmed" in roots:
+        found = [each for each in found if each.match.confidence != "possible"]
+    elif "likely" in roots:
+        found = [each for each in found if not each.match.is_guess]
+    return sorted(found, key=lambda each: each.order)[:_MAX_FINDINGS], broken_rules
+
+
+def _on_one_host(cause: Cause, sites: list[tuple[Site, Evidence]], log: ParsedLog) -> Match | None:
+    if cause.id not in OF_ONE_HOST or cause.inspect is None:
+        return None
+    found = [(site, own, match) for site, own in sites if (match := cause.inspect(own, log)) and not match.entry]
+    if not found:
+        return None
+    site, own, match = min(found, key=lambda each: CONFIDENCES.index(each[2].confidence))
+    facts = [f"On {site.name}: {fact}" for fact in (*match.evidence, *cause.circumstances(own))]
+    stands_out = len(found) < len(sites) and match.confidence != "possible"
+    return replace(match, evidence=facts, culprits=match.culprits or (own.workers if stands_out else []))
+
+
+def finding_of(candidate: Candidate, evidence: Evidence) -> Finding:
+    cause, match = candidate.cause, candidate.match
+    fixes = (remedy.for_job(evidence) for remedy in (cause.remedies if match.remedies is None else match.remedies))
+    facts = list(map(sentence, match.evidence))
+    return Finding(
+        cause.id, match.confidence, match.summary or cause.summary, cause.action, facts, [fix for fix in fixes if fix]
+    )
 
 
 def match_cause(cause: Cause, evidence: Evidence, log: ParsedLog) -> Match | None:
