@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import io
+import os
+import signal
 import sys
 from typing import Annotated
 
@@ -12,6 +16,7 @@ from stallwatch.cli import check, diagnose, explain, serve, wait, watch
 from stallwatch.cli.help import Command, Group
 from stallwatch.cli.vllm_flags import ServeCommand
 
+_WRITE_ERRORS = (errno.EBADF, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOSPC)
 _EXAMPLES = """
     stallwatch diagnose                    # a job hangs now
     stallwatch diagnose --log server.log   # it hung earlier
@@ -58,4 +63,18 @@ def _root(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a log's progress bars don't fit every console's encoding
         sys.stdout.reconfigure(errors="replace")
-    app(prog_name="stallwatch")
+    if hasattr(signal, "SIGCHLD") and signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
+        from stallwatch.probes.children import keep_exit_statuses
+
+        keep_exit_statuses()
+    try:
+        try:
+            app(prog_name="stallwatch")
+        finally:
+            print(end="", flush=True)
+    except OSError as error:
+        if error.errno not in _WRITE_ERRORS or error.filename:
+            raise
+        with contextlib.suppress(OSError):
+            typer.echo(f"stallwatch: error: Can't write the output ({error.strerror}). Send it elsewhere.", err=True)
+        os._exit(2)  # an orderly exit would try to flush it again

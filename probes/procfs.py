@@ -55,6 +55,12 @@ def status_field(pid: int, name: str) -> list[str]:
     return found[1].split() if found else []
 
 
+def signal_set(pid: int, field: str) -> set[int]:
+    """The signals in a mask of /proc/PID/status, such as `SigIgn`."""
+    mask = int((status_field(pid, field) or ["0"])[0], 16)
+    return {bit + 1 for bit in range(mask.bit_length()) if mask >> bit & 1}
+
+
 def name_of(pid: int) -> str:
     return text(f"/proc/{pid}/comm").strip()
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import sys
 import time
 import traceback
 from concurrent.futures import Future, wait
@@ -53,7 +52,9 @@ def run_check(options: CheckOptions, cluster: Cluster | None, outputs: Outputs, 
         report = writing.result() if is_written else report
         checklist.conclude(report, outputs.whereabouts if is_written else {"Lacks": "The disk doesn't answer."})
     if as_json:
-        wait([run_in_daemon_thread(lambda: _print_unbuffered(report.to_json().encode()))], _WRITING_S)
+        printing = run_in_daemon_thread(lambda: _print_unbuffered(report.to_json().encode()))
+        if wait([printing], _WRITING_S).done and not isinstance(printing.exception(), BrokenPipeError):
+            printing.result()  # raises if stdout is full
     if signals:
         return 128 + signals[0]
     if results.has_bad_input:
@@ -74,4 +75,4 @@ def _await(work: Future[None], deadline: Deadline) -> str | None:
 
 def _print_unbuffered(data: bytes) -> None:
     while data:
-        data = data[os.write(sys.stdout.fileno(), data) :]
+        data = data[os.write(1, data) :]

@@ -27,19 +27,19 @@ _EXIT_STATUS = {"ready": 0, "progressing": 0, "stalled": 1, "crashed": 1, "unkno
 
 
 def from_logs(names: list[str]) -> Evidence:
-    logs, complaints = {}, {}
+    logs, errors = {}, {}
     for name in names:
         source = "standard input" if name == "-" else os.fsencode(name).decode(errors="replace")
         try:
             with _standard_input() if name == "-" else Path(name).open("rb") as file:
                 logs[source] = read_log(file)
         except UnusableLog as error:
-            complaints[f"log {source}"] = f"{source} {error}"
+            errors[f"log {source}"] = f"{source} {error}"
         except OSError as error:
             refuse(f"Can't read {source} ({error.strerror}). Name a log file.")
     if not logs:  # among several, a rank that printed nothing is a fact
-        refuse(next(iter(complaints.values())))
-    return redact_for(replace(evidence_from_logs(logs), gaps=complaints))
+        refuse(next(iter(errors.values())))
+    return redact_for(replace(evidence_from_logs(logs), gaps=errors))
 
 
 def _standard_input() -> BinaryIO:
@@ -85,12 +85,12 @@ def deliver(evidence: Evidence, output: Path | None, as_json: bool, anonymize: b
         path = output or new_run_folder() / bundle_name(1)
         report = replace(report, bundle=path.name)
         write_privately(path, pack_bundle(report, evidence))
-        whereabouts = str(path)
+        location = str(path)
     except OSError as error:
-        report, whereabouts = replace(report, bundle=None), f"not written ({error.strerror}); use another --output"
+        report, location = replace(report, bundle=None), f"not written ({error.strerror}); use another --output"
     console = wide_console(stderr=as_json)
     print_unpadded(console, verdict_screen(report, evidence))
-    console.print(bundle_line(whereabouts), soft_wrap=True)
+    console.print(bundle_line(location), soft_wrap=True)
     if as_json:
-        sys.stdout.write(report.to_json())
+        print(report.to_json(), end="")
     return _EXIT_STATUS[report.verdict]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import shlex
+import signal
 import textwrap
 
 from stallwatch.cli.display.stderr import fill_closed_descriptors
@@ -14,7 +15,7 @@ from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.supervisor.supervisor import Supervisor
 from stallwatch.watchdog.supervisor.watch.child import CannotRun
 from stallwatch.watchdog.supervisor.watch.launcher import CommandLauncher
-from stallwatch.watchdog.supervisor.watch.signal_forwarding import signals_to_forward
+from stallwatch.watchdog.supervisor.watch.signal_forwarding import FORWARDED
 
 _TITLE_WIDTH = 60
 
@@ -27,9 +28,14 @@ def watch_command(command: list[str], options: WatchOptions, wrapping: WrapOptio
             listener = stack.enter_context(bind(wrapping.status_host, wrapping.status_port, "--status-"))
         terminal = stack.enter_context(contextlib.closing(Terminal(may_redraw=False)))  # the screen is the job's
         launcher = CommandLauncher(command, wrapping, options.timeouts, terminal)
-        supervisor = Supervisor(launcher, options, terminal, listener, signals_to_forward(), "job")
+        supervisor = Supervisor(launcher, options, terminal, listener, FORWARDED, "job")
         try:
-            return supervisor.run(f"`{title}`" + (f", with status at {url_of(listener)}" if listener else ""))
+            status = supervisor.run(f"`{title}`" + (f", with status at {url_of(listener)}" if listener else ""))
         except CannotRun as error:
             terminal.error(str(error))
             return error.status
+    if status == 128 + signal.SIGINT and launcher.job and launcher.job.exit_code != status:
+        # A shell ends its loop or script on Ctrl-C only if the command has died of the signal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return status

@@ -27,6 +27,8 @@ class Job(Protocol):
 
     def forward(self, signal_number: int) -> None: ...
 
+    def ignores(self, signal_number: int) -> bool: ...
+
     def exit_status(self, progress: Progress) -> int | None:
         """None until it is over."""
 

@@ -88,7 +88,7 @@ class JobRun:
     def _poll_unwatched(self) -> Ending | None:
         """Nothing is judged. Signals, the port, `--then` and the exit status still work."""
         context, job = self._context, self._job
-        for number in context.signals.take():
+        for number in self._new_signals():
             self.stop_signal = number if number in STOPS else self.stop_signal
             job.forward(number)
         if (status := job.exit_status_unwatched()) is not None:
@@ -130,7 +130,7 @@ class JobRun:
         if time.monotonic() > self._stop_holds_until:
             self.stop_signal, self._stop_holds_until = None, math.inf
             self.incidents.go_on()
-        for number in self._context.signals.take():
+        for number in self._new_signals():
             self._take_signal(number)
         has_crashed = progress.condition == "dead" and not self.stop_signal
         if has_crashed and not (self.incidents.report and self.incidents.report.verdict == "crashed"):
@@ -168,6 +168,10 @@ class JobRun:
 
     def _forced(self, status: int) -> Ending:
         return Ending(status, is_failure=not self.stop_signal, by_force=True)
+
+    def _new_signals(self) -> list[int]:
+        """Without those that we inherited as ignored and the job still ignores, such as SIGHUP under `nohup`."""
+        return [number for number in self._context.signals.take() if not self._job.ignores(number)]
 
     def _take_signal(self, number: int) -> None:
         if number in STOPS and self.stop_signal != signal.SIGTERM:

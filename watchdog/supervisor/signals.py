@@ -1,4 +1,4 @@
-"""Signals, kept until the watchdog's loop comes round to them."""
+"""Signals, queued until the watchdog's loop takes them."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import contextlib
 import signal
 from collections.abc import Iterable, Iterator
 
+from stallwatch.probes import children
+
 STOPS = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 SURVIVED_AFTER_S = 60
-"""A job that still runs so long after any signal but SIGTERM has taken it for something else than a stop."""
-_FOR_THE_JOB_ALONE = (signal.SIGUSR1, signal.SIGUSR2)
+"""A job that still runs so long after any signal but SIGTERM did not take it as a request to stop."""
 
 
 @contextlib.contextmanager
@@ -23,14 +24,18 @@ def blocked(*numbers: int) -> Iterator[None]:
 
 
 class Signals:
+    """One that was ignored, as under `nohup` or `&`, is caught too, since the job may install a handler for it."""
+
     def __init__(self, numbers: Iterable[int]) -> None:
         self._received: list[int] = []
         for number in numbers:
-            signal.signal(number, lambda number, _: self._received.append(number))
+            if signal.signal(number, lambda number, _: self._received.append(number)) is signal.SIG_IGN:
+                children.ignored_signals.add(number)
 
     def take(self) -> list[int]:
         return [self._received.pop(0) for _ in range(len(self._received))]
 
     def take_fatal(self) -> int | None:
-        """For when there is no job to pass them to."""
-        return next((number for number in self.take() if number not in _FOR_THE_JOB_ALONE), None)
+        """For when there is no job to forward them to."""
+        fatal = {*STOPS, signal.SIGHUP} - children.ignored_signals
+        return next((number for number in self.take() if number in fatal), None)

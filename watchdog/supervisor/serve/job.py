@@ -51,8 +51,9 @@ class ServedJob:
         self._is_asked_to_stop = False
         self._grace_s = drain_s + _AFTER_THE_DRAIN_S
         with blocked(signal.SIGINT):  # on Ctrl-C it has to stay until we have taken the evidence
-            self._process = children.start(
+            self._process = children.start_job(
                 command,
+                is_users=False,
                 env={**environment, ADDRESS_VARIABLE: self._monitor.channel.address},
                 pass_fds=[listener.fileno()],
                 stdin=subprocess.DEVNULL,
@@ -81,6 +82,9 @@ class ServedJob:
     def forward(self, signal_number: int) -> None:
         self._is_asked_to_stop = True  # `end` asks the front
 
+    def ignores(self, signal_number: int) -> bool:
+        return False
+
     def exit_status(self, progress: Progress) -> int | None:
         if self._is_asked_to_stop or (progress.condition == "stopping" and self._process.poll() is not None):
             return 0
@@ -98,7 +102,7 @@ class ServedJob:
         self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(self._grace_s if self._is_well() else _SHORT_GRACE_S)
-        survivors = children.kill_all(partial(children.processes_of, self._process, ADDRESS_VARIABLE))
+        survivors = children.kill_all(partial(children.processes_of, self._process))
         wait(self._relays, timeout=1)
         self._monitor.close()
         return survivors

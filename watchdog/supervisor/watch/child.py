@@ -1,4 +1,4 @@
-"""The wrapped command as a process, started so that it can hardly tell that we are there."""
+"""The wrapped command as a process, started as a shell would start it."""
 
 from __future__ import annotations
 
@@ -7,15 +7,13 @@ import os
 import signal
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import psutil
 
 from stallwatch.probes import children
-from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE
-from stallwatch.watchdog.supervisor.watch.signal_forwarding import GroupSignalDetector
+from stallwatch.watchdog.supervisor.watch.signal_forwarding import SignalForwarder
 from stallwatch.watchdog.supervisor.watch.streams import open_streams
-
-_SAME_SIGNAL_S = 0.5  # `timeout` signals its child and then the group
 
 
 class CannotRun(Exception):
@@ -25,21 +23,20 @@ class CannotRun(Exception):
 
 
 class Child:
-    """It shares our stdin, session and process group, so prompts, Ctrl-Z and a kill of the group work as ever."""
+    """It shares our stdin, session and process group, so prompts, Ctrl-Z and a kill of the group work as usual."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self.streams = list(open_streams())
-        self._group_signals = GroupSignalDetector()
-        self._seen_by_group: dict[int, float] = {}
-        options = {"env": environment, "stdout": self.streams[0].jobs_end, "stderr": self.streams[-1].jobs_end}
+        self._forwarder = SignalForwarder()
+        ends = {destination: stream.jobs_end for stream in self.streams for destination in stream.destinations}
+        start = partial(children.start_job, env=environment, stdout=ends.get(1), stderr=ends.get(2), close_fds=False)
         try:
             try:
-                self.process = children.start(command, close_fds=False, **options)
+                self.process = start(command)
             except OSError as error:
                 if error.errno != errno.ENOEXEC:
                     raise
-                # A shell would run a script that has no #! line.
-                self.process = children.start(["/bin/sh", "-c", '"$@"', "sh", *command], close_fds=False, **options)
+                self.process = start(["/bin/sh", "-c", '"$@"', "sh", *command])  # as a shell runs a script without #!
         except OSError as error:
             self.close()
             if error.errno == errno.ENOENT:
@@ -59,27 +56,23 @@ class Child:
         return [stream.read() for stream in self.streams]
 
     def forward(self, number: int) -> None:
-        if self._group_signals.saw(number):
-            self._seen_by_group[number] = time.monotonic()
-        has_it = time.monotonic() - self._seen_by_group.get(number, -_SAME_SIGNAL_S) < _SAME_SIGNAL_S
-        if self.process.poll() is None and not (has_it and os.getpgid(self.process.pid) == os.getpgrp()):
-            self.process.send_signal(number)
+        self._forwarder.forward(number, self.process)
 
     def processes(self) -> list[psutil.Process]:
-        return children.processes_of(self.process, ADDRESS_VARIABLE)
+        return children.processes_of(self.process)
 
-    def drain(self, should_go_on: Callable[[], bool]) -> list[bytes]:
+    def drain(self, should_continue: Callable[[], bool]) -> list[bytes]:
         """Waits until all that was written has been passed on, as the job itself would have had to."""
         for stream in self.streams:
             stream.ask_to_drain()
         rest = [b""] * len(self.streams)
-        while not all(stream.is_drained for stream in self.streams) and should_go_on():
+        while not all(stream.is_drained for stream in self.streams) and should_continue():
             chunks = [stream.read() for stream in self.streams]
             rest = [(old + new)[-(1 << 20) :] for old, new in zip(rest, chunks, strict=True)]
             time.sleep(0 if any(chunks) else 0.005)
         return rest
 
     def close(self) -> None:
-        self._group_signals.close()
+        self._forwarder.close()
         for stream in self.streams:
             stream.close()

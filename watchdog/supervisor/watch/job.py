@@ -40,6 +40,8 @@ _GRACE_WHEN_STUCK_S = 3
 _DRAIN_WHEN_FORCED_S = 2
 _TIDY_EVERY_S = 30
 _PY_SPY_CHECK_S = 3
+_CHECKPOINT_S = 900
+_ENDING_SIGNALS = (*STOPS, signal.SIGHUP)
 
 
 class WrappedJob:
@@ -78,6 +80,7 @@ class WrappedJob:
         self._nccl_logs = NcclLogs(self._folder)
         self._echoes = BackgroundWriter()
         self._signalled_at: dict[int, float] = {}
+        self._lost_output: set[int] = set()
         self._tidied_at = 0.0
         self._last_stage: str | None = None
         self._final: Progress | None = None
@@ -125,16 +128,28 @@ class WrappedJob:
         """It doesn't know of us."""
 
     def forward(self, signal_number: int) -> None:
-        self._signalled_at[signal_number] = math.inf if signal_number == signal.SIGTERM else time.monotonic()
+        now = math.inf if signal_number == signal.SIGTERM else time.monotonic()
+        if signal_number in _ENDING_SIGNALS:
+            self._signalled_at[signal_number] = now
+        elif signal_number != signal.SIGWINCH:  # a job that has survived it before takes it for something else
+            self._signalled_at.setdefault(signal_number, now)
         if self._final and self._is_stopping(self._child.process.returncode):
             self._final = replace(self._final, condition="stopping")  # sent to the group, it reached the job first
         self._child.forward(signal_number)
+
+    def ignores(self, signal_number: int) -> bool:
+        return signal_number in children.ignored_signals & procfs.signal_set(self._child.process.pid, "SigIgn")
+
+    @property
+    def exit_code(self) -> int | None:
+        """Negative for a signal."""
+        return self._child.process.returncode
 
     def exit_status(self, progress: Progress) -> int | None:
         code = self._child.process.returncode
         if self._final is None or code is None:
             return None
-        return children.shell_status(code) or int(bool(self._lost))
+        return children.shell_status(code) or int(bool(self._lost) or 1 in self._lost_output)
 
     def poll_unwatched(self, errors: ErrorBoundary, publish: Callable[[Notice], None]) -> bool:
         children.reap_orphans()
@@ -182,6 +197,7 @@ class WrappedJob:
         for stream, data in enumerate(chunks):
             log_stream.take(_OUTPUT, stream, data, events)
         self._echo(from_nccl)
+        self._report_lost_output()
         log_stream.take("NCCL's log", 0, from_nccl, LogEvents())  # it repeats itself while it retries
         return events
 
@@ -190,11 +206,24 @@ class WrappedJob:
         if warnings := warnings_in(from_nccl):
             self._echoes.add(partial(self._observer.job_output, 2, warnings))
 
+    def _report_lost_output(self) -> None:
+        """The job's own write has succeeded, so it can't know."""
+        for stream in self._child.streams:
+            if (reason := stream.take_write_error()) and stream.destination not in self._lost_output:
+                self._lost_output.add(stream.destination)
+                name = "stdout" if stream.destination == 1 else "stderr"
+                self._observer.error(f"The job's {name} can't be written ({reason}). Output is lost until it can.")
+
     def _is_stopping(self, exit_code: int | None) -> bool:
-        """SIGPIPE only says that its reader has had enough. torchrun takes SIGHUP for a stop, and exits with 1."""
-        recent = {number for number, at in self._signalled_at.items() if time.monotonic() - at < SURVIVED_AFTER_S}
-        was_hung_up = exit_code is not None and signal.SIGHUP in recent
-        return was_hung_up or not recent.isdisjoint(STOPS) or -(exit_code or 0) in (*recent, signal.SIGPIPE)
+        """Whether the job's end, or that of its ranks, answers a signal and so is no crash."""
+        ages_s = {number: time.monotonic() - at for number, at in self._signalled_at.items()}
+        is_chosen_status = exit_code is not None and 1 < exit_code < 126  # such as 99, to be requeued
+        recent = {number for number, age_s in ages_s.items() if age_s < SURVIVED_AFTER_S}
+        if is_chosen_status:
+            recent |= {number for number, age_s in ages_s.items() if age_s < _CHECKPOINT_S} - {*_ENDING_SIGNALS}
+        if exit_code is not None and exit_code < 0 and recent.isdisjoint(_ENDING_SIGNALS):
+            return -exit_code in (*recent, signal.SIGPIPE)  # which only says that its reader has had enough
+        return bool(recent)
 
     def _after_exit(self, code: int, exit_codes: dict[int, int], now: float) -> Progress:
         monitor, before = self._monitor, self._monitor.conclude(now)

@@ -23,6 +23,8 @@ class CommandLauncher:
     def __init__(
         self, command: Sequence[str], options: WrapOptions, timeouts: StallTimeouts, observer: Observer
     ) -> None:
+        self.job: WrappedJob | None = None
+        """The latest."""
         self._command = command
         self._options = options
         self._timeouts = timeouts
@@ -40,7 +42,8 @@ class CommandLauncher:
 
     def launch(self, fixes: list[Fix]) -> WrappedJob:
         command, environment = command_with(fixes, self._command), environment_with(fixes, _users_environment())
-        return WrappedJob(command, environment, self._options, self._timeouts, self._observer)
+        self.job = WrappedJob(command, environment, self._options, self._timeouts, self._observer)
+        return self.job
 
 
 def _users_environment() -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Copies one of a job's outputs from stdin to stdout, and offers the watchdog a copy on a socket.
 
 It is a process of its own, so that output flows on when the watchdog has crashed. It runs as a bare script,
-and must stay small.
+and must stay small. Its arguments are the socket, and a pipe that gets the errno of each write that fails.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import Any
 
 _CHUNK_BYTES = 64 * 1024
 _BACKLOG_BYTES = 256 * 1024
-_MORE_THAN_A_PIPE_HOLDS_BYTES = 2 << 20
+_MAX_DRAIN_BYTES = 2 << 20  # more than a pipe holds
 _OUTPUT_MODES = 1  # their place in termios' list
 
 
@@ -44,11 +44,12 @@ class Tap:
         self.socket, self.backlog = None, bytearray()
 
 
-class Modes:
+class TerminalModes:
     """Programs such as curses set the terminal's modes through their output, which is our pty."""
 
     def __init__(self) -> None:
-        self._seen: list[Any] | None = termios.tcgetattr(0) if os.isatty(0) else None
+        self.is_terminal = os.isatty(0)
+        self._seen: list[Any] | None = termios.tcgetattr(0) if self.is_terminal else None
 
     def pass_on(self) -> None:
         with contextlib.suppress(OSError, termios.error):
@@ -61,7 +62,7 @@ class Modes:
 
 def main(tap: Tap) -> None:
     """When the watchdog closes its half of the socket, all that is written by then is passed on before ours closes."""
-    modes, poller = Modes(), select.poll()
+    modes, poller = TerminalModes(), select.poll()
     poller.register(0, select.POLLIN)
     while True:
         if tap.socket:
@@ -69,7 +70,7 @@ def main(tap: Tap) -> None:
             poller.register(tap_fd, select.POLLIN | (select.POLLOUT if tap.backlog else 0))
         events = dict(poller.poll())
         if tap.socket and events.get(tap_fd, 0) & ~select.POLLOUT:
-            left = _MORE_THAN_A_PIPE_HOLDS_BYTES
+            left = _MAX_DRAIN_BYTES
             while left > 0 and select.select([0], [], [], 0)[0]:
                 left -= _copy(tap, modes)
             poller.unregister(tap_fd)
@@ -80,7 +81,7 @@ def main(tap: Tap) -> None:
             tap.offer()
 
 
-def _copy(tap: Tap, modes: Modes) -> int:
+def _copy(tap: Tap, modes: TerminalModes) -> int:
     try:
         data = os.read(0, _CHUNK_BYTES)
     except OSError:  # how a pty ends
@@ -97,7 +98,10 @@ def _copy(tap: Tap, modes: Modes) -> int:
             select.select([], [1], [])
         except BrokenPipeError:
             raise EOFError from None  # the job gets its SIGPIPE, as it would without us
-        except OSError:  # a full disk or a lost terminal is no reason to end the job
+        except OSError as error:  # a full disk or a lost terminal is no reason to end the job
+            with contextlib.suppress(OSError):
+                if not modes.is_terminal:
+                    os.write(int(sys.argv[2]), bytes([error.errno or 0]))
             break
     return len(data)
 

@@ -1,56 +1,91 @@
-"""Has each signal reach the job exactly once."""
+"""Delivers each signal to the job exactly once."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import resource
 import signal
 import subprocess
+import time
 
-from stallwatch.probes import children
+from stallwatch.probes import children, procfs
+from stallwatch.watchdog.supervisor.signals import blocked
 
-FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_ABOUT_THIS_PROCESS = "BUS CHLD FPE ILL PIPE SEGV SYS TRAP URG XFSZ"
+_JOB_CONTROL = "CONT TSTP TTIN TTOU"  # the kernel stops and continues the whole group
+_NOT_FORWARDED = f"KILL STOP {_ABOUT_THIS_PROCESS} {_JOB_CONTROL}".split()
+FORWARDED = sorted(signal.valid_signals() - {signal.Signals[f"SIG{name}"] for name in _NOT_FORWARDED})
 _DELIVERY_S = 0.1
+_SAME_SIGNAL_S = 0.5  # `timeout` signals its child and then the group
 
 
-def signals_to_forward() -> list[int]:
-    """One that is ignored, as under `nohup`, stays ignored, and the job inherits that."""
-    return [number for number in FORWARDED if signal.getsignal(number) is not signal.SIG_IGN]
+class SignalForwarder:
+    """Passes a signal on unless its sender has reached the job too.
 
-
-class GroupSignalDetector:
-    """Tells whether a signal went to us alone, or to the whole group, as from Ctrl-C, `timeout`, Slurm or systemd.
-
-    The kernel doesn't say, and many servers take a second signal as the order to skip their clean-up. So an idle
-    `cat` stands in the group, and its death is the answer.
+    Many servers take a second signal as the order to skip their clean-up, and the kernel doesn't say who else got
+    one. So two idle processes listen. One is in our process group, which Ctrl-C and `timeout` signal. The other is in
+    a session of its own, and is reached only by those that signal every process, as Slurm and systemd do.
     """
 
     def __init__(self) -> None:
-        self._cat = self._start()
+        self._in_group, self._outside = _Listener(new_session=False), _Listener(new_session=True)
+        self._cpu_limit_s = resource.getrlimit(resource.RLIMIT_CPU)[0]
 
-    def saw(self, number: int) -> bool:
-        if self._cat is None:
-            return False
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._cat.wait(_DELIVERY_S)
-        code = self._cat.returncode
-        if code is not None:
-            self.close()
-            self._cat = self._start()
-        return code == -number
+    def forward(self, number: int, job: subprocess.Popen[bytes]) -> None:
+        if number == signal.SIGXCPU and 0 <= self._cpu_limit_s <= time.process_time() + 1:
+            return  # the kernel means our own CPU time
+        if job.poll() is None:
+            listener = self._in_group if os.getpgid(job.pid) == os.getpgrp() else self._outside
+            if not listener.has_received(number):
+                job.send_signal(number)
 
     def close(self) -> None:
-        if self._cat and self._cat.stdin:
-            self._cat.stdin.close()
-            self._cat.kill()
-            self._cat.wait()
+        self._in_group.close()
+        self._outside.close()
 
-    @staticmethod
-    def _start() -> subprocess.Popen[bytes] | None:
-        try:
-            cat = children.start(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        except OSError:  # without it, every signal is passed on
-            return None
-        with contextlib.suppress(OSError):
+
+class _Listener:
+    """It is `cat`, which `pkill python` and `pkill -f stallwatch` pass over. Without it, every signal is forwarded."""
+
+    def __init__(self, new_session: bool) -> None:
+        self._new_session = new_session
+        self._cat = self._start()
+        self._unclaimed: set[int] = set()
+        self._claimed_at: dict[int, float] = {}
+
+    def has_received(self, number: int) -> bool:
+        deadline = time.monotonic() + _DELIVERY_S
+        while self._cat and number not in self._unclaimed and time.monotonic() < deadline:
+            if _signals_of(self._cat):
+                old, self._cat = self._cat, self._start()  # a pending signal can't be cleared from outside
+                self._unclaimed |= _signals_of(old)
+                _end(old)
+            else:
+                time.sleep(0.005)
+        if number in self._unclaimed:
+            self._unclaimed.remove(number)
+            self._claimed_at[number] = time.monotonic()
+        return time.monotonic() - self._claimed_at.get(number, -_SAME_SIGNAL_S) < _SAME_SIGNAL_S
+
+    def close(self) -> None:
+        if self._cat:
+            _end(self._cat)
+
+    def _start(self) -> subprocess.Popen[bytes] | None:
+        """Where /proc doesn't list pending signals, as under gVisor, it is left to die of one."""
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        cat = None
+        with contextlib.suppress(OSError), blocked(*FORWARDED if procfs.status_field(os.getpid(), "ShdPnd") else ()):
+            cat = children.start(["cat"], start_new_session=self._new_session, **streams)
             resource.prlimit(cat.pid, resource.RLIMIT_CORE, (0, 0))
         return cat
+
+
+def _signals_of(cat: subprocess.Popen[bytes]) -> set[int]:
+    return procfs.signal_set(cat.pid, "ShdPnd") if cat.poll() is None else {-cat.returncode}
+
+
+def _end(cat: subprocess.Popen[bytes]) -> None:
+    with cat:
+        cat.kill()
