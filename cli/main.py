@@ -71,7 +71,8 @@ def main() -> None:
         try:
             app(prog_name="stallwatch")
         finally:
-            print(end="", flush=True)
+            if sys.stdout:
+                sys.stdout.flush()
     except OSError as error:
         if error.errno not in _WRITE_ERRORS or error.filename:
             raise
