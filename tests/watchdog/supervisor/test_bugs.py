@@ -69,7 +69,7 @@ def test_a_wrapped_job_keeps_its_port_signals_and_status_while_the_loop_fails(wa
 
 def test_a_rule_and_the_renderers_fail_and_the_report_still_comes(watch, tmp_path):
     parts = {
-        "rule": "watchdog.diagnosis.diagnose:match_cause",
+        "rule": "watchdog.diagnosis.matching:match_cause",
         "page": "watchdog.output.html:render_html",
         "screen": "cli.display.terminal:verdict_screen",
         "text": "watchdog.supervisor.context:render_markdown",
