@@ -31,8 +31,19 @@ CHOICES = {
     "model_impl": ("auto", "vllm", "transformers"),
     "attention_backend": ("auto", "TRITON_ATTN", "TORCH_SDPA"),
     "quantization": ("fp8", "compressed-tensors"),
-    "tool_call_parser": ("hermes", "llama3_json", "mistral"),
-    "reasoning_parser": ("deepseek_r1", "qwen3"),
+    "tool_call_parser": (
+        "gemma4",
+        "glm45",
+        "glm47",
+        "hermes",
+        "llama3_json",
+        "mistral",
+        "openai",
+        "phi4_mini_json",
+        "qwen3_coder",
+        "qwen3_xml",
+    ),
+    "reasoning_parser": ("deepseek_r1", "gemma4", "glm45", "mistral", "openai_gptoss", "qwen3"),
 }
 # A command line is for all to see. The watchdog redacts the value of any variable that ends like this.
 _KEY_VARIABLE = "STALLWATCH_FRONT_{}_API_KEY"

@@ -9,9 +9,11 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from stallwatch.engine.chat_template import Message, render_all
 from stallwatch.engine.errors import RequestError, SetupError
 
 _BROKEN_CHARACTER = "\ufffd"
+_DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
 _CONTEXT_TOKENS = 5
 _MAX_HELD_TOKENS = 24
 # Byte-level vocabularies write a printable byte as itself, and the others as the characters from 256 on.
@@ -75,14 +77,20 @@ class Tokenizer:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt, or start with --chat-template.", "messages"
             )
-        render = self._templates.apply_chat_template
-        if variables and (taken := variables.keys() & {*inspect.signature(render).parameters, "messages"}):
+        apply = self._templates.apply_chat_template
+        if variables and (taken := variables.keys() & {*inspect.signature(apply).parameters, "messages"}):
             raise RequestError(f"`{min(taken)}` can't be set in chat_template_kwargs.", "chat_template_kwargs")
-        try:
-            options = {"add_generation_prompt": True, **(variables or {}), **options}
-            return str(render(list(messages), tokenize=False, **options))
-        except Exception as error:  # templates raise what they like
-            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
+        options = {"add_generation_prompt": True, **(variables or {}), **options}
+
+        def render(conversation: list[Message]) -> str:
+            try:
+                return str(apply(conversation, tokenize=False, **options))
+            except Exception as error:  # templates raise what they like
+                raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from None
+
+        return render_all(
+            messages, render, knows_developer=bool(_DEVELOPER_ROLE.search(str(self._templates.chat_template)))
+        )
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Special tokens included."""

@@ -6,6 +6,9 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Iterator
+from typing import Any
+
+import msgspec
 
 from stallwatch.engine.api.errors import ApiError, as_api_error
 from stallwatch.engine.api.grammar_pool import GrammarPool
@@ -16,20 +19,21 @@ from stallwatch.engine.errors import RequestError
 from stallwatch.engine.frontend.engine import Engine
 from stallwatch.engine.frontend.generation import Generation
 from stallwatch.engine.scheduler.plan import Output
+from stallwatch.engine.structured_output.grammar import Grammar
 from stallwatch.watchdog import heartbeat
 
 
 class Dispatcher:
     def __init__(self, engine: Engine, model_name: str, max_open: int) -> None:
         self.engine = engine
-        self.matchers = GrammarPool(engine.grammars)
+        self._grammars = GrammarPool(engine.grammars)
         self.metrics = Metrics(engine, model_name)
-        self._max_open = max_open
+        self.max_open = max_open
         self._num_preparing = 0
-        self._closed_with: ApiError | None = None
         self._unfinished: dict[Generation, RequestStream] = {}
         self._watches: set[asyncio.Future[None]] = set()  # the loop holds its tasks only weakly
         self._loop = asyncio.get_running_loop()
+        self._closed: asyncio.Future[ApiError] = self._loop.create_future()
         self.crash: asyncio.Future[Exception] = self._loop.create_future()
         in_background(self._pump)
 
@@ -37,10 +41,10 @@ class Dispatcher:
     def reserve(self, count: int, field: str) -> Iterator[None]:
         """Holds room in the queue while a request is prepared, so that a full server refuses before any work."""
         self.check_open()
-        limit = f"{self._max_open} sequences at once (--max-num-queued-reqs)"
-        if count > self._max_open:
+        limit = f"{self.max_open} sequences at once (--max-num-queued-reqs)"
+        if count > self.max_open:
             raise RequestError(f"This asks for {count} choices, and the server takes {limit}. Split it.", field)
-        if self.engine.num_open + self._num_preparing + count > self._max_open:
+        if self.engine.num_open + self._num_preparing + count > self.max_open:
             raise ApiError(429, f"The queue is full: the server takes {limit}. Try again soon.", code="queue_full")
         self._num_preparing += count
         try:
@@ -48,11 +52,13 @@ class Dispatcher:
         finally:
             self._num_preparing -= count
 
-    def start(self, stream: RequestStream, until_disconnect: Awaitable[None]) -> None:
+    async def start(self, stream: RequestStream, grammar: Grammar | None, until_disconnect: Awaitable[None]) -> None:
         """The server reports a disconnect also once the response is over, so no request outlives its client."""
         watch = asyncio.ensure_future(until_disconnect)
         self._watches.add(watch)
         watch.add_done_callback(self._watches.discard)
+        if grammar:
+            await self._compile(stream, grammar, watch)
         watch.add_done_callback(lambda _: self._abort(stream))
         self.check_open()
         for generation in stream.generations:
@@ -60,7 +66,7 @@ class Dispatcher:
             self.engine.submit(generation)
 
     def check_open(self) -> None:
-        if refusal := self._closed_with or _stall_refusal():
+        if refusal := self._closed.result() if self._closed.done() else _stall_refusal():
             raise refusal.with_traceback(None)
 
     def fail_if_stalled(self) -> None:
@@ -69,8 +75,21 @@ class Dispatcher:
 
     def close(self, error: ApiError) -> None:
         """Fail the open requests and all that follow."""
-        self._closed_with = error
+        self._closed.set_result(error)
         self._fail_open_requests(error)
+
+    async def _compile(self, stream: RequestStream, grammar: Grammar, disconnect: asyncio.Future[None]) -> None:
+        compiling = asyncio.ensure_future(self._grammars.compile(grammar, len(stream.generations)))
+        waits: list[asyncio.Future[Any]] = [compiling, disconnect, self._closed]
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        if compiling.cancel():
+            self.check_open()
+            raise ApiError(400, "The client left before its grammar was compiled.")
+        compiled = compiling.result()
+        disconnect.add_done_callback(lambda _: self._grammars.release(compiled))
+        stream.matchers = dict(zip(stream.generations, compiled.matchers, strict=True))
+        for generation in stream.generations:
+            generation.request = msgspec.structs.replace(generation.request, first_mask=compiled.first_mask)
 
     def _fail_open_requests(self, error: ApiError) -> None:
         for stream in set(self._unfinished.values()):
@@ -110,7 +129,7 @@ class Dispatcher:
             del self._unfinished[generation]
             self.metrics.finished(generation, stream.arrived_at)
         elif matcher := stream.matchers.get(generation):
-            mask = self.matchers.advance(matcher, generation.token_ids[-1])
+            mask = self._grammars.advance(matcher, generation.token_ids[-1])
             mask.add_done_callback(functools.partial(self._allow, stream, generation))
 
     def _allow(self, stream: RequestStream, generation: Generation, mask: asyncio.Future[bytes]) -> None:

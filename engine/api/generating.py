@@ -1,61 +1,77 @@
-"""The routes that generate: /v1/completions and /v1/chat/completions."""
+"""The routes that generate. All four take the same path: prepare, compile, submit, and render the deltas."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import re
 import time
-from collections.abc import AsyncIterator, Callable
-from typing import TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any
 
 import msgspec
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
+from stallwatch.engine.api.adapters.completions import ChatReply, CompletionReply
+from stallwatch.engine.api.adapters.messages import MessagesReply
+from stallwatch.engine.api.adapters.messages_request import MessagesRequest
+from stallwatch.engine.api.adapters.reply import Reply
+from stallwatch.engine.api.adapters.responses import ResponsesReply
+from stallwatch.engine.api.adapters.responses_request import ResponsesRequest
 from stallwatch.engine.api.dispatcher import Dispatcher
 from stallwatch.engine.api.errors import ApiError
-from stallwatch.engine.api.guards import read_body
 from stallwatch.engine.api.preparation import Prepared, Preparer
-from stallwatch.engine.api.replies import Reply
 from stallwatch.engine.api.request_stream import Delta, RequestStream
-from stallwatch.engine.api.schemas import ChatRequest, CompletionRequest, GenerationRequest, Json, parse
+from stallwatch.engine.api.schemas import Body, ChatRequest, CompletionRequest
+from stallwatch.engine.errors import RequestError
 from stallwatch.engine.sampling_params import SamplingParams
-from stallwatch.engine.structured_output.matcher import GrammarMatcher
 
-Asked = TypeVar("Asked", bound=GenerationRequest)
-
-
-def add_generating_routes(app: FastAPI, dispatcher: Dispatcher, preparer: Preparer, max_body_bytes: int) -> None:
-    @app.post("/v1/completions")
-    async def completions(http: Request) -> Response:
-        request = parse(CompletionRequest, await read_body(http, max_body_bytes))
-        return await _respond(dispatcher, http, request, len(request.prompts), preparer.completion)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(http: Request) -> Response:
-        request = parse(ChatRequest, await read_body(http, max_body_bytes))
-        return await _respond(dispatcher, http, request, 1, preparer.chat)
+Asked = CompletionRequest | ChatRequest | ResponsesRequest | MessagesRequest
+MakeReply = Callable[[Prepared, Any], Reply]
+ROUTES: dict[str, tuple[type[Body], MakeReply]] = {
+    "/v1/completions": (CompletionRequest, CompletionReply),
+    "/v1/chat/completions": (ChatRequest, ChatReply),
+    "/v1/responses": (ResponsesRequest, ResponsesReply),
+    "/v1/messages": (MessagesRequest, MessagesReply),
+}
 
 
-async def _respond(
-    dispatcher: Dispatcher, http: Request, request: Asked, num_prompts: int, prepare: Callable[[Asked], Prepared]
+async def generate(
+    dispatcher: Dispatcher, preparer: Preparer, make_reply: MakeReply, http: Request, asked: Asked
 ) -> Response:
     arrived_at = time.monotonic()
-    n = 1 if request.n is None else SamplingParams(n=request.n).n
-    with dispatcher.reserve(num_prompts * n, "n" if n > 1 else "prompt"):
-        prepared = await asyncio.to_thread(prepare, request)
-        reply = prepared.reply
-        matchers: list[GrammarMatcher] = []
-        if prepared.grammar:
-            matchers, first_mask = await dispatcher.matchers.compile(prepared.grammar, len(reply.generations))
-            for generation in reply.generations:
-                generation.request = msgspec.structs.replace(generation.request, first_mask=first_mask)
-        stream = RequestStream(reply.generations, matchers, arrived_at)
-        dispatcher.start(stream, _until_disconnect(http))
+    names = {"max_tokens": "max_completion_tokens"} if getattr(asked, "max_completion_tokens", None) is not None else {}
+    with _renaming_fields(names or asked.field_names):
+        request = (
+            asked if isinstance(asked, CompletionRequest | ChatRequest) else await asyncio.to_thread(asked.as_chat)
+        )
+        n = 1 if request.n is None else SamplingParams(n=request.n).n
+        num_prompts = len(request.prompts) if isinstance(request, CompletionRequest) else 1
+        with dispatcher.reserve(num_prompts * n, "n" if n > 1 else "prompt"):
+            prepared = await asyncio.to_thread(preparer.prepare, request)
+            stream = RequestStream(prepared.generations, prepared.parsers, arrived_at)
+            await dispatcher.start(stream, prepared.grammar, _until_disconnect(http))
+    reply = make_reply(prepared, asked)
     if request.stream:
-        return StreamingResponse(_events(stream, reply), media_type="text/event-stream")
-    everything = await stream.everything()
-    body = await _render(reply, lambda: msgspec.json.encode(reply.whole(everything)))
+        return StreamingResponse(_events(stream, prepared, reply), media_type="text/event-stream")
+    deltas = await stream.everything()
+    body = await _render(prepared, lambda: msgspec.json.encode(reply.whole(deltas)))
     return Response(body, media_type="application/json")
+
+
+@contextlib.contextmanager
+def _renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """An error names the field as the client's API does."""
+    try:
+        yield
+    except RequestError as error:
+        message = str(error)
+        for ours, theirs in names.items():
+            message = re.sub(rf"\b{ours}\b" if "_" in ours else rf"(?<=`){ours}(?=`)", theirs, message)
+        raise RequestError(message, names.get(error.field or "", error.field), error.code) from None
+    except RecursionError:
+        raise RequestError("A schema is nested too deeply. Flatten it with `$ref`s.") from None
 
 
 async def _until_disconnect(http: Request) -> None:
@@ -63,29 +79,19 @@ async def _until_disconnect(http: Request) -> None:
         pass
 
 
-async def _events(stream: RequestStream, reply: Reply) -> AsyncIterator[bytes]:
-    def chunks(deltas: list[Delta]) -> Callable[[], bytes]:
-        return lambda: b"".join(_event(reply.chunk(delta)) for delta in deltas)
+async def _events(stream: RequestStream, prepared: Prepared, reply: Reply) -> AsyncIterator[bytes]:
+    def encoding(deltas: list[Delta]) -> Callable[[], bytes]:
+        return lambda: reply.encode([event for delta in deltas for event in reply.events(delta)])
 
     try:
         async for deltas in stream.deltas():
-            yield await _render(reply, chunks(deltas))
-        if reply.ends_with_usage:
-            yield _event(reply.usage_chunk())
+            yield await _render(prepared, encoding(deltas))
     except ApiError as error:
-        yield _event(error.body)
-    yield b"data: [DONE]\n\n"
+        yield reply.encode(reply.error_events(error)) + reply.closing(has_failed=True)
+    else:
+        yield reply.closing(has_failed=False)
 
 
-async def _render(reply: Reply, write: Callable[[], bytes]) -> bytes:
+async def _render(prepared: Prepared, write: Callable[[], bytes]) -> bytes:
     """Logprobs can run to megabytes, which other streams shouldn't wait for."""
-    return await asyncio.to_thread(write) if reply.has_logprobs else write()
-
-
-def _event(body: Json) -> bytes:
-    # These three end a line for clients that split with `str.splitlines`.
-    data = msgspec.json.encode(body)
-    if not data.isascii():
-        for character in "\x85\u2028\u2029":
-            data = data.replace(character.encode(), f"\\u{ord(character):04x}".encode())
-    return b"data: " + data + b"\n\n"
+    return await asyncio.to_thread(write) if prepared.has_logprobs else write()

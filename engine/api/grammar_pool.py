@@ -1,62 +1,150 @@
-"""Runs the work of grammars off the event loop."""
+"""Compiles grammars under caps on time and memory, and computes their masks, all off the event loop."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import hashlib
 import os
+import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TypeVar
 
+from stallwatch.engine.api.errors import ApiError
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.structured_output.grammar import Grammar
-from stallwatch.engine.structured_output.matcher import THREAD_STACK_BYTES, GrammarCompiler, GrammarMatcher
+from stallwatch.engine.executor.multiproc import module_command
+from stallwatch.engine.structured_output import trial_compile
+from stallwatch.engine.structured_output.grammar import Grammar, SpecialTokens
+from stallwatch.engine.structured_output.matcher import GrammarCompiler, GrammarMatcher
 
 Result = TypeVar("Result")
-_THREADS = 8
-_COMPILE_TIMEOUT_S = 30
+_MASK_THREADS = 8
+_MAX_WAIT_S = 60
+_MAX_BYTES_EACH = 128 << 20
+_MAX_BYTES_IN_ALL = 2 << 30
+_MAX_REMEMBERED = 4096
 _COMPILER_NICENESS = 5
 
 
-class GrammarPool:
-    """Compiling has threads of its own, so that it can't keep running requests from their masks."""
+class _Lane:
+    """Grammars of like cost wait together, so that costly ones can't starve the usual kind."""
 
+    def __init__(self, cpu_s: float, width: int) -> None:
+        self.cpu_s = cpu_s
+        self.trial_slots = asyncio.Semaphore(width)
+        self.threads = ThreadPoolExecutor(width, "grammar", initializer=_lower_priority)
+
+
+@dataclass(frozen=True)
+class _Cost:
+    lane: _Lane | None
+    """None: beyond the caps."""
+    num_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Compiled:
+    matchers: list[GrammarMatcher]
+    first_mask: bytes
+    num_bytes: int
+
+
+class GrammarPool:
     def __init__(self, compiler: GrammarCompiler | None) -> None:
         self._compiler = compiler
-        self._compiling = ThreadPoolExecutor(_THREADS, "grammar", initializer=_yield_to_the_ranks)
-        self._masking = ThreadPoolExecutor(_THREADS, "mask")
+        self._lanes = [_Lane(cpu_s=0.25, width=4), _Lane(cpu_s=3, width=1)]
+        self._masking = ThreadPoolExecutor(_MASK_THREADS, "mask")
+        self._costs: dict[bytes, _Cost] = {}
+        self._bytes_in_use = 0
 
-    async def compile(self, grammar: Grammar, count: int) -> tuple[list[GrammarMatcher], bytes]:
-        """`count` guides at the start of the grammar, and the mask there."""
-
-        def work() -> tuple[list[GrammarMatcher], bytes]:
-            if self._compiler is None:
-                raise RequestError(f"The model has no tokenizer.json. Leave out `{grammar.field}`.", grammar.field)
-            matcher = self._compiler.compile(grammar)
-            mask = matcher.mask_after(None)
-            return [matcher, *(matcher.copy() for _ in range(count - 1))], mask
-
+    async def compile(self, grammar: Grammar, count: int) -> Compiled:
+        """`count` matchers at the start of the grammar. Call `release` afterwards. Cancelling ends the work."""
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(_submit(self._compiling, work)), _COMPILE_TIMEOUT_S)
+            return await asyncio.wait_for(self._compile(grammar, count), _MAX_WAIT_S)
         except asyncio.TimeoutError:
-            message = f"`{grammar.field}` was not compiled within {_COMPILE_TIMEOUT_S} s. Simplify it, or try again."
-            raise RequestError(message, grammar.field) from None
+            raise ApiError(429, "Too many grammars are being compiled. Try again soon.", code="queue_full") from None
+
+    def release(self, compiled: Compiled) -> None:
+        self._bytes_in_use -= compiled.num_bytes
 
     def advance(self, matcher: GrammarMatcher, token_id: int) -> asyncio.Future[bytes]:
         return asyncio.wrap_future(_submit(self._masking, lambda: matcher.mask_after(token_id)))
 
+    async def _compile(self, grammar: Grammar, count: int) -> Compiled:
+        field, compiler = grammar.field, self._compiler
+        if compiler is None:
+            raise RequestError(f"The model has no tokenizer.json. Leave out `{field}`.", field)
+        cost = await self._cost_of(grammar.as_lark(SpecialTokens()).encode())
+        num_bytes = cost.num_bytes * count
+        if cost.lane is None or num_bytes > _MAX_BYTES_IN_ALL:
+            caps = f"{self._lanes[-1].cpu_s} s of CPU time and {_MAX_BYTES_EACH >> 20} MiB"
+            raise RequestError(f"`{field}` is too costly to compile: the caps are {caps}. Simplify it.", field)
+        if self._bytes_in_use + num_bytes > _MAX_BYTES_IN_ALL:
+            raise ApiError(429, "The memory for grammars is in use. Try again soon.", code="queue_full")
+
+        def work() -> Compiled:
+            matcher = compiler.compile(grammar)
+            mask = matcher.mask_after(None)
+            return Compiled([matcher, *(matcher.copy() for _ in range(count - 1))], mask, num_bytes)
+
+        self._bytes_in_use += num_bytes
+        try:
+            return await asyncio.wrap_future(_submit(cost.lane.threads, work))
+        except BaseException:
+            self._bytes_in_use -= num_bytes
+            raise
+
+    async def _cost_of(self, lark: bytes) -> _Cost:
+        key = hashlib.sha256(lark).digest()
+        for lane in self._lanes:
+            if key in self._costs:
+                break
+            async with lane.trial_slots:
+                if key in self._costs:  # another request had the same grammar
+                    break
+                status, output = await _run_trial(lark, lane.cpu_s)
+            if status == 0 and output:
+                self._costs[key] = _Cost(lane, int(output))
+            elif status == -signal.SIGABRT or (status == -signal.SIGPROF and lane is self._lanes[-1]):
+                self._costs[key] = _Cost(None)
+            elif status != -signal.SIGPROF:
+                raise ApiError(503, f"The grammar compiler ended with status {status}. Try again.")
+        cost = self._costs[key] = self._costs.pop(key)  # the least recently used comes first
+        if len(self._costs) > _MAX_REMEMBERED:
+            del self._costs[next(iter(self._costs))]
+        return cost
+
+
+async def _run_trial(lark: bytes, cpu_s: float) -> tuple[int | None, bytes]:
+    command = module_command(trial_compile.__name__, str(cpu_s), str(_MAX_BYTES_EACH))
+    pipe = asyncio.subprocess.PIPE
+    try:
+        child = await asyncio.create_subprocess_exec(
+            *command, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL
+        )
+    except OSError as error:
+        raise ApiError(503, f"The grammar compiler can't be started ({error.strerror}). Try again.") from None
+    try:
+        output, _ = await child.communicate(lark)
+    finally:
+        if child.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                child.kill()
+    return child.returncode, output
+
 
 def _submit(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Future[Result]:
     """A pool starts its threads here, and the size of their stacks is a setting of the whole process."""
-    usual = threading.stack_size(THREAD_STACK_BYTES)
+    usual = threading.stack_size(trial_compile.THREAD_STACK_BYTES)
     try:
         return pool.submit(work)
     finally:
         threading.stack_size(usual)
 
 
-def _yield_to_the_ranks() -> None:
+def _lower_priority() -> None:
     with contextlib.suppress(OSError):
         os.nice(_COMPILER_NICENESS)  # on Linux, of this thread alone

@@ -28,16 +28,19 @@ class ApiKeyMiddleware:
         self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] in _OPEN_PATHS or self._admits(dict(scope["headers"]).get(b"authorization", b"")):
+        if scope["path"] in _OPEN_PATHS or self._admits(dict(scope["headers"])):
             await self._app(scope, receive, send)
         else:
-            message = "The API key is missing or wrong. Send the server's as `Authorization: Bearer KEY`."
-            await ApiError(401, message, code="invalid_api_key").response()(scope, receive, send)
+            message = (
+                "The API key is missing or wrong. Send the server's as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            )
+            await ApiError(401, message, code="invalid_api_key").response(scope["path"])(scope, receive, send)
 
-    def _admits(self, header: bytes) -> bool:
-        scheme, _, key = header.partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0 and scheme.lower() == b"bearer"
+    def _admits(self, headers: dict[bytes, bytes]) -> bool:
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        offered = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+        digests = [hashlib.sha256(key.strip()).digest() for key in offered]
+        return sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests) > 0
 
 
 async def read_body(http: Request, max_bytes: int) -> bytes:

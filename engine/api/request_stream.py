@@ -8,28 +8,31 @@ from dataclasses import dataclass
 
 from stallwatch.engine.api.errors import ApiError
 from stallwatch.engine.frontend.generation import Generation
+from stallwatch.engine.parsers.output_parser import OutputParser
+from stallwatch.engine.parsers.parts import Part
 from stallwatch.engine.scheduler.plan import FinishReason, Logprobs
 from stallwatch.engine.structured_output.matcher import GrammarMatcher
 
 
 @dataclass(frozen=True)
 class Delta:
-    """The news of one choice."""
+    """What is new in one choice. Every API is rendered from these."""
 
     index: int
     is_first: bool
     text: str
+    parts: list[Part]
+    """The text, parsed."""
     token_ids: list[int]
     logprobs: list[Logprobs]
     finish_reason: FinishReason | None
 
 
 class RequestStream:
-    def __init__(
-        self, generations: Sequence[Generation], matchers: Sequence[GrammarMatcher], arrived_at: float
-    ) -> None:
+    def __init__(self, generations: Sequence[Generation], parsers: Sequence[OutputParser], arrived_at: float) -> None:
         self.generations = generations
-        self.matchers = dict(zip(generations, matchers, strict=False))
+        self.matchers: dict[Generation, GrammarMatcher] = {}
+        self._parsers = parsers
         self.arrived_at = arrived_at
         self.error: ApiError | None = None
         self._indices = {generation: index for index, generation in enumerate(generations)}
@@ -73,4 +76,6 @@ class RequestStream:
         text = generation.text[num_characters : generation.settled_length]
         self._given[generation] = num_characters + len(text), len(generation.token_ids)
         tokens = generation.token_ids[num_tokens:], generation.logprobs[num_tokens:]
-        return Delta(self._indices[generation], is_first, text, *tokens, generation.finish_reason)
+        index = self._indices[generation]
+        parts = self._parsers[index].feed(text, is_last=generation.finish_reason is not None)
+        return Delta(index, is_first, text, parts, *tokens, generation.finish_reason)

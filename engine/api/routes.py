@@ -3,41 +3,85 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib import metadata
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from stallwatch.engine.api.adapters.messages_request import CountTokensRequest
 from stallwatch.engine.api.dispatcher import Dispatcher
 from stallwatch.engine.api.errors import ApiError, as_api_error
-from stallwatch.engine.api.generating import add_generating_routes
+from stallwatch.engine.api.generating import ROUTES, generate
 from stallwatch.engine.api.guards import PROBE_PATHS, ApiKeyMiddleware, read_body
 from stallwatch.engine.api.preparation import Preparer
-from stallwatch.engine.api.schemas import Body, DetokenizeRequest, Json, TokenizeRequest, parse
+from stallwatch.engine.api.schemas import Body, Conversation, DetokenizeRequest, Json, TokenizeRequest, parse
 from stallwatch.engine.config import ServerConfig
 from stallwatch.engine.errors import RequestError
 from stallwatch.engine.frontend.input_processor import InputProcessor
 from stallwatch.watchdog import heartbeat
 
+_SCHEMA_REFERENCE = "#/components/schemas/{model}"
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
+class _JsonRoutes:
+    """Bodies are read under our own limits, so FastAPI has to be told their schemas."""
+
+    def __init__(self, app: FastAPI, max_body_bytes: int) -> None:
+        self._app = app
+        self._max_body_bytes = max_body_bytes
+        self._kinds: list[type[Body]] = []
+
+    def post(self, path: str, kind: type[Body], respond: Callable[[Request, Any], Awaitable[Response]]) -> None:
+        async def endpoint(http: Request) -> Response:
+            return await respond(http, parse(kind, await read_body(http, self._max_body_bytes)))
+
+        content = {"application/json": {"schema": {"$ref": _SCHEMA_REFERENCE.format(model=kind.__name__)}}}
+        body = {"requestBody": {"required": True, "content": content}}
+        self._app.add_api_route(path, endpoint, methods=["POST"], name=path.rpartition("/")[2], openapi_extra=body)
+        self._kinds.append(kind)
+
+    def post_blocking(self, path: str, kind: type[Body], answer: Callable[[Any], Json]) -> None:
+        async def respond(http: Request, request: Body) -> Response:
+            return JSONResponse(await asyncio.to_thread(answer, request))
+
+        self.post(path, kind, respond)
+
+    def openapi(self) -> Json:
+        _, schemas = models_json_schema([(kind, "validation") for kind in self._kinds], ref_template=_SCHEMA_REFERENCE)
+        return {**self._app.openapi(), "components": {"schemas": schemas["$defs"]}}
+
+
 def build_app(dispatcher: Dispatcher, config: ServerConfig, api_keys: Sequence[str]) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(title="stallwatch", version=_version(), openapi_url=None)
     if api_keys:
         app.add_middleware(ApiKeyMiddleware, keys=api_keys)
-    for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _error_response)
+    for error in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(error, _error_response)
     inputs, preparer = dispatcher.engine.inputs, Preparer(dispatcher.engine, config)
-    add_generating_routes(app, dispatcher, preparer, config.max_body_bytes)
+    routes = _JsonRoutes(app, config.max_body_bytes)
+    for path, (kind, make_reply) in ROUTES.items():
+        routes.post(path, kind, functools.partial(generate, dispatcher, preparer, make_reply))
     _add_open_routes(app, dispatcher)
     _add_model_routes(app, inputs, preparer, config)
-    _add_token_routes(app, inputs, preparer, config.max_body_bytes)
+    _add_token_routes(routes, inputs, preparer)
+    openapi = functools.cache(routes.openapi)
+    app.add_route("/openapi.json", lambda _: JSONResponse(openapi()))
     return app
+
+
+def _version() -> str:
+    try:
+        return metadata.version("stallwatch")
+    except metadata.PackageNotFoundError:
+        return "unknown"
 
 
 def _add_open_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
@@ -48,13 +92,13 @@ def _add_open_routes(app: FastAPI, dispatcher: Dispatcher) -> None:
         if notice is None:
             raise ApiError(503, "The watchdog has sent no status yet.")
         if path in ("/health", "/readyz") and notice["probe_codes"][path] == 200:
-            dispatcher.check_open()  # of a crash, the API server knows first
+            dispatcher.check_open()  # the API server learns of a crash first
         return JSONResponse(notice["status"], notice["probe_codes"][path])
 
     for path in PROBE_PATHS:
         app.add_route(path, probe, methods=["GET", "HEAD"])
 
-    @app.api_route("/metrics", methods=["GET", "HEAD"])
+    @app.api_route("/metrics", methods=["GET", "HEAD"], include_in_schema=False)
     async def metrics() -> Response:
         of_watchdog = (heartbeat.latest_notice() or {}).get("metrics", "")
         return Response(dispatcher.metrics.render() + of_watchdog, media_type=_PROMETHEUS_TEXT)
@@ -68,24 +112,28 @@ def _add_model_routes(app: FastAPI, inputs: InputProcessor, preparer: Preparer, 
         return JSONResponse({"object": "list", "data": [{"id": name, **card} for name in config.model_names]})
 
     @app.get("/v1/models/{name:path}")
-    async def model(http: Request) -> Response:
-        return JSONResponse({"id": preparer.model_name(Body(model=http.path_params["name"])), **card})
+    async def model(name: str) -> Response:
+        return JSONResponse({"id": preparer.model_name(Body(model=name)), **card})
 
     @app.get("/version")
     async def version() -> Response:
-        try:
-            return JSONResponse({"version": metadata.version("stallwatch")})
-        except metadata.PackageNotFoundError:
-            return JSONResponse({"version": "unknown"})
+        return JSONResponse({"version": app.version})
 
 
-def _add_token_routes(app: FastAPI, inputs: InputProcessor, preparer: Preparer, max_body_bytes: int) -> None:
+def _add_token_routes(routes: _JsonRoutes, inputs: InputProcessor, preparer: Preparer) -> None:
+    def encode_chat(chat: Conversation) -> list[int]:
+        return inputs.encode(preparer.render_chat(chat), "messages", bool(chat.add_special_tokens))
+
+    def count(request: CountTokensRequest) -> Json:
+        preparer.model_name(request)
+        return {"input_tokens": len(encode_chat(request.as_chat()))}
+
     def encode(request: TokenizeRequest) -> Json:
         preparer.model_name(request)
         if (request.prompt is None) == (not request.messages):
             raise RequestError("Send either `prompt` or `messages`.", "prompt")
         if request.prompt is None:
-            tokens = preparer.encode_chat(request)[1]
+            tokens = encode_chat(request)
         else:
             tokens = inputs.encode(request.prompt, "prompt", request.add_special_tokens is not False)
         token_text = inputs.need_tokenizer("prompt").token_text
@@ -99,15 +147,9 @@ def _add_token_routes(app: FastAPI, inputs: InputProcessor, preparer: Preparer, 
         inputs.check_token_ids(request.tokens, "tokens")
         return {"prompt": inputs.need_tokenizer("tokens").decode(request.tokens)}
 
-    @app.post("/tokenize")
-    async def tokenize(http: Request) -> Response:
-        request = parse(TokenizeRequest, await read_body(http, max_body_bytes))
-        return JSONResponse(await asyncio.to_thread(encode, request))
-
-    @app.post("/detokenize")
-    async def detokenize(http: Request) -> Response:
-        request = parse(DetokenizeRequest, await read_body(http, max_body_bytes))
-        return JSONResponse(await asyncio.to_thread(decode, request))
+    routes.post_blocking("/tokenize", TokenizeRequest, encode)
+    routes.post_blocking("/detokenize", DetokenizeRequest, decode)
+    routes.post_blocking("/v1/messages/count_tokens", CountTokensRequest, count)
 
 
 async def _error_response(http: Request, error: Exception) -> Response:
@@ -115,4 +157,4 @@ async def _error_response(http: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, f"{error.detail}: {http.method} {http.scope['path']}")
     elif isinstance(error, ClientDisconnect):
         error = ApiError(400, "The client left before its body was complete.")
-    return as_api_error(error).response()
+    return as_api_error(error).response(http.scope["path"])

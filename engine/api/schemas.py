@@ -1,8 +1,10 @@
-"""Request bodies. An option that would change the output is implemented or refused by name, never ignored."""
+"""Request bodies. A known option that would change the output is implemented or refused by name, never ignored."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+import logging
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
@@ -13,9 +15,12 @@ Json = dict[str, Any]
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # or a million bad items make a million errors
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _NO_EFFECT_ON_OUTPUT = {
     "metadata",
     "parallel_tool_calls",
+    "prediction",
+    "priority",
     "prompt_cache_key",
     "prompt_cache_retention",
     "request_id",
@@ -24,20 +29,11 @@ _NO_EFFECT_ON_OUTPUT = {
     "store",
     "user",
 }
-# Clients send these values as a matter of course, and they ask for nothing.
-_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "bad_words": ([],),
-    "best_of": (1,),
-    "echo": (False,),
-    "length_penalty": (1,),
-    "modalities": (["text"],),
-    "priority": (0,),
-    "suffix": ("",),
-    "tool_choice": ("none",),
-    "tools": ([],),
-    "top_logprobs": (0,),
-    "use_beam_search": (False,),
-}
+_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+_MAX_LOGGED_FIELDS = 100
+_logged_fields: set[str] = set()
+
+logger = logging.getLogger(__name__)
 
 
 class _Closed(BaseModel):
@@ -47,7 +43,19 @@ class _Closed(BaseModel):
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow")
 
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"chat_template": (), "documents": ([],), "moderation": ()}
+    """Options that OpenAI, Anthropic or vLLM have and we lack, with the values that ask for nothing."""
+    field_names: ClassVar[dict[str, str]] = {}
+    """This API's names for the fields of `ChatRequest`, where they differ."""
+
     model: str | None = None
+
+
+class PromptOptions(Body):
+    """vLLM's extensions that every API takes."""
+
+    cache_salt: str | None = Field(None, min_length=1)
+    truncate_prompt_tokens: int | None = None
 
 
 class StreamOptions(BaseModel):
@@ -95,7 +103,41 @@ class SamplingOptions(BaseModel):
     skip_special_tokens: bool | None = None
 
 
-class GenerationRequest(SamplingOptions, Body):
+class GenerationRequest(SamplingOptions, PromptOptions):
+    unsupported: ClassVar = {
+        **Body.unsupported,
+        "allowed_token_ids": (),
+        "audio": (),
+        "bad_words": ([],),
+        "best_of": (1,),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "guided_grammar": (),
+        "guided_whitespace_pattern": (),
+        "include_reasoning": (True,),
+        "length_penalty": (1,),
+        "logits_processors": ([],),
+        "logprob_token_ids": ([],),
+        "modalities": (["text"],),
+        "prompt_embeds": (),
+        "repetition_detection": (),
+        "return_tokens_as_token_ids": (False,),
+        "spaces_between_special_tokens": (True,),
+        "structural_tag": (),
+        "suffix": ("",),
+        "thinking_token_budget": (),
+        "tool_choice": ("none",),
+        "tools": ([],),
+        "top_logprobs": (0,),
+        "truncation_side": ("left",),
+        "use_beam_search": (False,),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    max_tokens: int | None = None
+    prompt_logprobs: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
@@ -104,6 +146,10 @@ class GenerationRequest(SamplingOptions, Body):
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: Many[str] | None = None
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens
 
 
 class CompletionRequest(GenerationRequest):
@@ -126,6 +172,17 @@ class CompletionRequest(GenerationRequest):
 class ContentPart(BaseModel):
     type: str
     text: str | None = None
+    refusal: str | None = None
+
+
+def joined_text(content: str | Sequence[ContentPart] | None) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    texts = [part.text if part.type in _TEXT_PARTS else part.refusal for part in content]
+    if None in texts:
+        kind = content[texts.index(None)].type
+        raise RequestError(f"A content part of type `{kind}` has no text. Send only text.", "messages")
+    return "\n".join(map(str, texts))
 
 
 class CalledFunction(BaseModel):
@@ -151,20 +208,21 @@ class ChatMessage(BaseModel):
     role: str
     content: str | Many[ContentPart] | None = None
     tool_calls: Many[PastCall] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
 
     def for_template(self) -> Json:
-        message = self.model_dump(exclude_none=True, exclude={"content", "tool_calls"})
+        message = self.model_dump(
+            exclude_none=True, exclude={"content", "tool_calls", "reasoning", "reasoning_content"}
+        )
+        message["content"] = joined_text(self.content)
         if self.tool_calls:
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        return {**message, "content": self._text()}
-
-    def _text(self) -> str:
-        if not isinstance(self.content, list):
-            return self.content or ""
-        for part in self.content:
-            if part.type != "text" or part.text is None:
-                raise RequestError(f"A content part of type `{part.type}` has no text. Send only text.", "messages")
-        return "\n".join(str(part.text) for part in self.content)
+        if reasoning := self.reasoning or self.reasoning_content:  # templates differ in the name
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+            if not (self.tool_calls and message["content"]):  # gpt-oss's refuses all three together
+                message["thinking"] = reasoning
+        return message
 
 
 class Function(BaseModel):
@@ -189,18 +247,22 @@ class Conversation(BaseModel):
     messages: Many[ChatMessage] = []
     tools: Many[Tool] | None = None
     chat_template_kwargs: Json | None = None
+    reasoning_effort: Effort | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     add_special_tokens: bool | None = None
 
 
 class ChatRequest(GenerationRequest, Conversation):
-    max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
 class TokenizeRequest(Conversation, Body):
@@ -226,10 +288,19 @@ def parse(kind: type[Parsed], body: bytes) -> Parsed:
             raise RequestError(f"`{rest[-1]}` in `{field}` is not supported. Leave it out.", field) from None
         missing = f" (`{rest[-1]}`)" if rest and problem["type"] == "missing" else ""
         raise RequestError(f"{field or 'The body'}: {problem['msg']}{missing}.", field or None) from None
-    for name, value in (request.model_extra or {}).items():
-        if not (value is None or name in _NO_EFFECT_ON_OUTPUT or value in _NEUTRAL_VALUES.get(name, ())):
+    extra = {name: value for name, value in (request.model_extra or {}).items() if value is not None}
+    for name, neutral in kind.unsupported.items():
+        if name in extra and extra[name] not in neutral:
             raise RequestError(f"`{name}` is not supported. Leave it out.", name)
+    _log_unknown(extra.keys() - kind.unsupported.keys() - _NO_EFFECT_ON_OUTPUT)
     return request
+
+
+def _log_unknown(names: set[str]) -> None:
+    """Once for each name, so that no client can fill the log."""
+    if new := sorted({name[:64] for name in names} - _logged_fields)[: _MAX_LOGGED_FIELDS - len(_logged_fields)]:
+        _logged_fields.update(new)
+        logger.warning("Ignoring unknown fields in requests: %s.", ", ".join(map(ascii, new)))
 
 
 def parse_object(value: Json | str, field: str, what: str) -> Json:

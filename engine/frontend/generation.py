@@ -15,6 +15,7 @@ class Generation:
         self.prompt_logprobs: list[Logprobs] = []
         self.text = ""
         self.finish_reason: FinishReason | None = None
+        self.stop_string: str | None = None
         self.num_cached_tokens = 0
         self.num_preemptions = 0
         self.first_token_at: float | None = None
@@ -58,5 +59,6 @@ class Generation:
         ]
         if found:
             start, end = min(found)
+            self.stop_string = self.text[start:end]
             self.text = self.text[: end if self._params.include_stop_str_in_output else start]
             self.finish_reason = "stop"

@@ -1,4 +1,4 @@
-"""Holds a reply to its grammar, with llguidance.
+"""Constrains a reply to its grammar, with llguidance.
 
 Grammars are compiled and followed in the API server, on threads that drop the GIL. The ranks get only masks, and
 a request whose mask isn't there sits out the step, so a slow grammar slows nobody else.
@@ -12,14 +12,12 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from stallwatch.engine.errors import RequestError
-from stallwatch.engine.structured_output.grammar import Grammar, Thinking, literal
+from stallwatch.engine.structured_output.grammar import Grammar, SpecialTokens
 from stallwatch.engine.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-THREAD_STACK_BYTES = 512 << 20
-"""The compiler recurses along `$ref`s, and an overflow would kill the process. Only what is used takes memory."""
 _MAX_REASON = 300
 
 
@@ -63,7 +61,7 @@ class GrammarCompiler:
             return self._index
 
     def compile(self, grammar: Grammar) -> GrammarMatcher:
-        """Call this on a thread with a stack of `THREAD_STACK_BYTES`."""
+        """Call this on a thread with a stack of `trial_compile.THREAD_STACK_BYTES`."""
         from llguidance import LLMatcher, LLParserLimits
 
         try:
@@ -71,40 +69,17 @@ class GrammarCompiler:
         except ValueError as error:
             message = f"The model's tokenizer can't follow grammars ({error}). Leave out `{grammar.field}`."
             raise RequestError(message, grammar.field) from None
-        lark = "\n".join([self._start_rules(grammar.thinking), grammar.rules, *self._tag_rules(grammar.tags)])
+        lark = grammar.as_lark(self._special_tokens(grammar))
         matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
         return GrammarMatcher(matcher, grammar.field)
 
-    def _start_rules(self, thinking: Thinking | None) -> str:
-        if thinking is None:
-            return "start: answer"
-        closing = self._tag(thinking.closing)
-        ends_at_first_match = "" if closing.startswith("<[") else "[lazy]"
-        thought = r"thought /\n{1,2}/?"
-        lead = thought if thinking.opening is None else f"({self._tag(thinking.opening)} {thought})?"
-        return f"start: {lead} answer\nthought{ends_at_first_match}: /(?s:.*)/ {closing}"
-
-    def _tag_rules(self, tags: tuple[str, ...]) -> list[str]:
-        """See `Grammar.tags`. A model may also write a special tag as text, which parsers read alike."""
-        if not tags:
-            return []
-        first = self._tag(tags[0])
-        others = filter(self.index_vocabulary().is_special_token, self._tokenizer.added_ids)
-        others_in_prose = sorted(set(others) - {self._tokenizer.token_id(tags[0]), *self._eos_token_ids})
-        stretches = f"(TEXT? <[{','.join(map(str, others_in_prose))}]>)*" if others_in_prose else ""
-        return [
-            *(f"tag_{number}: {self._tag(tag)} | {literal(tag)}" for number, tag in enumerate(tags)),
-            f"prose: {stretches} TEXT?",
-            f"prose_and_tag: {stretches} (as_text{f' | TEXT? {first}' if first.startswith('<[') else ''})",
-            f"as_text[lazy]: /(?s:.*)/ {literal(tags[0])}",
-            "TEXT: /(?s:.+)/",
-        ]
-
-    def _tag(self, text: str) -> str:
-        """Text never matches a special token, so that has to be named by its id."""
-        token_id = self._tokenizer.token_id(text)
-        is_special = token_id is not None and self.index_vocabulary().is_special_token(token_id)
-        return f"<[{token_id}]>" if is_special else literal(text)
+    def _special_tokens(self, grammar: Grammar) -> SpecialTokens:
+        tokenizer = self._tokenizer
+        special = set(filter(self.index_vocabulary().is_special_token, tokenizer.added_ids))
+        ids = {
+            text: token for text in grammar.tags if (token := tokenizer.token_id(text)) is not None and token in special
+        }
+        return SpecialTokens(ids, sorted(special - {ids.get(grammar.marker), *self._eos_token_ids}))
 
 
 def _reason(error: str) -> str:

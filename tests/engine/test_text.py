@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from stallwatch.engine.errors import RequestError
 from stallwatch.engine.frontend.generation import Generation
+from stallwatch.engine.parsers.reasoning import REASONING_FORMATS
 from stallwatch.engine.sampling_params import SamplingParams
 from stallwatch.engine.scheduler.plan import EngineRequest, Output
-from stallwatch.engine.structured_output.grammar import Thinking, choice_grammar
+from stallwatch.engine.structured_output.grammar import choice_grammar
 from stallwatch.engine.structured_output.matcher import GrammarCompiler
 from stallwatch.engine.tokenizer import IncrementalDetokenizer, Tokenizer
 
@@ -90,19 +91,19 @@ def test_a_stop_string_can_be_put_off_or_kept(bytewise, options, expected):
 
 
 @pytest.mark.parametrize(
-    ("opening", "good", "bad"),
+    ("prompt", "good", "bad"),
     [
-        ("<think>", "yes", "hm</think>yes"),
-        ("<think>", "<think>a\n</think>\n\nyes", "<think></think>no</think>yes"),
-        (None, "no</think>yes", "yes"),
+        ("", "yes", "hm</think>yes"),
+        ("", "<think>a\n</think>\n\nyes", "<think></think>no</think>yes"),
+        ("<think>", "no</think>yes", "yes"),
     ],
 )
-def test_a_grammar_waits_for_think_tags_that_are_plain_text(bytewise, opening, good, bad):
-    grammar = choice_grammar(["yes"], "field").after(Thinking(opening, "</think>"))
+def test_a_grammar_waits_for_think_tags_that_are_plain_text(bytewise, prompt, good, bad):
+    grammar = REASONING_FORMATS["qwen3"].before(choice_grammar(["yes"], "field"), prompt)
 
     def follow(text):
-        guide = GrammarCompiler(bytewise, [2]).compile(grammar)
-        return [guide.mask_after(token) for token in [None, *bytewise.encode(text)]][-1]
+        matcher = GrammarCompiler(bytewise, [2]).compile(grammar)
+        return [matcher.mask_after(token) for token in [None, *bytewise.encode(text)]][-1]
 
     assert int.from_bytes(follow(good), "little") == 1 << 2
     with contextlib.suppress(RequestError):

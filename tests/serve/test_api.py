@@ -160,13 +160,36 @@ def test_models_and_probes(server):
         ({"stop": [""]}, "stop"),
         ({"n": 129}, "n"),
         ({"logprobs": 21}, "logprobs"),
-        ({"made_up": 1}, "made_up"),
+        ({"best_of": 2}, "best_of"),
         ({"prompt": "\ud800"}, None),
     ],
 )
 def test_a_bad_request_gets_400_and_names_its_field(server, body, field):
     code, reply = server.request("/v1/completions", {"prompt": "a", **body})
     assert (code, reply["error"]["param"], reply["error"]["type"]) == (400, field, "invalid_request_error")
+
+
+def test_an_unknown_field_is_ignored_and_logged_once(server):
+    assert [server.request("/v1/completions", {"prompt": "a", "max_tokens": 1, "made_up": 1})[0] for _ in "12"] == [
+        200
+    ] * 2
+    server.wait_output("Ignoring unknown fields")
+    assert server.output.count("made_up") == 1
+
+
+def test_prompt_logprobs_have_vllms_shape_and_truncation_keeps_the_end(server):
+    options = {"prompt_logprobs": 1, "truncate_prompt_tokens": 3}
+    reply = server.complete("Say. " * 200_000 + "capital of zebra", max_tokens=1, extra_body=options)
+    first, *rest = reply.choices[0].prompt_logprobs
+    (of, likeliest), (zebra, _) = (list(each.values()) * (3 - len(each)) for each in rest)
+    assert (first, reply.usage.prompt_tokens, likeliest["rank"]) == (None, 3, 1) and zebra["rank"] > 100
+    assert "capital of zebra".endswith(of["decoded_token"] + zebra["decoded_token"])
+    assert len(chat(server, max_tokens=1, extra_body={"prompt_logprobs": 0}).prompt_logprobs) == 37
+
+
+def test_only_the_same_cache_salt_shares_a_prefix(server):
+    replies = [server.complete(list(range(100, 120)), max_tokens=1, extra_body={"cache_salt": salt}) for salt in "aba"]
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in replies] == [0, 0, 16]
 
 
 def test_neutral_and_extreme_values_are_served(server):

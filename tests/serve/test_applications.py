@@ -77,25 +77,25 @@ def metric(server, name):
     return sum(sample.value for family in families for sample in family.samples if sample.name == f"vllm:{name}")
 
 
-@pytest.mark.parametrize("way", [ask, ask_streaming])
-def test_thought_text_and_call_are_told_apart(server, way):
-    choice = way(server, "ponder!", tools=TOOLS).choices[0]
+@pytest.mark.parametrize("send_chat", [ask, ask_streaming])
+def test_reasoning_text_and_call_are_separated(server, send_chat):
+    choice = send_chat(server, "ponder!", tools=TOOLS).choices[0]
     assert (choice.message.reasoning_content, choice.message.content) == ("Rain?", "Checking.")
     assert (calls_in(choice), choice.finish_reason) == ([("weather", {"city": "Köln"})], "tool_calls")
-    assert way(server, "greet!", tools=TOOLS).choices[0].message.content == "Hello world"
-    unparsed = way(server, "ponder!", tools=TOOLS, tool_choice="none").choices[0]
+    assert send_chat(server, "greet!", tools=TOOLS).choices[0].message.content == "Hello world"
+    unparsed = send_chat(server, "ponder!", tools=TOOLS, tool_choice="none").choices[0]
     assert (calls_in(unparsed), unparsed.finish_reason) == ([], "stop") and "Köln" in unparsed.message.content
 
 
-@pytest.mark.parametrize("way", [ask, ask_streaming])
-def test_required_and_named_calls_follow_their_schemas_after_the_thought(server, way):
+@pytest.mark.parametrize("send_chat", [ask, ask_streaming])
+def test_required_and_named_calls_follow_their_schemas_after_the_thought(server, send_chat):
     options = {"tools": TOOLS, "n": 8, "seed": 1, "extra_body": {"top_k": 0}}
     allowed = [("weather", {"city": "Köln"}), ("weather", {"city": "Oslo"}), ("clock", {})]
-    choices = way(server, "ponder!", tool_choice="required", parallel_tool_calls=False, **options).choices
+    choices = send_chat(server, "ponder!", tool_choice="required", parallel_tool_calls=False, **options).choices
     assert all(calls_in(choice) in ([call] for call in allowed) for choice in choices)
     assert {calls_in(choice)[0][0] for choice in choices} == {"weather", "clock"}
     assert {(choice.message.reasoning, choice.finish_reason) for choice in choices} == {("Rain?", "tool_calls")}
-    named = way(server, "ponder!", tool_choice={"type": "function", "function": {"name": "weather"}}, **options)
+    named = send_chat(server, "ponder!", tool_choice={"type": "function", "function": {"name": "weather"}}, **options)
     assert all(calls_in(choice) in ([allowed[0]], [allowed[1]]) for choice in named.choices)
 
 
@@ -123,7 +123,7 @@ def test_a_grammar_binds_even_random_tokens(server, options, pattern):
         assert re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop"
 
 
-def test_a_schema_that_recurses_deeply_kills_nothing_and_grammars_start_no_process(server):
+def test_a_schema_that_recurses_deeply_kills_nothing_and_leaves_no_process(server):
     before = set(server.descendants())
     links = {str(n): {"items": {"items": {"items": {"$ref": f"#/$defs/{n + 1}"}}}} for n in range(1080)}
     schema = {"$ref": "#/$defs/0", "$defs": links | {"1080": {"type": "null"}}}
@@ -171,7 +171,10 @@ def test_the_models_defaults_hold_until_a_request_says_otherwise(server):
         ({"chat_template": "x"}, "chat_template"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "no"}}}}, "response_format"),
-        ({"response_format": {"type": "json_object"}, "tools": TOOLS}, "response_format"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"prompt_logprobs": 21}, "prompt_logprobs"),
+        ({"reasoning_effort": "utmost"}, "reasoning_effort"),
+        ({"cache_salt": ""}, "cache_salt"),
         ({"guided_json": {"const": "a" * 70_000}}, "guided_json"),
         ({"guided_json": "[" * 5000}, "guided_json"),
         ({"guided_regex": "("}, "guided_regex"),
@@ -245,13 +248,13 @@ def test_no_key_shows_in_a_command_line_a_log_or_a_bundle(server):
     assert "--trust-remote-code has no effect here" in server.wait_ready().output
 
 
-def test_sigterm_tells_a_request_that_outlasts_the_grace_and_waits_for_no_idle_client(server):
+def test_sigterm_fails_a_request_that_exceeds_the_grace_and_waits_for_no_idle_client(server):
     """It ends the server, so it comes last."""
     stream = server.complete(max_tokens=90_000, stream=True)
     next(stream)
-    with socket.create_connection(("127.0.0.1", server.port)) as dawdler:
-        dawdler.sendall(f"POST /tokenize HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {KEY}\r\n".encode())
-        dawdler.sendall(b"Content-Length: 9\r\n\r\n{")
+    with socket.create_connection(("127.0.0.1", server.port)) as slow_client:
+        slow_client.sendall(f"POST /tokenize HTTP/1.1\r\nHost: h\r\nAuthorization: Bearer {KEY}\r\n".encode())
+        slow_client.sendall(b"Content-Length: 9\r\n\r\n{")
         server.process.terminate()
         with pytest.raises(openai.APIError, match="shutting down"):
             list(stream)

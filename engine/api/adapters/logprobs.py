@@ -1,10 +1,11 @@
-"""Logprobs in the two shapes that OpenAI's endpoints have."""
+"""Logprobs in the shapes of OpenAI's two endpoints, and of vLLM's `prompt_logprobs`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from stallwatch.engine.api.schemas import Json
+from stallwatch.engine.frontend.generation import Generation
 from stallwatch.engine.scheduler.plan import Logprobs
 from stallwatch.engine.tokenizer import Tokenizer
 
@@ -43,7 +44,7 @@ class CompletionLogprobs:
     def _top(self, token_id: int, logprobs: Logprobs) -> dict[str, float]:
         top: dict[str, float] = {}
         for other, logprob in [*zip(logprobs.top_ids, logprobs.top, strict=True), (token_id, logprobs.chosen)]:
-            top.setdefault(self._name(other), logprob)  # of two that are spelt alike, the likelier stands
+            top.setdefault(self._name(other), logprob)  # of two with the same text, keep the likelier
         return top
 
     def _name(self, token_id: int) -> str:
@@ -58,3 +59,16 @@ class CompletionLogprobs:
         if self._tokenizer is None or token_id in self._tokenizer.special_ids:
             return 0
         return sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_text(token_id)[1])
+
+
+def prompt_logprobs(tokenizer: Tokenizer | None, generation: Generation, count: int) -> list[Json | None]:
+    """In vLLM's shape: for each token but the first, its own entry and those of the `count` likeliest, by id."""
+
+    def entry(token_id: int, logprob: float, rank: int) -> tuple[str, Json]:
+        text = tokenizer.token_text(token_id)[0] if tokenizer else None
+        return str(token_id), {"logprob": logprob, "rank": rank, "decoded_token": text}
+
+    def position(token_id: int, each: Logprobs) -> Json:
+        return dict([entry(token_id, each.chosen, each.rank), *map(entry, each.top_ids, each.top, range(1, count + 1))])
+
+    return [None, *map(position, generation.request.prompt[1:], generation.prompt_logprobs)]

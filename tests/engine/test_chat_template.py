@@ -1,0 +1,52 @@
+"""No message is lost, whatever a template skips."""
+
+import jinja2
+import pytest
+
+from stallwatch.engine.chat_template import render_all
+from stallwatch.engine.errors import RequestError
+
+
+def call(name):
+    return {"id": name, "function": {"name": name, "arguments": {}}}
+
+
+def render(body, messages, knows_developer=False):
+    template = jinja2.Template(f"{{% for m in messages %}}{body}{{% endfor %}}")
+    return render_all(messages, lambda conversation: template.render(messages=conversation), knows_developer)
+
+
+def said(*pairs):
+    return [{"role": role, "content": text} for role, text in map(str.split, pairs)]
+
+
+PLAIN = "{{ m.role }}:{{ m.content }} "
+CALLS = [
+    {"role": "assistant", "content": "", "tool_calls": [call("f"), call("g")]},
+    {"role": "tool", "tool_call_id": "g", "content": "2"},
+    {"role": "tool", "tool_call_id": "f", "content": "1"},
+]
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_both():
+    assert render(PLAIN, said("developer a", "user b")) == "system:a user:b "
+    assert render(PLAIN, said("developer a", "user b"), knows_developer=True) == "developer:a user:b "
+
+
+def test_later_instructions_move_to_the_top_only_if_the_template_would_drop_them():
+    messages = said("system a", "user b", "developer c")
+    assert render(PLAIN, messages) == "system:a user:b system:c "
+    assert render(f"{{% if loop.first or m.role == 'user' %}}{PLAIN}{{% endif %}}", messages) == "system:a\n\nc user:b "
+
+
+def test_a_template_that_shows_one_call_a_turn_gets_each_before_its_result():
+    assert render("{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}", CALLS) == "g2f1"
+
+
+def test_a_template_without_calls_gets_them_as_text():
+    assert render(PLAIN, CALLS).startswith('assistant:[{"name": "f", "arguments": {}}, {"name": "g"')
+
+
+def test_what_no_rewrite_saves_is_refused():
+    with pytest.raises(RequestError, match="would drop a message with the role `tool`"):
+        render(f"{{% if m.role != 'tool' %}}{PLAIN}{{% endif %}}", said("user a", "tool b"))
