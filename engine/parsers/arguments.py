@@ -5,6 +5,7 @@ Numbers keep the model's own digits, so that none is rounded on the way.
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -40,7 +41,7 @@ class _JsonCall(msgspec.Struct):
     parameters: msgspec.Raw = msgspec.Raw()
 
 
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_NAMES = {bool: "boolean", int: "number", float: "number", list: "array", dict: "object", type(None): "null"}
 _QWEN_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))", re.S)
 _GLM_PARAMETER = re.compile(r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.S)
@@ -128,14 +129,24 @@ def _typed(text: str, options: list[Schema]) -> str:
     """Strings are written bare, so only the schema says whether `12` is one."""
     if any(text in (constants_of(option) or ()) for option in options):
         return _quoted(text)
-    as_json = _PYTHON_CONSTANTS.get(text.strip(), text.strip())
     try:
+        as_json = _as_json(text.strip())
         value = msgspec.json.decode(as_json)
-    except (msgspec.MsgspecError, RecursionError):
+    except (msgspec.MsgspecError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         return _quoted(text)
     if isinstance(value, str):
         return _quoted(text) if any(map(is_free_text, options)) else as_json
     return as_json if _allows(options, value) else _quoted(text)
+
+
+def _as_json(text: str) -> str:
+    """Some templates print constants, lists and objects as Python does, and so do their models."""
+    if text.startswith(("[", "{")):
+        try:
+            msgspec.json.decode(text)
+        except msgspec.DecodeError:
+            return json.dumps(ast.literal_eval(text), ensure_ascii=False)
+    return _PYTHON_CONSTANTS.get(text, text)
 
 
 def _allows(options: Iterable[Schema], value: Any) -> bool:

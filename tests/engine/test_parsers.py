@@ -100,6 +100,7 @@ def parse(form, pieces, only_one=False):
             [("f", '{"q": "12", "n": null, "v": true}')],
         ),
         ("qwen3_coder", write_qwen({"q": " a</parameter>b\n"}), [("f", '{"q": " a</parameter>b\\n"}')]),
+        ("qwen3_coder", write_qwen({"v": "['a', None]"}), [("f", '{"v": ["a", null]}')]),
         ("glm47", write_glm({"q": "}</tool_call>é", "n": "1.10"}) + GLM_G, BOTH),
         ("glm45", write_glm({"n": "many", "v": "[1]"}, gap="\n"), [("f", '{"n": "many", "v": [1]}')]),
         ("gemma4", f'<|tool_call>call:f{{q:<|"|>}}</tool_call>é<|"|>,n:1.10}}<tool_call|>{GEMMA_G}', BOTH),

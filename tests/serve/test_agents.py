@@ -84,7 +84,7 @@ def test_a_typed_agent_of_the_anthropic_sdk_runs_to_its_end(claude, stream):
     options = {"tools": [anthropic.beta_tool(weather)], "output_format": Forecast, "stream": stream}
     runner = claude.beta.messages.tool_runner(model="m", max_tokens=99, messages=ASKED, max_iterations=3, **options)
     first, last = (each.get_final_message() if stream else each for each in runner)
-    assert (first.content[0].thinking, first.content[1].input) == ("Rain?", {"city": "Köln"})
+    assert (first.content[0].thinking, first.content[1].input) == ("Rain?", {"city": "Bergen"})
     assert (first.stop_reason, last.stop_reason, last.parsed_output) == ("tool_use", "end_turn", EXPECTED)
 
 

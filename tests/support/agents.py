@@ -7,7 +7,7 @@ import pydantic
 
 from support.models import save_reciting_model
 
-QUESTION = "How is the sky in Köln?"
+QUESTION = "How is the sky in Bergen?"
 FLAGS = [
     "--served-model-name=m",
     "--enable-auto-tool-choice",
@@ -19,12 +19,12 @@ _CALL = [
     "<tool_call>",
     "\n<function=weather>\n",
     "<parameter=city>\n",
-    "Köln\n</parameter>\n</function>\n",
+    "Bergen\n</parameter>\n</function>\n",
     "</tool_call>",
 ]
 _SCRIPTS = [
     ["[ask]", "<think>", "Rain?", "</think>", *_CALL],
-    ["[clear]", '{"city": "', 'Köln"', ', "sky": "cl', 'ear"}'],
+    ["[clear]", '{"city": "', 'Bergen"', ', "sky": "cl', 'ear"}'],
     ["[greet]", "Hello", " world"],
 ]
 # The last token picks the script, so the answer comes only if the call and its result have come back.
@@ -42,12 +42,12 @@ class Forecast(pydantic.BaseModel):
     sky: Literal["clear", "cloudy"]
 
 
-EXPECTED = Forecast(city="Köln", sky="clear")
+EXPECTED = Forecast(city="Bergen", sky="clear")
 
 
 def weather(city: str) -> str:
     """The weather in a city."""
-    return "cloudless" if city == "Köln" else "unknown"
+    return "cloudless" if city == "Bergen" else "unknown"
 
 
 def save_agent_model(folder):
