@@ -4,8 +4,11 @@ INSTALLED := .venv/installed
 COMPILED := .venv/compiled
 SELDOM_IMPORTED := /tests/|/transformers/models/(?!auto/)|/ray/(data|llm|rllib|serve|train|tune)/
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+WHEELS ?= wheels
+RESULTS ?= gpu-results
+GPU_VENV := .venv-gpu
 
-.PHONY: demo hang test test-all lint install
+.PHONY: demo hang test test-all gpu gpu-wheels lint install
 
 demo: $(COMPILED)
 	$(BIN)/stallwatch serve $(MODEL) --watch -tp 2 --device cpu --port 0 --then '$(BIN)/python examples/ask.py'
@@ -21,6 +24,18 @@ test: $(COMPILED)
 
 test-all: $(COMPILED)
 	$(BIN)/pytest --numprocesses 3 --dist loadfile
+
+# See docs/gpu.md. PARTS chooses among the parts, and SIMULATE=N rehearses them on N simulated cards.
+gpu: $(GPU_VENV)/installed
+	$(if $(SIMULATE),$(GPU_VENV)/bin/python tests/support/simulated_gpu/host.py $(SIMULATE)) \
+		$(GPU_VENV)/bin/python benchmarks/gpu --results $(RESULTS) $(PARTS)
+
+gpu-wheels:
+	$(PYTHON) benchmarks/gpu/wheels.py download $(WHEELS) $(PIP_OPTIONS)
+
+$(GPU_VENV)/installed: pyproject.toml
+	$(PYTHON) benchmarks/gpu/wheels.py install $(WHEELS) $(GPU_VENV)
+	touch $@
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import scheduling
@@ -21,6 +21,7 @@ import servers
 from hardware import Hardware
 from huggingface_hub import snapshot_download
 from load import ask_at_once, rates_of
+from offline import SHAPES, TOY_LIMITS
 from tokenizers import Tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,7 +35,7 @@ class Work:
     clients: tuple[int, int]
 
 
-WORK = {"cpu": Work(128, 64, (1, 16)), "gpu": Work(512, 128, (1, 256))}
+WORK = {"cpu": Work(128, 64, (1, 16)), "gpu": Work(512, 128, (1, 256)), "toy": Work(6, 3, (1, 2))}
 Figures = dict[str, dict[str, list[float]]]
 """Row to column to each run's value."""
 
@@ -103,19 +104,22 @@ def print_table(figures: Figures) -> None:
 
 
 def main(options: argparse.Namespace, scratch: Path) -> None:
-    work, device = WORK[options.work], "cpu" if options.work == "cpu" or options.toy else "cuda"
-    work = replace(work, clients=(1, 8)) if options.toy else work
+    is_toy = options.work == "gpu" and options.shape == "toy"
+    work, device = WORK["toy" if is_toy else options.work], "cpu" if options.work == "cpu" else "cuda"
     figures: Figures = defaultdict(lambda: defaultdict(list))
     if options.work == "cpu":
         model = Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
     else:
-        run_script("offline.py", "write_model", model := scratch / "model", device, "toy" if options.toy else "8b")
-    prompts, hardware = Prompts(model, work.prompt_len), Hardware(**run_script("hardware.py", device))
+        run_script("offline.py", "write_model", model := scratch / "model", device, options.shape)
+    prompts, hardware = (
+        Prompts(model, work.prompt_len),
+        Hardware(**run_script("hardware.py", device, *["toy"] * is_toy)),
+    )
     for clients in work.clients:
         config, sizes = json.loads((model / "config.json").read_text()), (work.prompt_len, work.output_len)
         note_rates(figures["ceiling"], clients, *hardware.ceiling(config, clients, *sizes, 4 if device == "cpu" else 2))
 
-    recipes = [servers.ours(device, watch=False), servers.ours(device, watch=True)]
+    recipes = [servers.ours(device, watch, TOY_LIMITS if is_toy else {}) for watch in (False, True)]
     env = {"XDG_CACHE_HOME": str(scratch), "TRITON_CACHE_DIR": str(scratch / "triton")}
     with servers.running(recipes[0], model, prompts.take(1)[0], env) as server:
         figures["stallwatch, first start"]["first token, s"].append(server.first_token_s)
@@ -128,8 +132,13 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
             measure_server(recipe, model, work, prompts, scratch, figures)
     for name, _, url in (each.partition("=") for each in options.url):
         drive(url, {"model": name, "ignore_eos": True}, work, prompts, figures[name])
+    failures = []
     for name in ("stallwatch", "transformers") if options.work == "gpu" else ():
-        rates = run_script("offline.py", name, model, device, work.prompt_len, work.output_len, *work.clients)
+        try:
+            rates = run_script("offline.py", name, model, device, work.prompt_len, work.output_len, *work.clients)
+        except subprocess.CalledProcessError:  # transformers can run out of memory, which mustn't cost the table
+            failures.append(f"{name}, offline")
+            continue
         for clients, (overall, decode) in zip(work.clients, rates, strict=True):
             note_rates(figures[f"{name}, offline"], clients, overall, decode)
 
@@ -139,17 +148,19 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     costs = (f"{scheduling.step_us(waiting):.0f} µs with {waiting:,}" for waiting in (0, 2560, 25600))
     print(f"\nScheduling {scheduling.RUNNING} requests: {', '.join(costs)} waiting.")
     if options.work == "gpu":
-        print(VLLM_PUBLISHED)
+        print(f"The model has the shape {options.shape}.", *[VLLM_PUBLISHED] * (options.shape == "8b"))
+    if failures:
+        sys.exit(f"These failed: {'; '.join(failures)}.")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("work", choices=WORK, help="cpu: SmolLM2-135M; gpu: Llama-3-8B's shape, with 16 GB of files")
+    parser.add_argument("work", choices=("cpu", "gpu"), help="cpu: SmolLM2-135M; gpu: random weights")
     parser.add_argument("--peers", metavar="PYTHON", help="an interpreter with CPU builds of vLLM and transformers")
     parser.add_argument("--server", action="append", default=[], metavar="NAME=COMMAND", help="with {model}, {port}")
     parser.add_argument("--url", action="append", default=[], metavar="MODEL=URL", help="a server that runs already")
     parser.add_argument("--runs", type=int, default=3, help="starts of our server, with and without --watch")
     parser.add_argument("--peer-runs", type=int, default=1)
-    parser.add_argument("--toy", action="store_true", help="try the gpu work on the CPU, with a toy model")
+    parser.add_argument("--shape", choices=SHAPES, default="8b", help="of the gpu model; toy is for a simulated GPU")
     with tempfile.TemporaryDirectory() as folder:
         main(parser.parse_args(), Path(folder))

@@ -31,7 +31,7 @@ class Hardware:
         return clients * output_len / (prefill_s + (output_len - 1) * step_s), clients / step_s
 
 
-def _measure(device: str) -> Hardware:
+def _measure(device: str, is_toy: bool) -> Hardware:
     import torch
 
     on_gpu = device == "cuda"
@@ -47,8 +47,9 @@ def _measure(device: str) -> Hardware:
             times.append((time.perf_counter() - began) / repeats)
         return min(times)
 
-    dtype, size, repeats = (torch.bfloat16, 8192, 100) if on_gpu else (torch.float32, 1536, 2)
-    data = torch.ones((1 << 30) if on_gpu else (1 << 28), device=device)
+    dtype, size, repeats = (torch.float16, 8192, 100) if on_gpu else (torch.float32, 1536, 2)
+    size, num_values = (32, 1 << 10) if is_toy else (size, 1 << 30 if on_gpu else 1 << 28)
+    data = torch.ones(num_values, device=device)
     a, b = torch.randn(2, size, size, dtype=dtype, device=device)
     flops = 2 * size**3 / best_s(lambda: a @ b.T, repeats)
     if not on_gpu:  # the faster of torch's two libraries
@@ -59,4 +60,4 @@ def _measure(device: str) -> Hardware:
 
 
 if __name__ == "__main__":
-    json.dump(asdict(_measure(sys.argv[1])), sys.stdout)
+    json.dump(asdict(_measure(sys.argv[1], "toy" in sys.argv[2:])), sys.stdout)

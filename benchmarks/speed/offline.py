@@ -16,7 +16,11 @@ LLAMA_3_8B = {
     "vocab_size": 128256,
     "max_position_embeddings": 8192,
 }
-TOY = {**LLAMA_3_8B, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 4096}
+LLAMA_3_1B = LLAMA_3_8B | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+TOY = LLAMA_3_8B | {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 4096}
+TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
+SHAPES = {"8b": LLAMA_3_8B, "1b": LLAMA_3_1B, "toy": TOY}
+TOY_LIMITS = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
 
 
 def write_model(folder: Path, device: str, shape: str) -> None:
@@ -25,8 +29,8 @@ def write_model(folder: Path, device: str, shape: str) -> None:
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
-    config = transformers.LlamaConfig(**(TOY if shape == "toy" else LLAMA_3_8B))
-    with torch.device(device):
+    config = transformers.LlamaConfig(**SHAPES[shape])
+    with torch.device("cpu" if shape == "toy" else device):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     words = ("".join(chr(97 + n // 26**place % 26) for place in range(4)) for n in range(config.vocab_size))
     tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "aaaa"))
@@ -54,7 +58,8 @@ def stallwatch(folder: Path, device: str, *sizes: str) -> list:
     def generate(prompts: list[list[int]], num_tokens: int) -> None:
         llm.generate(prompts, SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True))
 
-    with LLM(str(folder), device=device) as llm:
+    is_toy = json.loads((folder / "config.json").read_text())["hidden_size"] == TOY["hidden_size"]
+    with LLM(str(folder), device=device, **TOY_LIMITS if is_toy else {}) as llm:
         return _rates(generate, *map(int, sizes))
 
 
@@ -69,7 +74,7 @@ def transformers(folder: Path, device: str, *sizes: str) -> list:
         )
         model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths).tolist()
 
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     return _rates(generate, *map(int, sizes))
 

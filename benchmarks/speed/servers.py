@@ -40,9 +40,10 @@ class Recipe:
     fields: dict = field(default_factory=lambda: {"ignore_eos": True})
 
 
-def ours(device: str, watch: bool) -> Recipe:
+def ours(device: str, watch: bool, limits: dict[str, int]) -> Recipe:
     command = [sys.executable, "-m", "stallwatch.cli", "serve", "{model}", "--port", "{port}", "--device", device]
     command += ["--kv-cache-memory-bytes", str(CPU_CACHE_GIB << 30)] * (device == "cpu")
+    command += [f"--{name.replace('_', '-')}={value}" for name, value in limits.items()]
     return Recipe("stallwatch --watch" if watch else "stallwatch", command + ["--watch"] * watch)
 
 

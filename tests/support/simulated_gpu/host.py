@@ -107,7 +107,7 @@ class SimulatedHost:
 
 
 if __name__ == "__main__":
-    # `python -m support.simulated_gpu.host NUM_CARDS COMMAND...` runs any command on simulated H100s.
+    # `python host.py NUM_CARDS COMMAND...` runs any command on simulated H100s.
     with tempfile.TemporaryDirectory() as scratch:
         host = SimulatedHost.create(Path(scratch), [H100] * int(sys.argv[1]))
         sys.exit(subprocess.call(sys.argv[2:], env=os.environ | host.environment))

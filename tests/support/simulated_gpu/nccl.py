@@ -1,6 +1,7 @@
 """gloo in the place of NCCL. Unlike NCCL, it keeps the host in a collective until its peers have joined."""
 
 import functools
+import inspect
 
 import torch.distributed as dist
 
@@ -21,7 +22,7 @@ class Nccl:
         return creators | {name: self._collective(getattr(dist, name)) for name in _COLLECTIVES}
 
     def _creator(self, create):
-        code = getattr(create, "__wrapped__", create).__code__
+        code = inspect.unwrap(create).__code__
 
         def create_group(*args, device_id=None, **kwargs):
             if "nccl" not in (*args, kwargs.get("backend")):
