@@ -41,7 +41,9 @@ def check(
     timeout: Annotated[float, option(_GATE, "--timeout SECONDS", "If it isn't done by then.")] = 600,
     stall_after: Annotated[
         float | None,
-        option(_GATE, "--stall-after SECONDS", "A trial's time without progress. Default: 20; NCCL's start 90; CPU 10."),
+        option(
+            _GATE, "--stall-after SECONDS", "A trial's time without progress. Default: 20; NCCL's start 90; CPU 10."
+        ),
     ] = None,
     nnodes: Annotated[int | None, option(_HOSTS, "--nnodes N", "How many. Run the same check on each.")] = None,
     node_rank: Annotated[int | None, option(_HOSTS, "--node-rank R", "Which this one is, from 0.")] = None,

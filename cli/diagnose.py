@@ -39,7 +39,9 @@ def diagnose(
     timeout: Annotated[float, option(_TRIALS, "--timeout SECONDS", "For all trials together.")] = 600,
     stall_after: Annotated[
         float | None,
-        option(_TRIALS, "--stall-after SECONDS", "A trial's time without progress. Default: 20; NCCL's start 90; CPU 10."),
+        option(
+            _TRIALS, "--stall-after SECONDS", "A trial's time without progress. Default: 20; NCCL's start 90; CPU 10."
+        ),
     ] = None,
 ) -> None:
     """Say whether a job is stuck or slow, why, and what to change.

@@ -87,6 +87,7 @@ def settle(future: Future[Result], work: Callable[[], Result]) -> None:
 
 def run_tool(command: Sequence[str], timeout_s: float) -> str:
     """Its output. A child that overruns is killed but not awaited: inside a driver it may never die."""
+    deadline = time.monotonic() + timeout_s  # on a loaded host, starting it takes time too
     _refuse_to_pile_up(tuple(command))
     try:
         lifeline, our_end = os.pipe()
@@ -100,7 +101,7 @@ def run_tool(command: Sequence[str], timeout_s: float) -> str:
                 errors="replace",
                 start_new_session=True,  # out of Ctrl-C's reach
             )
-            output, complaint = child.communicate(timeout=timeout_s)
+            output, complaint = child.communicate(timeout=max(deadline - time.monotonic(), 0.01))
     except OSError as error:
         raise Unavailable(f"{command[0]} can't be run ({error.strerror})") from None
     except subprocess.TimeoutExpired as expired:

@@ -34,7 +34,7 @@ class Checklist:
             self._live = Live(console=self._console, get_renderable=self._line, transient=True, redirect_stdout=False)
             self._errands.add(self._live.start)
 
-    def doing(self, what: str) -> None:
+    def started(self, what: str) -> None:
         self._doing = what, time.monotonic()
 
     def checked(self, check: Check) -> None:

@@ -6,7 +6,7 @@ import itertools
 import time
 from typing import TYPE_CHECKING
 
-from .telling import Orders, Teller
+from .reporting import Params, Reporter
 
 if TYPE_CHECKING:
     import torch
@@ -15,33 +15,33 @@ _COPY_VALUES = 1 << 24
 _TIMED_ROUNDS = 3
 
 
-def compute(orders: Orders, teller: Teller) -> None:
-    teller.require("torch")
+def compute(params: Params, reporter: Reporter) -> None:
+    reporter.require("torch")
     import torch
 
-    with teller.step("cuda", "spawn") as result:
+    with reporter.step("cuda", "spawn") as result:
         torch.cuda.init()  # type: ignore[no-untyped-call]  # unlike `is_available`, it says what is wrong
         left, right = (torch.randint(0, 4, (256, 256)).float() for _ in range(2))
         result["uuids"] = [uuid_of(index) for index in range(torch.cuda.device_count())]
         for index, uuid in enumerate(result["uuids"]):
-            teller.tell(facts={"gpu_uuid": uuid}, doing=f"computing on {uuid}")
+            reporter.send(facts={"gpu_uuid": uuid}, doing=f"computing on {uuid}")
             product = left.cuda(index) @ right.cuda(index)
             torch.cuda.synchronize(index)
             if not torch.equal(product.cpu(), left @ right):
                 raise RuntimeError(f"{uuid} computed a matrix product wrongly.")
 
 
-def copy_between_pairs(orders: Orders, teller: Teller) -> None:
+def copy_between_pairs(params: Params, reporter: Reporter) -> None:
     """Drivers claim P2P that doesn't work, so what arrives is read back through the host."""
-    teller.require("torch")
+    reporter.require("torch")
     import torch
 
-    with teller.step("gpu-pairs", "comm_init") as result:
+    with reporter.step("gpu-pairs", "comm_init") as result:
         result["pairs"] = []
         pattern = torch.arange(_COPY_VALUES, dtype=torch.int32)
         for number, (sender, receiver) in enumerate(itertools.permutations(range(torch.cuda.device_count()), 2), 1):
             pair = {"sender": uuid_of(sender), "receiver": uuid_of(receiver)}
-            teller.tell(facts={"gpu_uuid": pair["sender"]}, doing=f"copying {pair['sender']} to {pair['receiver']}")
+            reporter.send(facts={"gpu_uuid": pair["sender"]}, doing=f"copying {pair['sender']} to {pair['receiver']}")
             sent = pattern + number  # memory is reused, and an earlier pair's data mustn't pass for this one's
             source, target = sent.cuda(sender), torch.zeros_like(sent, device=f"cuda:{receiver}")
             seconds = min(_timed_copy(source, target) for _ in range(_TIMED_ROUNDS))
@@ -63,7 +63,7 @@ def _timed_copy(source: torch.Tensor, target: torch.Tensor) -> float:
 
 
 def uuid_of(index: int) -> str:
-    """As NVML spells it. An old torch doesn't know it."""
+    """In NVML's format. An old torch doesn't know it."""
     import torch
 
     uuid = getattr(torch.cuda.get_device_properties(index), "uuid", None)

@@ -6,8 +6,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from .gpus import require_equal, uuid_of
-from .liaison import NEVER
-from .telling import Orders, Teller
+from .reporting import Params, Reporter
+from .store_relay import NO_TIMEOUT
 
 if TYPE_CHECKING:
     import torch
@@ -17,42 +17,42 @@ _TIMED_ROUNDS = 5
 _SIZES = {"cpu": (1 << 10, 1 << 20), "cuda": (1 << 10, 1 << 18, 1 << 24)}
 
 
-def join(orders: Orders, teller: Teller) -> None:
-    teller.require("torch")
+def join(params: Params, reporter: Reporter) -> None:
+    reporter.require("torch")
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
-    rank, size = orders["rank"], orders["world_size"]
-    with teller.step("rendezvous", "rendezvous"):  # over gloo also for GPUs, as the engines need both
-        dist.init_process_group("gloo", store=_store(orders), rank=rank, world_size=size, timeout=NEVER)
+    rank, size = params["rank"], params["world_size"]
+    with reporter.step("rendezvous", "rendezvous"):  # over gloo also for GPUs, as the engines need both
+        dist.init_process_group("gloo", store=_store(params), rank=rank, world_size=size, timeout=NO_TIMEOUT)
         dist.all_reduce(torch.zeros(1))  # a barrier might choose a GPU
-    with teller.step("collectives", "comm_init") as result:
+    with reporter.step("collectives", "comm_init") as result:
         device, group = torch.device("cpu"), None
-        if orders["device"] == "cuda":
-            device = torch.device("cuda", orders["local_rank"] % torch.cuda.device_count())
+        if params["device"] == "cuda":
+            device = torch.device("cuda", params["local_rank"] % torch.cuda.device_count())
             torch.cuda.set_device(device)
-            teller.tell(facts={"backend": "nccl", "gpu_uuid": uuid_of(device.index)})
-            group = dist.new_group(backend="nccl", timeout=NEVER)
+            reporter.send(facts={"backend": "nccl", "gpu_uuid": uuid_of(device.index)})
+            group = dist.new_group(backend="nccl", timeout=NO_TIMEOUT)
         collectives = _Collectives(rank, size, device, group)
         for num_values in _SIZES[device.type]:
             collectives.check(num_values)
-            teller.tell()
+            reporter.send()
         if size > 1:
-            result["gb_per_s"] = collectives.bus_bandwidth(_SIZES[device.type][-1], teller)
+            result["gb_per_s"] = collectives.bus_bandwidth(_SIZES[device.type][-1], reporter)
     if device.type == "cuda":
-        with teller.step("cuda-graph", "graph_capture"):
-            collectives.check_replays(orders["is_eager"])
+        with reporter.step("cuda-graph", "graph_capture"):
+            collectives.check_replays(params["is_eager"])
 
 
-def _store(orders: Orders) -> Any:
+def _store(params: Params) -> Any:
     """On one host a file, because torch's TCPStore asks DNS for the name of even a loopback address."""
     import torch.distributed as dist
 
-    if orders["store"]:
-        address, port, prefix = orders["store"]
-        return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NEVER))  # type: ignore[attr-defined]
-    return dist.FileStore(f"{orders['folder']}/store", orders["world_size"])  # type: ignore[attr-defined]
+    if params["store"]:
+        address, port, prefix = params["store"]
+        return dist.PrefixStore(prefix, dist.TCPStore(address, port, timeout=NO_TIMEOUT))  # type: ignore[attr-defined]
+    return dist.FileStore(f"{params['folder']}/store", params["world_size"])  # type: ignore[attr-defined]
 
 
 class _Collectives:
@@ -78,7 +78,7 @@ class _Collectives:
         self._finish()
         require_equal(sent, self._values(self._size - 1, num_values), "A broadcast")
 
-    def bus_bandwidth(self, num_values: int, teller: Teller) -> float:
+    def bus_bandwidth(self, num_values: int, reporter: Reporter) -> float:
         """In GB/s. An all-reduce sends 2(n-1)/n times its size over each rank's link."""
         import torch.distributed as dist
 
@@ -89,7 +89,7 @@ class _Collectives:
             dist.all_reduce(values, group=self._group)
             self._finish()
             times.append(time.perf_counter() - began)
-            teller.tell()
+            reporter.send()
         num_bytes = num_values * values.element_size()
         return num_bytes * 2 * (self._size - 1) / self._size / sorted(times)[len(times) // 2] / 1e9
 

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import multiprocessing
 
-from .telling import Orders, Teller, perform
+from .reporting import Params, Reporter, run_body
 
 _ENOUGH_FOR_THREADS = 1 << 22  # torch keeps smaller operations on one thread
 
 
-def start(orders: Orders, teller: Teller) -> None:
+def start(params: Params, reporter: Reporter) -> None:
     """`parent_uses` is what a job's parent did before it started its workers: `threads`, `cuda` or nothing."""
-    if orders["start_method"] == "fork" or orders["parent_uses"]:
-        teller.require("torch")
-    if orders["parent_uses"]:
-        _compute("cuda" if orders["parent_uses"] == "cuda" else "cpu")
-    teller.tell(stage=None)
-    context = multiprocessing.get_context(orders["start_method"])
-    worker = context.Process(target=perform, args=(_work, {**orders, "rank": 0}))
+    if params["start_method"] == "fork" or params["parent_uses"]:
+        reporter.require("torch")
+    if params["parent_uses"]:
+        _compute("cuda" if params["parent_uses"] == "cuda" else "cpu")
+    reporter.send(stage=None)
+    context = multiprocessing.get_context(params["start_method"])
+    worker = context.Process(target=run_body, args=(_work, {**params, "rank": 0}))
     worker.start()
     worker.join()
     raise RuntimeError(f"The worker ended with status {worker.exitcode}.")
 
 
-def _work(orders: Orders, teller: Teller) -> None:
-    teller.require("torch")
-    with teller.step(orders["step"], "spawn"):
-        for device in dict.fromkeys(("cpu", orders["device"])):
+def _work(params: Params, reporter: Reporter) -> None:
+    reporter.require("torch")
+    with reporter.step(params["step"], "spawn"):
+        for device in dict.fromkeys(("cpu", params["device"])):
             _compute(device)
 
 

@@ -12,7 +12,7 @@ from functools import partial
 
 from stallwatch.probes.deadline import ProbeGroup
 from stallwatch.watchdog.checks.nodes import Node, for_node, interface_fixes
-from stallwatch.watchdog.checks.peers import IMPATIENT_RESOLVER, Data, Peers
+from stallwatch.watchdog.checks.peers import SHORT_DNS_TIMEOUT, Data, Peers
 from stallwatch.watchdog.diagnosis.causes import CATALOGUE, remedy
 from stallwatch.watchdog.diagnosis.causes.cause import sentence
 from stallwatch.watchdog.diagnosis.causes.network import INTERFACE_VARIABLES
@@ -28,7 +28,7 @@ _CONNECT_S = 3
 
 
 @dataclass(frozen=True)
-class _Brief:
+class _NodeOutcome:
     """One host's part of an outcome."""
 
     passed: bool | None
@@ -44,16 +44,16 @@ class CrossNodeTrial:
         self.own = nodes[peers.cluster.node]
         self.on_gpus = all(node.num_gpus for node in nodes)
         self._peers, self._nodes = peers, nodes
-        self._context = replace(context, defaults=IMPATIENT_RESOLVER)
+        self._context = replace(context, defaults=SHORT_DNS_TIMEOUT)
         self._numbers = itertools.count(1)
         self._run = 0
-        self._has_told_imported = False
-        self._first_failure: tuple[Node, _Brief] | None = None
+        self._has_sent_imported = False
+        self._first_failure: tuple[Node, _NodeOutcome] | None = None
 
     def run(self, fixes: Sequence[Fix]) -> Outcome:
-        self._run, self._has_told_imported = next(self._numbers), False
+        self._run, self._has_sent_imported = next(self._numbers), False
         cluster, counts = self._peers.cluster, [node.num_ranks for node in self._nodes]
-        store = [cluster.address, cluster.port, f"{self._peers.liaison['prefix']}/run-{self._run}"]
+        store = [cluster.address, cluster.port, f"{self._peers.relay_state['prefix']}/run-{self._run}"]
         num_gpus = self.own.num_gpus if self.on_gpus else 0
         trial = group_trial(self.own.num_ranks, num_gpus, sum(counts[: cluster.node]), sum(counts), store)
         return run_trial(trial, self._context, [for_node(fix, self.own) for fix in fixes], other_nodes=self)
@@ -67,34 +67,37 @@ class CrossNodeTrial:
         return [*interfaces, *nccl_ladder(Evidence("unseen", None, [], engine=self._context.engine))]
 
     def are_others_starting(self, has_imported: bool) -> bool:
-        if has_imported and not self._has_told_imported:
-            self._has_told_imported = True
-            self._peers.tell(f"imported-{self._run}", True)
-        return not all(self._peers.heard(f"imported-{self._run}", each.number, bool) for each in self._nodes)
+        if has_imported and not self._has_sent_imported:
+            self._has_sent_imported = True
+            self._peers.send(f"imported-{self._run}", True)
+        return not all(self._peers.received(f"imported-{self._run}", each.number, bool) for each in self._nodes)
 
     def have_others_failed(self) -> bool:
-        briefs = (self._peers.heard(f"outcome-{self._run}", each.number, _Brief) for each in self._nodes)
-        return any(brief and not brief.passed for brief in briefs) or any(
+        outcomes = (self._peers.received(f"outcome-{self._run}", each.number, _NodeOutcome) for each in self._nodes)
+        return any(outcome and not outcome.passed for outcome in outcomes) or any(
             self._peers.is_lost(n.number) for n in self._nodes
         )
 
     def joined(self, own: Outcome) -> Outcome:
         cause = own.report.findings[0].cause if own.report and own.report.findings else None
         has_crashed = bool(own.evidence and own.evidence.condition == "dead")
-        self._peers.tell(
-            f"outcome-{self._run}", _Brief(own.passed, own.summary, list(own.results), own.gb_per_s, has_crashed, cause)
+        self._peers.send(
+            f"outcome-{self._run}",
+            _NodeOutcome(own.passed, own.summary, list(own.results), own.gb_per_s, has_crashed, cause),
         )
-        heard = self._from_all(f"outcome-{self._run}", _Brief)
-        if silent := [node for node in self._nodes if node.number not in heard]:
+        replies = self._from_all(f"outcome-{self._run}", _NodeOutcome)
+        if silent := [node for node in self._nodes if node.number not in replies]:
             why = self._context.deadline.reason if not self._context.deadline.left_s else "the connection was lost"
             return replace(own, passed=None, summary=f"No result had come from {silent[0]} when {why}.", results={})
-        briefs = [(node, heard[node.number]) for node in self._nodes]
+        outcomes = [(node, replies[node.number]) for node in self._nodes]
         results: dict[str, list[dict[str, float]]] = {
-            step: [{"gb_per_s": brief.gb_per_s} for _, brief in briefs if brief.gb_per_s]
-            for step in briefs[0][1].steps
-            if all(step in brief.steps for _, brief in briefs)
+            step: [{"gb_per_s": outcome.gb_per_s} for _, outcome in outcomes if outcome.gb_per_s]
+            for step in outcomes[0][1].steps
+            if all(step in outcome.steps for _, outcome in outcomes)
         }
-        node, worst = min(briefs, key=lambda each: ((None, False, True).index(each[1].passed), not each[1].has_crashed))
+        node, worst = min(
+            outcomes, key=lambda each: ((None, False, True).index(each[1].passed), not each[1].has_crashed)
+        )
         self._first_failure = self._first_failure or (node, worst)
         is_hang = worst.passed is False and not worst.has_crashed  # a host sees only that its own ranks wait
         summary = "The ranks wait for each other." if is_hang else f"On {node}: {worst.summary}" * (not worst.passed)
@@ -111,7 +114,7 @@ class CrossNodeTrial:
         facts: list[tuple[Node | None, str]] = [
             (node, f"on {node}, {name} is '{value}', which is no usable interface.")
             for node in self._nodes
-            for name, value in node.unfit_settings.items()
+            for name, value in node.invalid_settings.items()
             if self.on_gpus or name.startswith("GLOO")
         ]
         if facts:
@@ -126,9 +129,9 @@ class CrossNodeTrial:
             return "gloo-wrong-interface", "confirmed", facts
         if facts := self._unreachable():
             return "firewall-or-route", "confirmed", facts
-        node, brief = self._first_failure or (self.own, _Brief(False))
-        if brief.has_crashed and brief.cause in CATALOGUE:
-            return brief.cause, "likely", [(node, f"on {node}: {brief.summary}")]
+        node, outcome = self._first_failure or (self.own, _NodeOutcome(False))
+        if outcome.has_crashed and outcome.cause and outcome.cause in CATALOGUE:
+            return outcome.cause, "likely", [(node, f"on {node}: {outcome.summary}")]
         return "firewall-or-route", "possible", [(None, "The hosts can connect to each other, yet their ranks hang.")]
 
     def _unreachable(self) -> list[tuple[Node | None, str]]:
@@ -137,7 +140,7 @@ class CrossNodeTrial:
         with socket.create_server(
             ("", 0), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both, backlog=socket.SOMAXCONN
         ) as ours:
-            self._peers.tell("port", ours.getsockname()[1])
+            self._peers.send("port", ours.getsockname()[1])
             ports, probes = self._from_all("port", int), ProbeGroup(_CONNECT_S + 1)
             tries = {
                 f"{node.number} {library}": probes.start("", partial(_obstacle_to, address, ports[node.number]))
@@ -145,7 +148,7 @@ class CrossNodeTrial:
                 for library, address in node.advertised.items()
                 if node != self.own and node.number in ports
             }
-            self._peers.tell("obstacles", {target: why for target, result in tries.items() if (why := result())})
+            self._peers.send("obstacles", {target: why for target, result in tries.items() if (why := result())})
             obstacles = self._from_all("obstacles", dict[str, str])
         return [
             (to, f"{by} can't reach {to} at {to.with_interface(address)}, which {library} uses: {why}.")

@@ -18,7 +18,7 @@ from stallwatch.watchdog.model.progress import Member
 
 @dataclass(frozen=True)
 class Facts:
-    """None: it couldn't be had, and `evidence.gaps` says why. An empty fault is none."""
+    """None: unavailable, and `evidence.gaps` says why. An empty fault is none."""
 
     evidence: Evidence
     """Its one process is the check itself, whose limits and settings a job started here would get."""
@@ -30,7 +30,7 @@ class Facts:
     ptrace_fault: str | None = None
     has_rdma: bool = False
 
-    def lacking(self, name: str) -> str:
+    def skip_reason(self, name: str) -> str:
         reason = next((why for gap, why in self.evidence.gaps.items() if gap.startswith(name)), "it can't be read")
         return f"Not checked: {reason.rstrip('.')}."
 

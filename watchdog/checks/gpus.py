@@ -10,7 +10,7 @@ from stallwatch.watchdog.diagnosis.causes.cause import size
 from stallwatch.watchdog.diagnosis.causes.hardware import is_hardware_xid
 from stallwatch.watchdog.model.report import Check
 
-_MORE_THAN_THE_DRIVERS_SHARE = 2e9
+_MAX_DRIVER_BYTES = 2e9
 
 
 def gpu_checks(facts: Facts, device: str, expected: int | None) -> list[Check]:
@@ -53,7 +53,7 @@ def _count(facts: Facts, expected: int | None) -> Check:
 def _driver(facts: Facts) -> Check:
     gpu, needed = facts.gpus[0], facts.cuda_of_torch
     if not (needed and gpu.cuda_of_driver):
-        return _unread("driver", facts, "cuda_of_driver") or Check("driver", "skip", facts.lacking("torch's CUDA"))
+        return _unread("driver", facts, "cuda_of_driver") or Check("driver", "skip", facts.skip_reason("torch's CUDA"))
     detail = f"Driver {gpu.driver} serves CUDA {gpu.cuda_of_driver}, and torch is built for {needed}."
     if int(gpu.cuda_of_driver.partition(".")[0]) < int(needed.partition(".")[0]):  # minor versions are compatible
         return Check("driver", "fail", detail, "driver-mismatch")
@@ -81,8 +81,8 @@ def _ecc(facts: Facts) -> Check:
 def _xid(facts: Facts) -> Check:
     if facts.kernel_messages is None:
         return Check("xid", "skip", "The kernel's log is closed to this user or container.")
-    if grave := list(filter(is_hardware_xid, facts.kernel_messages)):
-        return Check("xid", "fail", f'The kernel logged "{grave[-1][:200]}".', "gpu-hardware-fault")
+    if hardware_xids := list(filter(is_hardware_xid, facts.kernel_messages)):
+        return Check("xid", "fail", f'The kernel logged "{hardware_xids[-1][:200]}".', "gpu-hardware-fault")
     if facts.kernel_messages:
         return Check("xid", "warn", f'The kernel logged "{facts.kernel_messages[-1][:200]}".')
     return Check("xid", "pass", "The kernel's log has no GPU or IOMMU fault.")
@@ -93,7 +93,7 @@ def _memory(facts: Facts) -> Check:
         f"{_name(gpu)} has {size(gpu.memory_used_bytes or 0)} in use"
         + (f", by pid {', '.join(str(each.pid) for each in gpu.holders)}." if gpu.holders else ".")
         for gpu in facts.gpus
-        if gpu.holders or (gpu.memory_used_bytes or 0) > _MORE_THAN_THE_DRIVERS_SHARE
+        if gpu.holders or (gpu.memory_used_bytes or 0) > _MAX_DRIVER_BYTES
     ]
     if held:
         return Check("gpu-memory", "warn", " ".join(held), "gpu-memory-held")
@@ -111,7 +111,7 @@ def _links(facts: Facts) -> Check:
     for gpu in facts.gpus:
         most = max(each.num_nvlinks_up or 0 for each in facts.gpus if each.name == gpu.name)
         if gpu.num_nvlinks_up is not None and gpu.num_nvlinks_up < most:
-            faults.append(f"{_name(gpu)} has {gpu.num_nvlinks_up} NVLinks up, and its like {most}.")
+            faults.append(f"{_name(gpu)} has {gpu.num_nvlinks_up} NVLinks up, and others of its model {most}.")
     if faults:
         return Check("gpu-links", "warn", " ".join(faults))
     unread = _unread("gpu-links", facts, "pcie_width") or _unread("gpu-links", facts, "pcie_max_width")
@@ -138,7 +138,7 @@ def _acs(facts: Facts) -> Check:
 def _iommu(facts: Facts) -> Check:
     modes = facts.evidence.host.iommu_modes if facts.evidence.host else None
     if modes is None:
-        return Check("iommu", "skip", facts.lacking("host"))
+        return Check("iommu", "skip", facts.skip_reason("host"))
     if not any(mode.startswith("DMA") for mode in modes):
         return Check("iommu", "pass", "It is in passthrough mode." if modes else "None is in use.")
     detail = "It translates addresses, which can break peer-to-peer. Boot with iommu=pt."

@@ -45,7 +45,7 @@ def _own_limits(facts: Facts) -> dict[str, int | None]:
 def _shared_memory(facts: Facts) -> Check:
     shm = facts.evidence.file_system("shared memory")
     if shm is None or not shm.total_bytes:
-        return Check("shm", "skip", facts.lacking("file systems"))
+        return Check("shm", "skip", facts.skip_reason("file systems"))
     detail = f"/dev/shm has {size(shm.free_bytes)} free of {size(shm.total_bytes)}."
     if shm.free_bytes < _ENOUGH_SHM_BYTES:
         return Check("shm", "warn", f"{detail} Give it at least {size(_ENOUGH_SHM_BYTES)}.", "shm-too-small")
@@ -55,7 +55,7 @@ def _shared_memory(facts: Facts) -> Check:
 def _memlock(facts: Facts) -> Check:
     limits = _own_limits(facts)
     if "locked memory" not in limits:
-        return Check("memlock", "skip", facts.lacking("state of"))
+        return Check("memlock", "skip", facts.skip_reason("state of"))
     if (limit := limits["locked memory"]) is None:
         return Check("memlock", "pass", "Locked memory is unlimited.")
     if facts.has_rdma:
@@ -66,7 +66,7 @@ def _memlock(facts: Facts) -> Check:
 def _limits(facts: Facts) -> Check:
     limits, cgroup = _own_limits(facts), facts.evidence.cgroup
     if not limits:
-        return Check("limits", "skip", facts.lacking("state of"))
+        return Check("limits", "skip", facts.skip_reason("state of"))
     spare_pids = cgroup.pid_limit - (cgroup.num_pids or 0) if cgroup and cgroup.pid_limit else None
     pids = min((each for each in (limits.get("processes"), spare_pids) if each is not None), default=None)
     files, address_space = limits.get("open files"), limits.get("address space")
@@ -82,7 +82,7 @@ def _limits(facts: Facts) -> Check:
 def _cache_disk(facts: Facts) -> Check:
     disk = facts.evidence.file_system("hub cache")
     if disk is None or not disk.total_bytes:
-        return Check("cache-disk", "skip", facts.lacking("file systems"))
+        return Check("cache-disk", "skip", facts.skip_reason("file systems"))
     detail = f"{disk.path} ({disk.kind}) has {size(disk.free_bytes)} free."
     if disk.options.partition(",")[0] == "ro":
         return Check("cache-disk", "warn", f"{disk.path} is read-only, so no model can be downloaded.")
@@ -93,7 +93,7 @@ def _cache_disk(facts: Facts) -> Check:
 
 def _cache_locking(facts: Facts) -> Check:
     if facts.locking_fault is None:
-        return Check("cache-locking", "skip", facts.lacking("cache locking"))
+        return Check("cache-locking", "skip", facts.skip_reason("cache locking"))
     if facts.locking_fault:
         return Check("cache-locking", "warn", f"{facts.locking_fault}.", "fs-no-flock")
     return Check("cache-locking", "pass", "flock keeps a second taker out.")
@@ -102,7 +102,7 @@ def _cache_locking(facts: Facts) -> Check:
 def _interfaces(facts: Facts, device: str) -> Check:
     host = facts.evidence.host
     if host is None or host.addresses is None:
-        return Check("interfaces", "skip", facts.lacking("host"))
+        return Check("interfaces", "skip", facts.skip_reason("host"))
     usable = ", ".join(f"{name} {address}" for name, address in list(host.addresses.items())[:12]) or "none"
     if unfit := unfit_interface_settings(facts.evidence):
         wrong = " ".join(f"{name} is '{value}', which is no usable interface." for name, value in unfit.items())
@@ -116,7 +116,7 @@ def _interfaces(facts: Facts, device: str) -> Check:
 def _host_name(facts: Facts) -> Check:
     host = facts.evidence.host
     if host is None:
-        return Check("host-name", "skip", facts.lacking("host"))
+        return Check("host-name", "skip", facts.skip_reason("host"))
     if host.name_resolves_to is None:
         return Check("host-name", "skip", f"{host.name} isn't in /etc/hosts, and DNS is not asked.")
     detail, address = f"{host.name} resolves to {host.name_resolves_to}", host.name_resolves_to
@@ -130,7 +130,7 @@ def _host_name(facts: Facts) -> Check:
 def _ptrace(facts: Facts) -> Check:
     fault = facts.ptrace_fault
     if fault is None or "no answer within" in fault:
-        return Check("ptrace", "skip", facts.lacking("ptrace"))
+        return Check("ptrace", "skip", facts.skip_reason("ptrace"))
     if fault:
         return Check("ptrace", "warn", f"A hung job's stacks couldn't be read. {fault}")
     return Check("ptrace", "pass", "Stacks can be read.")
@@ -139,7 +139,7 @@ def _ptrace(facts: Facts) -> Check:
 def _sandbox(facts: Facts) -> Check:
     host = facts.evidence.host
     if host is None:
-        return Check("sandbox", "skip", facts.lacking("host"))
+        return Check("sandbox", "skip", facts.skip_reason("host"))
     if host.sandbox == "gVisor":
         return Check("sandbox", "warn", "This is gVisor, which can refuse calls of NCCL's.", "sandbox-blocks-cuda")
     return Check("sandbox", "pass", "A seccomp filter, as in most containers." if host.sandbox else "None is in use.")
@@ -147,7 +147,7 @@ def _sandbox(facts: Facts) -> Check:
 
 def _debug_settings(facts: Facts) -> Check:
     if not any(each.state for each in facts.evidence.processes):
-        return Check("debug-settings", "skip", facts.lacking("state of"))
+        return Check("debug-settings", "skip", facts.skip_reason("state of"))
     left_on = {
         name: value
         for name, values in _DEBUG_SETTINGS.items()

@@ -60,7 +60,7 @@ class MultiNodeCheck(SingleNodeCheck):
             if not all(node.wants_collectives for node in self._nodes):
                 results.skip(GROUP_ROWS, NOT_CHOSEN)
                 return None
-            self._cures = []  # all hosts must try the same, whatever has helped on one
+            self._working_fixes = []  # all hosts must try the same, whatever has helped on one
             spanning = CrossNodeTrial(self._peers, self._nodes, self._context)
             found = self._search_by("collectives", spanning.run, spanning.suggest)
             findings = []
@@ -74,7 +74,7 @@ class MultiNodeCheck(SingleNodeCheck):
             passes = group_passes(num_ranks, f"{len(self._nodes)} hosts", spanning.on_gpus, found.as_it_is)
             results.add_trial("collectives", found, passes, findings, lambda fix: for_node(fix, spanning.own))
             results.skip(["cuda-graph"] * (not spanning.on_gpus), "Not every host uses a GPU.")
-        self._cures = [for_node(fix, spanning.own) for fix in self._cures]
+        self._working_fixes = [for_node(fix, spanning.own) for fix in self._working_fixes]
         return found.as_it_is.gb_per_s
 
     def _roster(self) -> list[Node]:
@@ -82,23 +82,23 @@ class MultiNodeCheck(SingleNodeCheck):
         peers, cluster, deadline = self._peers, self._cluster, self._context.deadline
         wants_collectives = "collectives" in self._options.only
         own = Node(cluster.node, socket.gethostname(), self._num_ranks, self._num_gpus, wants_collectives)
-        peers.tell("hello", own := describe_this_node(own, cluster, self._results.host))
+        peers.send("hello", own := describe_this_node(own, cluster, self._results.host))
         waiting = deadline.earlier_by(max(deadline.left_s / 2, deadline.left_s - _MAX_WAIT_FOR_HOSTS_S))
 
         def has_time() -> float:
-            return waiting.left_s or (peers.has_spoken(0) and self._last_deadline.left_s)
+            return waiting.left_s or (peers.has_connected(0) and self._last_deadline.left_s)
 
         if cluster.node != 0:
             return peers.collect("roster", [0], list[Node], has_time).get(0, [])
         peers.collect("hello", [0], Node, lambda: deadline.left_s)  # until the store is up, nobody can come
         peers.collect("hello", range(cluster.num_nodes), Node, lambda: waiting.left_s)
-        alive = list(filter(peers.has_spoken, range(cluster.num_nodes)))  # some may still be at their passive checks
+        alive = list(filter(peers.has_connected, range(cluster.num_nodes)))  # some may still be at their passive checks
         came = peers.collect("hello", alive, Node, lambda: deadline.left_s) | {0: own}
-        peers.tell("roster", roster := [replace(came[number], number=number) for number in sorted(came)])
+        peers.send("roster", roster := [replace(came[number], number=number) for number in sorted(came)])
         return [] if peers.is_cut_off else roster
 
     def _meet(self) -> bool:
-        self._results.observer.doing("the other hosts")
+        self._results.observer.started("the other hosts")
         roster, cluster, everyone = self._roster(), self._cluster, range(self._cluster.num_nodes)
         if cluster.node not in [node.number for node in roster]:
             self._results.add(self._why_alone(bool(roster)))
@@ -116,10 +116,10 @@ class MultiNodeCheck(SingleNodeCheck):
         return [node.number for node in roster] == list(everyone)
 
     def _why_alone(self, has_roster: bool) -> Check:
-        told, where = self._peers.liaison, f"{self._cluster.address}, port {self._cluster.port}"
-        if "unable" in told:
-            return Check("hosts", "fail", f"The hosts meet through torch, and {told['unable']}")
-        if "Address already in use" in told.get("failure", ""):
+        state, where = self._peers.relay_state, f"{self._cluster.address}, port {self._cluster.port}"
+        if "unable" in state:
+            return Check("hosts", "fail", f"The hosts meet through torch, and {state['unable']}")
+        if "Address already in use" in state.get("failure", ""):
             return Check(
                 "hosts", "fail", f"Port {self._cluster.port} is taken. Use another --master-port.", "port-in-use"
             )
@@ -128,14 +128,14 @@ class MultiNodeCheck(SingleNodeCheck):
                 "hosts", "fail", "The others went on without this host. Start all together, with one --nnodes."
             )
         self._results.blame("rendezvous", self._ranks_of(0, None))
-        if "prefix" in told:
+        if "prefix" in state:
             return Check("hosts", "fail", f"Node 0 says nothing at {where}.{self._hint()}", "missing-rank")
-        why = told.get("failure") or told.get("obstacle") or self._context.deadline.reason
-        cause = "hostname-unresolvable" if told.get("is_nameless") else "missing-rank" if "refused" in why else None
+        why = state.get("failure") or state.get("obstacle") or self._context.deadline.reason
+        cause = "hostname-unresolvable" if state.get("is_dns_error") else "missing-rank" if "refused" in why else None
         return Check("hosts", "fail", f"Node 0 can't be reached at {where}: {why}.", cause or "wrong-host-ip")
 
     def _hint(self) -> str:
-        if self._peers.has_heard_strangers:
+        if self._peers.has_bad_signatures:
             return f" A host has another {SECRET_VARIABLE}."
         return " Each host needs a --node-rank of its own."
 
@@ -151,31 +151,31 @@ class MultiNodeCheck(SingleNodeCheck):
         deadline = self._context.deadline
         while not is_done.wait(0.1):
             if not deadline.left_s:
-                return self._peers.tell("stopping", True)
+                return self._peers.send("stopping", True)
             for node in self._nodes:
-                if self._peers.heard("stopping", node.number, bool):
+                if self._peers.received("stopping", node.number, bool):
                     return deadline.cut_short(f"{node} had to stop")
         return None
 
     def _share_results(self) -> None:
         peers, results, numbers = self._peers, self._results, [node.number for node in self._nodes]
-        results.observer.doing("the other hosts")
-        peers.tell("results", _Results(*results.own_results()))
+        results.observer.started("the other hosts")
+        peers.send("results", _Results(*results.own_results()))
         grace = Deadline(_FOR_GOODBYES_S)
 
         def has_time() -> float:
-            if not self._context.deadline.left_s and not peers.heard("stopping", self._cluster.node, bool):
-                peers.tell("stopping", True)
+            if not self._context.deadline.left_s and not peers.received("stopping", self._cluster.node, bool):
+                peers.send("stopping", True)
             return self._last_deadline.left_s or grace.left_s
 
-        heard = peers.collect("results", numbers, _Results, has_time)
+        replies = peers.collect("results", numbers, _Results, has_time)
         for node in (node for node in self._nodes if node.number != self._cluster.node):
             lost = Check("hosts", "fail", f"No results came from {node}.", "missing-rank")
-            received = heard.get(node.number, _Results([lost], []))
-            results.take_from(node.number, received.checks, received.attempts)
-        peers.tell("goodbye", True)
-        last_words = Deadline(_FOR_GOODBYES_S)  # the store ends with node 0, and the others may still be reading
-        peers.collect("goodbye", list(heard), bool, lambda: last_words.left_s)
+            received = replies.get(node.number, _Results([lost], []))
+            results.merge_node(node.number, received.checks, received.attempts)
+        peers.send("goodbye", True)
+        goodbye_deadline = Deadline(_FOR_GOODBYES_S)  # the store ends with node 0, and the others may still be reading
+        peers.collect("goodbye", list(replies), bool, lambda: goodbye_deadline.left_s)
 
 
 def _listed(kind: str, items: Sequence[object]) -> str:

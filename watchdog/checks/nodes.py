@@ -18,7 +18,7 @@ from stallwatch.watchdog.model.report import Check, Fix
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.trials.candidates import interface_fix, is_plain_name
 
-_LOOK_UP_S = 3
+_LOOKUP_S = 3
 _BY_NODE = "/"  # joins the hosts' own names for an interface, and can't be part of one
 
 
@@ -34,7 +34,7 @@ class Node:
     """The interface through which node 0 is reached."""
     advertised: dict[str, str] = field(default_factory=dict)
     """For gloo and NCCL: the address to which it has the others connect."""
-    unfit_settings: dict[str, str] = field(default_factory=dict)
+    invalid_settings: dict[str, str] = field(default_factory=dict)
     configuration: dict[str, str] = field(default_factory=dict)
     """Versions and settings that should be the same on all hosts."""
 
@@ -49,7 +49,7 @@ class Node:
 
 
 def describe_this_node(node: Node, cluster: Cluster, evidence: Evidence) -> Node:
-    host, probes = evidence.host or Host(), ProbeGroup(_LOOK_UP_S)
+    host, probes = evidence.host or Host(), ProbeGroup(_LOOKUP_S)
     source = probes.start("", lambda: _source_toward(cluster.address, cluster.port))
     by_name = probes.start("", lambda: str(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]))
     addresses = {name: own for name, own in (host.addresses or {}).items() if is_plain_name(name)}
@@ -61,7 +61,7 @@ def describe_this_node(node: Node, cluster: Cluster, evidence: Evidence) -> Node
         node,
         addresses=addresses,
         advertised={library: address for library, address in advertised.items() if address},
-        unfit_settings=unfit_interface_settings(evidence),
+        invalid_settings=unfit_interface_settings(evidence),
         configuration=configuration_of(evidence),
     )
     return redact_for(replace(node, toward_master=node.interface_of(source())))

@@ -21,8 +21,8 @@ from stallwatch.watchdog.trials.trial import TrialContext
 Data = TypeVar("Data")
 SECRET_VARIABLE = "STALLWATCH_SECRET"
 # torch's TCPStore asks DNS for the name of every address, and would wait long for a resolver that is down.
-IMPATIENT_RESOLVER = {"RES_OPTIONS": "timeout:1 attempts:1"}
-_TURN_S = 0.05
+SHORT_DNS_TIMEOUT = {"RES_OPTIONS": "timeout:1 attempts:1"}
+_POLL_S = 0.05
 _LOST_AFTER_S = 20
 
 
@@ -32,54 +32,56 @@ class Peers(contextlib.ExitStack):
     def __init__(self, cluster: Cluster, context: TrialContext) -> None:
         super().__init__()
         self.cluster = cluster
-        self.has_heard_strangers = False
-        self.liaison: dict[str, Any] = {}
-        """What the child has told: its `prefix` in the store, an `obstacle`, a `failure`, or why it is `unable`."""
+        self.has_bad_signatures = False
+        self.relay_state: dict[str, Any] = {}
+        """What the child has reported: its `prefix` in the store, an `obstacle`, a `failure`, or why it is `unable`."""
         self._secret = os.fsencode(os.environ.get(SECRET_VARIABLE, ""))
         self._messages: dict[tuple[str, int], object] = {}
-        self._heard_at: dict[int, float] = {}
+        self._received_at: dict[int, float] = {}
         self._children = self.enter_context(Children(context))
         events = prepare(self._children.folder, context).open("rb")
         self._outbox = self.enter_context((self._children.folder / "outbox").open("w", buffering=1))
-        orders = {
+        params = {
             "address": cluster.address,
             "port": cluster.port,
             "node": cluster.node,
-            "ping": self._sealed("", None),
+            "ping": self._signed("", None),
         }
-        orders["is_host"] = cluster.node == 0 and not cluster.has_store
-        command = body_command("liaison.relay", orders, self._children, context)
-        self._child = self._children.start("liaison", command, {**IMPATIENT_RESOLVER, **context.environment_with([])})
+        params["is_host"] = cluster.node == 0 and not cluster.has_store
+        command = body_command("store_relay.relay", params, self._children, context)
+        self._child = self._children.start(
+            "store relay", command, {**SHORT_DNS_TIMEOUT, **context.environment_with([])}
+        )
         run_in_daemon_thread(lambda: self._listen(events))
 
     @property
     def is_cut_off(self) -> bool:
-        return "failure" in self.liaison or "unable" in self.liaison
+        return "failure" in self.relay_state or "unable" in self.relay_state
 
-    def tell(self, topic: str, data: object) -> None:
-        self._outbox.write(self._sealed(topic, data) + "\n")
+    def send(self, topic: str, data: object) -> None:
+        self._outbox.write(self._signed(topic, data) + "\n")
 
-    def heard(self, topic: str, node: int, kind: type[Data]) -> Data | None:
+    def received(self, topic: str, node: int, kind: type[Data]) -> Data | None:
         try:
             return cast(Data, load(kind, self._messages.get((topic, node))))
         except RecordError:
             return None
 
-    def has_spoken(self, node: int) -> bool:
-        return node in self._heard_at
+    def has_connected(self, node: int) -> bool:
+        return node in self._received_at
 
     def is_lost(self, node: int) -> bool:
-        return self.is_cut_off or time.monotonic() - self._heard_at.get(node, time.monotonic()) > _LOST_AFTER_S
+        return self.is_cut_off or time.monotonic() - self._received_at.get(node, time.monotonic()) > _LOST_AFTER_S
 
     def collect(
         self, topic: str, nodes: Sequence[int], kind: type[Data], has_time: Callable[[], object]
     ) -> dict[int, Data]:
         """Waits for each node's message, unless the node is lost or time is up."""
         while has_time() and any((topic, node) not in self._messages and not self.is_lost(node) for node in nodes):
-            time.sleep(_TURN_S)
-        return {node: data for node in nodes if (data := self.heard(topic, node, kind)) is not None}
+            time.sleep(_POLL_S)
+        return {node: data for node in nodes if (data := self.received(topic, node, kind)) is not None}
 
-    def _sealed(self, topic: str, data: object) -> str:
+    def _signed(self, topic: str, data: object) -> str:
         text = json.dumps([self.cluster.node, topic, data], default=dataclasses.asdict)
         return f"{self._signature(text)} {text}"
 
@@ -93,18 +95,18 @@ class Peers(contextlib.ExitStack):
                 has_ended = self._child.poll() is not None
                 *lines, rest = (rest + events.read()).split(b"\n")
                 for event in map(json.loads, lines):
-                    self._take_in(event.pop("line", None))
-                    self.liaison |= event
-                time.sleep(_TURN_S)
-        self.liaison.setdefault("failure", f"The store's process ended with status {self._child.returncode}.")
+                    self._accept(event.pop("line", None))
+                    self.relay_state |= event
+                time.sleep(_POLL_S)
+        self.relay_state.setdefault("failure", f"The store's process ended with status {self._child.returncode}.")
 
-    def _take_in(self, line: str | None) -> None:
+    def _accept(self, line: str | None) -> None:
         if line is None:
             return
         signature, _, text = line.partition(" ")
         if not hmac.compare_digest(signature.encode(), self._signature(text).encode()):
-            self.has_heard_strangers = True
+            self.has_bad_signatures = True
             return
         with contextlib.suppress(RecursionError, TypeError, ValueError):
             node, topic, data = json.loads(text)
-            self._messages[topic, node], self._heard_at[node] = data, time.monotonic()
+            self._messages[topic, node], self._received_at[node] = data, time.monotonic()

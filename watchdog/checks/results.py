@@ -1,4 +1,4 @@
-"""Collects what a check finds, and tells its onlooker at once."""
+"""Collects what a check finds, and passes it to an observer at once."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ GPU_TRIALS = ("cuda", "gpu-pairs", "cuda-graph")
 
 
 class CheckObserver(Protocol):
-    def doing(self, what: str) -> None: ...
+    def started(self, what: str) -> None: ...
 
     def checked(self, check: Check) -> None: ...
 
@@ -62,7 +62,7 @@ class CheckResults:
         found: Search,
         passes: Mapping[str, str],
         known: Sequence[Finding] = (),
-        respell: Callable[[Fix], Fix] = lambda fix: fix,
+        localize: Callable[[Fix], Fix] = lambda fix: fix,
     ) -> None:
         """A row for each step. `passes` has the steps in order, each with what to say if it passed."""
         first = found.first
@@ -71,7 +71,7 @@ class CheckResults:
         seconds = round(sum(outcome.seconds for _, outcome in found.runs), 1)
         failed = None if first.passed else next((step for step in passes if step not in first.results), name)
         findings = proved_findings(name, found, known) if first.passed is False else []
-        self._proved += [replace(each, fixes=list(map(respell, each.fixes))) for each in findings]
+        self._proved += [replace(each, fixes=list(map(localize, each.fixes))) for each in findings]
         self.has_bad_input |= first.is_bad_input
         if first.evidence:
             self._failures[name] = first.evidence
@@ -98,8 +98,8 @@ class CheckResults:
     def own_results(self) -> tuple[list[Check], list[Attempt]]:
         return [c for c in self._checks if c.node is not None], [a for a in self._attempts if a.node is not None]
 
-    def take_from(self, node: int, checks: Sequence[Check], attempts: Sequence[Attempt]) -> None:
-        """Another host's results. Its settings are only told of: none of them gets into this host's fixes."""
+    def merge_node(self, node: int, checks: Sequence[Check], attempts: Sequence[Attempt]) -> None:
+        """Another host's results. Its settings are only shown: none of them gets into this host's fixes."""
         self._attempts += [replace(each, node=node) for each in attempts]
         for check in checks:
             self._checks.append(replace(check, node=node, cause=check.cause if check.cause in CATALOGUE else None))

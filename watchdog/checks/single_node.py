@@ -36,10 +36,10 @@ class SingleNodeCheck:
         self._context = TrialContext(deadline, trial_timeouts(options.stall_after_s, options.device == "cuda"))
         self._num_gpus = 0
         self._why_no_gpu = "--device cpu needs no GPU." if options.device == "cpu" else "There is no usable GPU."
-        self._cures: list[Fix] = []
+        self._working_fixes: list[Fix] = []
 
     def run(self) -> None:
-        facts = self._look()
+        facts = self._run_passive_checks()
         self._try_cuda(facts)
         copies = self._try_pairs(facts)
         gb_per_s = self._try_collectives()
@@ -59,9 +59,9 @@ class SingleNodeCheck:
         gpus = f"{min(self._num_gpus, self._num_ranks)} GPU{'s' * (min(self._num_gpus, self._num_ranks) > 1)}"
         return gpus if self._num_gpus else "the CPU"
 
-    def _look(self) -> Facts:
+    def _run_passive_checks(self) -> Facts:
         options, results = self._options, self._results
-        results.observer.doing("the host")
+        results.observer.started("the host")
         facts = gather_facts(max(min(self._context.deadline.left_s, _FACTS_S), 1))
         results.host = facts.evidence
         for check in [*gpu_checks(facts, options.device, options.expect_gpus), *host_checks(facts, options.device)]:
@@ -146,14 +146,14 @@ class SingleNodeCheck:
         return self._search_by(trial.name, partial(run_trial, trial, self._context), suggest)
 
     def _search_by(self, name: str, run: Run, suggest: Suggest) -> Search:
-        def earlier_cures_first(failure: Outcome) -> list[Fix]:
+        def working_fixes_first(failure: Outcome) -> list[Fix]:
             fixes = suggest(failure)
             names = {name for fix in fixes for name in changed_by(fix)}
-            return distinct([*(cure for cure in self._cures if not names.isdisjoint(changed_by(cure))), *fixes])
+            return distinct([*(fix for fix in self._working_fixes if not names.isdisjoint(changed_by(fix))), *fixes])
 
-        self._results.observer.doing(name)
-        found = search(recorded(name, run, self._results.note), earlier_cures_first)
-        self._cures += found.cure
+        self._results.observer.started(name)
+        found = search(recorded(name, run, self._results.note), working_fixes_first)
+        self._working_fixes += found.cure
         return found
 
 

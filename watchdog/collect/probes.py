@@ -73,7 +73,7 @@ def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = No
     def apart(probe: Callable[..., Result]) -> Callable[..., Result]:
         return partial(isolated, probe, for_child_s)
 
-    gpus = probes.start("GPUs", partial(read_gpus, for_child_s))
+    gpus = probes.start("GPUs", partial(read_gpus, for_child_s - 0.3))  # its partial answers must be in on time
     sockets = probes.start("sockets", lambda: tcp_sockets([member.pid for member in living if member.pid]))
     host, cgroup = start("host", inspect_host), start("cgroup", inspect_cgroup)
     storage = start("file systems", apart(read_storage), cache or None)

@@ -178,7 +178,7 @@ class ProcessSampler:
 def _gpus_work(nodes: list[Node]) -> bool:
     if not Path("/dev/nvidiactl").exists():
         return False
-    gpus = ProbeGroup(_PROBE_S).start("", partial(read_gpus, _PROBE_S - 0.1, ACTIVITY))() or []
+    gpus = ProbeGroup(_PROBE_S).start("", partial(read_gpus, _PROBE_S - 0.4, ACTIVITY))() or []
     pids = {node.pid for node in nodes}
     holds_one = any("/dev/nvidia" in path for pid in pids for path in procfs.open_files(pid).values())
     ours = [gpu for gpu in gpus if any(holder.pid in pids for holder in gpu.holders or [])]

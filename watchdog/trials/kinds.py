@@ -31,8 +31,8 @@ def group_trial(
 
 def worker_trial(start_method: str, device: str, parent_uses: str | None = None) -> Trial:
     name = f"start-{start_method}"
-    orders = {"step": name, "start_method": start_method, "device": device, "parent_uses": parent_uses}
-    return Trial(name, "workers.start", [name], [orders])
+    params = {"step": name, "start_method": start_method, "device": device, "parent_uses": parent_uses}
+    return Trial(name, "workers.start", [name], [params])
 
 
 def hub_trial(repo: str) -> Trial:

@@ -19,18 +19,18 @@ from stallwatch.watchdog.trials.trial import Trial, TrialContext
 _PACKAGE = "stallwatch_trial"
 # The current folder mustn't shadow any import.
 _LAUNCH = (
-    "import sys; sys.path[:] = [{folder!r}, *filter(None, sys.path)]; import {package}.trials.telling as t; t.main()"
+    "import sys; sys.path[:] = [{folder!r}, *filter(None, sys.path)]; import {package}.trials.reporting as t; t.main()"
 )
 # NCCL's own warnings name the cause, and its RAS port may be a running job's.
 _QUIET_NEIGHBOUR = {"NCCL_RAS_ENABLE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
-def orders_of(fixes: Sequence[Fix]) -> dict[str, object]:
+def params_of(fixes: Sequence[Fix]) -> dict[str, object]:
     """What the engines' flags come to in a trial."""
     ids = [each for fix in fixes for each in fix.remedy_ids]
     method = next((each.removesuffix("-in-code") for each in ids if each in ("spawn", "spawn-in-code", "fork")), None)
-    orders = {"start_method": method, "is_eager": "eager" in ids}
-    return {name: value for name, value in orders.items() if value}
+    params = {"start_method": method, "is_eager": "eager" in ids}
+    return {name: value for name, value in params.items() if value}
 
 
 def prepare(folder: Path, context: TrialContext) -> Path:
@@ -46,18 +46,18 @@ def prepare(folder: Path, context: TrialContext) -> Path:
     return folder / "events"
 
 
-def body_command(body: str, orders: Mapping[str, object], children: Children, context: TrialContext) -> list[str]:
+def body_command(body: str, params: Mapping[str, object], children: Children, context: TrialContext) -> list[str]:
     common = {"body": body, "folder": str(children.folder), "watchdog_pid": os.getpid()}
     launch = _LAUNCH.format(folder=str(children.folder), package=_PACKAGE)
-    return [context.python, "-c", launch, json.dumps({**orders, **common})]
+    return [context.python, "-c", launch, json.dumps({**params, **common})]
 
 
 def start_bodies(
     trial: Trial, context: TrialContext, fixes: Sequence[Fix], children: Children, tracker: Tracker
 ) -> None:
     environment = {"NCCL_DEBUG": "WARN", **context.environment_with(fixes), **_QUIET_NEIGHBOUR}
-    for place, orders in enumerate(trial.processes):
-        rank, role = orders.get("rank"), "rank" if "rank" in orders else "process"
-        command = body_command(trial.body, {**orders, **orders_of(fixes)}, children, context)
+    for place, params in enumerate(trial.processes):
+        rank, role = params.get("rank"), "rank" if "rank" in params else "process"
+        command = body_command(trial.body, {**params, **params_of(fixes)}, children, context)
         own = trial.environments[place] if trial.environments else {}
         tracker.expect(children.start(label_of(role, rank), command, {**environment, **own}).pid, role, rank, 0)

@@ -10,7 +10,7 @@ from stallwatch.watchdog.diagnosis.causes.cause import Cause
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.report import Attempt, Confidence, Finding, Fix
 from stallwatch.watchdog.trials.candidates import candidates_for, candidates_of, distinct, is_allowed, nccl_ladder
-from stallwatch.watchdog.trials.launching import orders_of
+from stallwatch.watchdog.trials.launching import params_of
 from stallwatch.watchdog.trials.search import Run, Search
 from stallwatch.watchdog.trials.trial import Outcome
 from stallwatch.watchdog.wait_graph.processes import uses_nccl
@@ -30,7 +30,7 @@ def suggestions_for(failure: Outcome) -> list[Fix]:
 
 def can_try(fix: Fix) -> bool:
     """A trial has no custom all-reduce, so turning only that off means nothing to it."""
-    return bool(orders_of([fix])) or (is_allowed(fix) and bool(fix.env) and fix.remedy_ids != ["no-custom-all-reduce"])
+    return bool(params_of([fix])) or (is_allowed(fix) and bool(fix.env) and fix.remedy_ids != ["no-custom-all-reduce"])
 
 
 def recorded(name: str, run: Run, on_attempt: OnAttempt) -> Run:
@@ -45,7 +45,7 @@ def recorded(name: str, run: Run, on_attempt: OnAttempt) -> Run:
 
 def _in_short(fixes: Sequence[Fix]) -> str:
     """A change of code has no spelling."""
-    return " ".join(fix.setting or f"start method {orders_of([fix]).get('start_method')}" for fix in fixes)
+    return " ".join(fix.setting or f"start method {params_of([fix]).get('start_method')}" for fix in fixes)
 
 
 def combined(fixes: Sequence[Fix]) -> Fix:

@@ -73,7 +73,7 @@ class Trial:
     """`module.function` in `probes/trials`."""
     steps: Sequence[str]
     processes: Sequence[Mapping[str, Any]]
-    """The orders of each."""
+    """The parameters of each."""
     environments: Sequence[Mapping[str, str]] = ()
     """Further variables for each."""
 

@@ -10,36 +10,36 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from .telling import Orders, Teller
+from .reporting import Params, Reporter
 
-NEVER = timedelta(days=1)  # the watchdog decides when it has been too long
-_TURN_S = 0.1
+NO_TIMEOUT = timedelta(days=1)  # the watchdog decides when it has been too long
+_POLL_S = 0.1
 _PING_EVERY_S = 2
 _MAX_BACKLOG = 10_000
 
 
-def relay(orders: Orders, teller: Teller) -> None:
-    listener = _listen(orders["address"], orders["port"]) if orders["is_host"] else None
-    teller.require("torch")
+def relay(params: Params, reporter: Reporter) -> None:
+    listener = _listen(params["address"], params["port"]) if params["is_host"] else None
+    reporter.require("torch")
     import torch.distributed as dist
 
-    address = orders["address"]
+    address = params["address"]
     if listener is None:
-        _wait_for_port(address, orders["port"], teller)
+        _wait_for_port(address, params["port"], reporter)
     elif ipaddress.ip_address(listener.getsockname()[0]).is_unspecified:
         address = "127.0.0.1"
     whole = dist.TCPStore(  # type: ignore[attr-defined]
         address,
-        orders["port"],
+        params["port"],
         is_master=listener is not None,
-        timeout=NEVER,
+        timeout=NO_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=listener.detach() if listener else None,
     )
     # torchrun's store outlives a check, so each has a name of its own.
-    number = whole.add(f"stallwatch/checks-of-{orders['node']}", 1)
-    teller.tell(prefix=f"stallwatch/{number}")
-    _exchange(dist.PrefixStore(f"stallwatch/{number}", whole), orders, teller)  # type: ignore[attr-defined]
+    number = whole.add(f"stallwatch/checks-of-{params['node']}", 1)
+    reporter.send(prefix=f"stallwatch/{number}")
+    _exchange(dist.PrefixStore(f"stallwatch/{number}", whole), params, reporter)  # type: ignore[attr-defined]
 
 
 def _listen(address: str, port: int) -> socket.socket:
@@ -51,31 +51,31 @@ def _listen(address: str, port: int) -> socket.socket:
     return socket.create_server(("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both)
 
 
-def _wait_for_port(address: str, port: int, teller: Teller) -> None:
+def _wait_for_port(address: str, port: int, reporter: Reporter) -> None:
     """torch would retry ever more slowly, and not say why."""
     while True:
         try:
             return socket.create_connection((address, port), timeout=3).close()
         except OSError as error:
-            teller.tell(obstacle=error.strerror or str(error), is_nameless=isinstance(error, socket.gaierror))
+            reporter.send(obstacle=error.strerror or str(error), is_dns_error=isinstance(error, socket.gaierror))
             time.sleep(0.3)
 
 
-def _exchange(store: Any, orders: Orders, teller: Teller) -> None:
+def _exchange(store: Any, params: Params, reporter: Reporter) -> None:
     """Lines are numbered in one sequence. A host that dies between taking a number and using it holds up nobody."""
     num_sent = num_known = 0
     awaited: list[int] = []
     pinged_at = 0.0
     while True:
-        lines = Path(orders["folder"], "outbox").read_text().split("\n")[num_sent:-1]
+        lines = Path(params["folder"], "outbox").read_text().split("\n")[num_sent:-1]
         num_sent += len(lines)
         if time.monotonic() - pinged_at >= _PING_EVERY_S:
-            lines, pinged_at = [*lines, orders["ping"]], time.monotonic()
+            lines, pinged_at = [*lines, params["ping"]], time.monotonic()
         for line in lines:
             store.set(f"line-{store.add('count', 1)}", line)
         count = min(store.add("count", 0), num_known + _MAX_BACKLOG)
         awaited, num_known = [*awaited, *range(num_known + 1, count + 1)], count
         for number in [each for each in awaited if store.check([f"line-{each}"])]:
             awaited.remove(number)
-            teller.tell(line=store.get(f"line-{number}").decode(errors="replace"))
-        time.sleep(_TURN_S)
+            reporter.send(line=store.get(f"line-{number}").decode(errors="replace"))
+        time.sleep(_POLL_S)

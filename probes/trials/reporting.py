@@ -1,4 +1,4 @@
-"""How a trial's process tells what it does: one JSON line for each event, in a file that the watchdog reads."""
+"""How a trial's process reports what it does: one JSON line for each event, in a file that the watchdog reads."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from typing import Any, NoReturn
 
 from .. import stack_dumper
 
-Orders = dict[str, Any]
+Params = dict[str, Any]
 _PR_SET_PTRACER = 0x59616D61
 
 
-class Unable(Exception):
+class MissingDependency(Exception):
     """The trial can't be run here, which is no failure."""
 
 
-class Teller:
-    def __init__(self, orders: Orders) -> None:
-        self._rank = orders.get("rank")
-        self._events = os.open(f"{orders['folder']}/events", os.O_WRONLY | os.O_APPEND)
-        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(orders["watchdog_pid"]), 0, 0, 0)
+class Reporter:
+    def __init__(self, params: Params) -> None:
+        self._rank = params.get("rank")
+        self._events = os.open(f"{params['folder']}/events", os.O_WRONLY | os.O_APPEND)
+        ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(params["watchdog_pid"]), 0, 0, 0)
         stack_dumper.start()  # for where ptrace is forbidden
 
-    def tell(self, **event: object) -> None:
+    def send(self, **event: object) -> None:
         """Any event counts as progress."""
         os.write(self._events, json.dumps({"pid": os.getpid(), "rank": self._rank, **event}).encode() + b"\n")
 
@@ -38,36 +38,36 @@ class Teller:
     def step(self, name: str, stage: str) -> Iterator[dict[str, Any]]:
         """What is put into the dict is the step's result."""
         result: dict[str, Any] = {}
-        self.tell(stage=stage)
+        self.send(stage=stage)
         yield result
-        self.tell(stage=None, finished=name, result=result)
+        self.send(stage=None, finished=name, result=result)
 
     def require(self, library: str) -> None:
-        self.tell(stage="import")
+        self.send(stage="import")
         try:
             importlib.import_module(library)
         except ModuleNotFoundError as error:
             if error.name != library:
                 raise
-            raise Unable(f"{library} is not installed for {sys.executable}.") from None
+            raise MissingDependency(f"{library} is not installed for {sys.executable}.") from None
 
 
-def perform(body: Callable[[Orders, Teller], None], orders: Orders) -> NoReturn:
-    teller = Teller(orders)
+def run_body(body: Callable[[Params, Reporter], None], params: Params) -> NoReturn:
+    reporter = Reporter(params)
     try:
-        body(orders, teller)
-    except Unable as reason:
-        teller.tell(unable=str(reason))
+        body(params, reporter)
+    except MissingDependency as reason:
+        reporter.send(unable=str(reason))
     except Exception as error:
         traceback.print_exc()
         sys.stderr.flush()
-        teller.tell(failure=f"{type(error).__name__}: {error}"[:2000])
+        reporter.send(failure=f"{type(error).__name__}: {error}"[:2000])
     # Leaving would make the peers fail too, and an orderly NCCL shutdown can hang. The watchdog ends us.
     while True:
         time.sleep(60)
 
 
 def main() -> NoReturn:
-    orders = json.loads(sys.argv[1])
-    module, _, function = orders["body"].partition(".")
-    perform(getattr(importlib.import_module(f"{__package__}.{module}"), function), orders)
+    params = json.loads(sys.argv[1])
+    module, _, function = params["body"].partition(".")
+    run_body(getattr(importlib.import_module(f"{__package__}.{module}"), function), params)
