@@ -1,4 +1,4 @@
-"""Cuts log lines: at a prompt, and where they are too long. No cut exposes a prompt or parts a secret from its name."""
+"""Cuts log lines: at a prompt, and where they are too long. No cut exposes a prompt or a secret without its name."""
 
 from __future__ import annotations
 
@@ -6,24 +6,27 @@ import re
 from collections.abc import Sequence
 
 from stallwatch.watchdog.logs.phrases import TO_WORDS, anchor_of
-from stallwatch.watchdog.redaction.redact import names_a_secret
+from stallwatch.watchdog.redaction.structure import secret_names
 
 _MAX_LINE_BYTES = 3000
 _PART_BYTES = 1000
 _OVERLAP_BYTES = 300
-_REACH_OF_A_NAME_BYTES = 120
+_NAME_TO_SECRET_BYTES = 120
 # From here on a line holds a user's words. They are private, and an error quoted in them is no error of ours.
 _PROMPT = re.compile(
     rb"""\b(?:[Pp]rompt|prompt_token_ids|Generated text|[Oo]utput|inputs?|Input|messages|content)"""
-    rb"""\\?["']?[:=] ?\\?["'\[]"""
+    rb"""\\?["']?[:=] ?\\?(?:["']|\[(?!\d+/\d+\]))"""  # `[1/3]` opens a build step
     rb"|\b(?:GenerateReqInput|ChatCompletionRequest|CompletionRequest)\("
 )
+_OUTPUT_OF_A_TOOL = re.compile(rb"\b(?:ninja|build|compiler|nvcc|gcc|linker|command|subprocess) output$", re.IGNORECASE)
 
 
 def split_at_prompt(line: bytes) -> tuple[bytes, bytes]:
     """What comes before the prompt, and the words that open it. Those are empty if there is none."""
-    found = _PROMPT.search(line)
-    return (line[: found.start()], found[0]) if found else (line, b"")
+    for found in _PROMPT.finditer(line):
+        if not _OUTPUT_OF_A_TOOL.search(line, max(found.start() - 12, 0), found.start() + len(b"output")):
+            return line[: found.start()], found[0]
+    return line, b""
 
 
 def shortened(line: bytes, phrases: Sequence[str] = ()) -> bytes:
@@ -52,13 +55,13 @@ def cut_in_two(unfinished: bytes) -> tuple[bytes, bytes]:
 
 def _hidden_start(text: bytes) -> bytes:
     """It may begin inside a secret or its name. That much becomes one word, so long that `shortened` drops it."""
-    unsure, rest = text[:_REACH_OF_A_NAME_BYTES], text[_REACH_OF_A_NAME_BYTES:]
+    unsure, rest = text[:_NAME_TO_SECRET_BYTES], text[_NAME_TO_SECRET_BYTES:]
     return b"-" * _MAX_LINE_BYTES + unsure.replace(b" ", b"-") + rest
 
 
 def _from_a_safe_word(line: bytes, start: int, end: int) -> bytes:
     while start := line.find(b" ", start, end) + 1:
-        if not names_a_secret(line[max(start - _REACH_OF_A_NAME_BYTES, 0) : start].decode(errors="replace")):
+        if not any(secret_names(line[max(start - _NAME_TO_SECRET_BYTES, 0) : start].decode(errors="replace"))):
             return line[start:end]
-        start += _REACH_OF_A_NAME_BYTES // 4
+        start += _NAME_TO_SECRET_BYTES // 4
     return b""

@@ -15,8 +15,10 @@ from stallwatch.watchdog.model.evidence import FORMAT, MAX_EVIDENCE_BYTES, Evide
 from stallwatch.watchdog.model.report import Report
 from stallwatch.watchdog.output.html import render_html
 from stallwatch.watchdog.output.markdown import render_markdown
+from stallwatch.watchdog.redaction.escapes import strip_escapes
 
 _EVIDENCE = "evidence.json"
+_MAX_JSON_VALUES = 3_000_000  # each takes up to 100 bytes once parsed, however short it is in the file
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, OverflowError, RuntimeError, TypeError, ValueError)
 
 
@@ -28,7 +30,7 @@ def pack_bundle(report: Report, evidence: Evidence) -> bytes:
     files = {"report.json": report.to_json(), _EVIDENCE: json.dumps(asdict(evidence), indent=1)}
     for name, render in (("report.md", render_markdown), ("report.html", render_html)):
         try:
-            files[name] = render(report, evidence)
+            files[name] = strip_escapes(render(report, evidence))
         except Exception as error:  # the evidence must not be lost with it
             files[name] = f"This page failed with {type(error).__name__}, a bug in stallwatch. See report.json.\n"
     packed = io.BytesIO()
@@ -67,4 +69,6 @@ def _evidence_of(path: Path) -> bytes:
             content = member.read(MAX_EVIDENCE_BYTES + 1)
     if len(content) > MAX_EVIDENCE_BYTES:
         raise too_large
+    if sum(map(content.count, (b",", b"[", b"{"))) > _MAX_JSON_VALUES:
+        raise UnusableBundle(f"holds over {_MAX_JSON_VALUES:,} JSON values, more than any real one. Make a new one.")
     return content

@@ -10,6 +10,7 @@ from pathlib import Path
 from stallwatch.watchdog.model.report import Report
 from stallwatch.watchdog.output.background_writer import BackgroundWriter
 from stallwatch.watchdog.output.sections import headline
+from stallwatch.watchdog.redaction.escapes import strip_escapes
 
 _KUBERNETES_PATH = Path("/dev/termination-log")
 _MAX_BYTES = 4096  # Kubernetes would keep the end, and the verdict stands at the beginning
@@ -31,7 +32,7 @@ class TerminationLog:
             lines += [f"Fix: {fix.summary} {fix.setting}".rstrip() for fix in finding.fixes[:3]]
         lines += [f"Bundle: {bundle}", *([f"Next: {report.next_step}"] if report.next_step else [])]
         self._is_written = True
-        self._put("\n".join(lines) + "\n")
+        self._put(strip_escapes("\n".join(lines)) + "\n")
 
     def clear(self) -> None:
         if self._is_written:
