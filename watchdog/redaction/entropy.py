@@ -42,11 +42,17 @@ def random_strings(text: str) -> Iterator[Span]:
         before = text[max(found.start() - 80, 0) : found.start()].rpartition("\n")[2]
         if not _LONG_RUN.search(found[0]) or is_public_id(found[0]) or _PUBLIC_LABEL.search(before[-40:]):
             continue
-        if sum(len(part) > 3 and part.islower() and _is_word(part) for part in found[0].split("/")) < 2:
+        if not _is_path(found[0]):
             yield from _random_part(text, *found.span())
         elif "://" in before.rpartition(" ")[2] + found[0][:2]:  # in a file's path it is a cache's key
             for segment in _SEGMENT.finditer(text, *found.span()):
                 yield from _random_part(text, *segment.span())
+
+
+def _is_path(string: str) -> bool:
+    """Base64 has slashes too, but hardly ever a folder's name between them."""
+    folders = [part for part in string.split("/") if re.fullmatch("[a-z_-]{4,}", part) and is_made_of_words(part)]
+    return len(folders) > 1 or bool(re.match("/[a-z]{3,12}/", string))
 
 
 def _random_part(text: str, start: int, end: int) -> Iterator[Span]:

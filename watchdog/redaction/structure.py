@@ -14,7 +14,9 @@ _NAME_START = re.compile(r"[\w.-]*")  # matched backwards
 _NAME_END = re.compile(rf"[\w-]{{0,{_MAX_NAME}}}")
 _Q = r"""(?:\\{0,3}["']|&quot;|%22)"""
 _NEXT_LINE = r"[ \t]*\\?\n[ \t]*"
+_REQUOTED = r"""'(?:"'"|\\')'"""  # how a shell writes a quote within quotes
 _QUOTED = (
+    rf"{_REQUOTED}[^'\n]*(?:{_REQUOTED})?|"
     r"""[bfru]?(?:(?P<escape>\\{1,3})"[^\n]*?(?:(?P=escape)"|$)|"{3}[^"]+"{3}|"(?:[^"\\\n]|\\.)*"?"""
     r"""|'(?:[^'\\\n]|\\.)*'?|&quot;[^\n]*?(?:&quot;|$))"""
 )
@@ -27,8 +29,9 @@ _BETWEEN_ARGUMENTS = re.compile(rf"{_Q}?,?(?:{_NEXT_LINE}(?:- )?|[ \t]+)|{_Q}?,"
 _ASSIGNMENT = re.compile(
     rf"(?:{_Q}\]?)?(?:: ?[\w\[\]| ]{{1,30}} = (?=[bfru]?[\"'])"
     rf"|[ \t]{{0,30}}(?:=>|:=|=(?!=)|:(?!:)|%3[AD])[ \t]{{0,30}})"
-    rf"|[ \t]*[=!]= (?=[\"'])"
+    rf"|[ \t]*[=!]= (?=[\"'])| \.{{3,100}} "
 )
+_WRAPPER = re.compile(r"(?:(?:Some|Optional|String)[(\[]\s{0,40})+")  # as Rust and Java print a value
 _PAIR = re.compile(
     rf"{_Q}?,?(?:[^\n]{{0,2}}\n[^\n]{{0,120}}?|[ \t]*){_Q}?\b[Vv]alue{_Q}?[ \t]*[:=][ \t]*"  # Kubernetes, ECS, XML
     rf"|{_Q}, ?(?=b?{_Q})"  # a tuple, or a call such as `setdefault`
@@ -48,7 +51,7 @@ def _pattern(text: str) -> re.Pattern[str]:
     return re.compile(text, re.MULTILINE)
 
 
-_WORD = r"""(?P<secret>'[^'\n]+'|"[^"\n]+"|[^\s"'-][^\s"']*)"""
+_WORD = rf"""(?:{_REQUOTED})?(?P<secret>'[^'\n]+'|"[^"\n]+"|[^\s"'-][^\s"']*)"""
 _ARGUMENTS = r"""\b[^\n|;]{0,200}?[\s"']"""
 _GAP = r"""(?:["'], ?["']|[ =\n])"""
 # Each is tried only on a text that has one of its words. The group `secret` is removed.
@@ -81,7 +84,8 @@ _FORMS = [
     (("login", "sshpass", "mongo"), _pattern(rf"\b(?:login|sshpass|mongo\w*){_ARGUMENTS}-p{_GAP}?{_WORD}")),
     (("redis-cli",), _pattern(rf"\bredis-cli{_ARGUMENTS}-a{_GAP}{_WORD}")),
     (("login",), _pattern(r"\blogin(?: --\w+)?[ (][\"']?(?P<secret>(?=[a-z-]*\d)[\w-]{20,})")),
-    (("-stdin",), _pattern(rf"\b(?:echo|printf)(?: -n)? {_WORD} ?\|[^\n|]{{0,200}}--password-stdin")),
+    (("-stdin",), _pattern(rf"\b(?:echo|printf)(?: -n)? {_WORD} ?[|\n][^\n|]{{0,200}}--password-stdin")),
+    (("mc ",), _pattern(rf"\bmc (?:alias set|config host add)(?: \S{{1,200}}){{3}} {_WORD}")),
     (("identified",), _pattern(rf"(?i:\bidentified (?:with \w+ )?by) (?=[\"']){_WORD}")),
     (("secret",), _pattern(r"\bSecret\w{0,8}\((?P<secret>b?'[^'\n]*[^'*\n][^'\n]*'|b?\"[^\"\n]+\")")),
     (
@@ -176,7 +180,7 @@ def _values_of(text: str, start: int, end: int) -> Iterator[Span]:
 
 
 def _assigned(text: str, start: int, gap: re.Match[str]) -> Iterator[Span]:
-    name, position = text[start : gap.start()], gap.end()
+    name, position = text[start : gap.start()], _end_of(_WRAPPER, text, gap.end())
     before = text[max(start - 40, 0) : start].rpartition("\n")[2]
     if scheme := _SCHEME.match(text, position):
         position = scheme.end()
@@ -214,9 +218,10 @@ def _value(text: str, name: str, position: int, is_field: bool) -> Iterator[Span
 def _arguments(text: str, flag: str, position: int) -> Iterator[Span]:
     """vLLM's `--api-key` takes every argument up to the next flag."""
     takes_many = re.search("api[-_]?keys?$|(?:keys|tokens)$", flag)
-    is_one_per_line = bool(re.match(r"\n\S", text[position : position + 2]))  # else a bare line end ends the command
+    first_gap = None
     while (gap := _BETWEEN_ARGUMENTS.match(text, position)) and (value := _ARGUMENT.match(text, gap.end())):
-        if "\n" in gap[0] and gap[0].isspace() and not is_one_per_line:
+        first_gap = first_gap or gap[0]
+        if "\n" in gap[0] and gap[0].isspace() and gap[0] != first_gap:  # it ends the command, unless each has a line
             return
         word = unquoted(value[0])
         if word.startswith("-") or _FILLER.fullmatch(word) or not (word == "redacted" or holds_secret(flag, word)):

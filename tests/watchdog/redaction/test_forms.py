@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import random
+import shlex
 import string
 import zipfile
 from urllib.parse import quote
@@ -15,6 +16,7 @@ from stallwatch.watchdog.model.progress import Failure
 from stallwatch.watchdog.output.bundle import UnusableBundle, pack_bundle, read_bundle
 from stallwatch.watchdog.output.termination_log import TerminationLog
 from stallwatch.watchdog.redaction.redact import redact_for
+from support import secret_forms
 from support.evidence import from_log, silent
 from support.watched import run_watch
 
@@ -137,6 +139,19 @@ def test_the_value_of_a_variable_goes_however_the_job_prints_it():
 @pytest.mark.parametrize("line", READABLE.strip().splitlines())
 def test_code_and_ordinary_lines_stay_readable(line):
     assert through_a_log(line) == line
+
+
+def test_the_cases_that_were_written_blind():
+    """benchmarks/score_redaction.py puts the same ones through the real commands."""
+    for case in secret_forms.cases():
+        text = case["text"]
+        if case["where"] == "env":
+            redacted = redact_for(text[1], {text[0]: text[1]})
+        else:
+            redacted = through_a_log(text) if case["where"] == "log" else redact_for(shlex.join(text))
+        assert not any(each in redacted or remains(each, redacted) for each in case["secrets"]), case["name"]
+    for case in secret_forms.readable():
+        assert all(each in through_a_log(case["text"]) for each in case["keep"]), case["name"]
 
 
 def test_public_ids_stay_readable():
