@@ -17,6 +17,7 @@ _MAX_WORD_SHARE = 0.42
 _CANDIDATE = re.compile(rf"(?<![A-Za-z0-9+/_-])[A-Za-z0-9+/_-]{{{_MIN_LENGTH},}}={{0,2}}")
 _SEGMENT = re.compile(rf"[^/]{{{_MIN_LENGTH},}}")
 _LONG_RUN = re.compile(rf"[A-Za-z0-9]{{{_MIN_RUN_LENGTH}}}")
+_IN_A_URL = re.compile(r"(?:://|\b(?:url:|GET|POST|PUT) )\S*$")
 _RUN = re.compile(r"[A-Za-z0-9]+")
 _WORD = re.compile(r"[A-Z][a-z]{2,}|[a-z]{3,}|[A-Z]{4,}(?![a-z])")
 # The letters that commonly follow each letter. They cover 97% of the pairs in Python's source code.
@@ -44,7 +45,7 @@ def random_strings(text: str) -> Iterator[Span]:
             continue
         if not _is_path(found[0]):
             yield from _random_part(text, *found.span())
-        elif "://" in before.rpartition(" ")[2] + found[0][:2]:  # in a file's path it is a cache's key
+        elif found[0].startswith("//") or _IN_A_URL.search(before):  # in a file's path it is a cache's key
             for segment in _SEGMENT.finditer(text, *found.span()):
                 yield from _random_part(text, *segment.span())
 
