@@ -1,7 +1,8 @@
 """Scores `diagnose --log` on a folder of labelled logs.
 
 The folder has a `cases.jsonl`, a line for each log: `file`, `cause` (an id, or `none`), `decidable` and
-`fix_mentions_one_of`; and where `core` is set, any of `stage`, `verdict` and `must_not_contain`.
+optionally `fix_mentions_one_of`, `failing` and `must_quote`; and where `core` is set, any of `stage`, `verdict` and
+`must_not_contain`.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from collections import Counter
 from pathlib import Path
 
 from stallwatch.cli.wiring.diagnose import from_logs
+from stallwatch.watchdog.diagnosis.causes import CATALOGUE
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.output.bundle import pack_bundle
 
@@ -22,7 +24,9 @@ def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:
     report = diagnose(evidence)
     found = {finding.cause: finding for finding in report.findings}
     cause, checks = case["cause"], {}
-    if cause == "none":
+    if not CATALOGUE and cause != "none":
+        pass
+    elif cause == "none":
         alarms = [finding for finding in report.findings if finding.confidence != "possible"]
         checks["healthy: no alarm"] = report.verdict not in ("stalled", "crashed") and not alarms
     elif case["decidable"]:
@@ -32,10 +36,16 @@ def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:
         checks["undecidable: no overclaim"] = not overclaims
         checks["undecidable: names the next step"] = report.next_step is not None
         checks["undecidable: among the candidates"] = cause in found
-    if cause in found and case["fix_mentions_one_of"]:
+    if cause in found and case.get("fix_mentions_one_of"):
         fixes = " ".join(f"{fix.summary} {fix.setting}" for fix in found[cause].fixes).lower()
         checks["named: a right fix"] = any(word.lower() in fixes for word in case["fix_mentions_one_of"])
-    if case.get("core"):
+    if case.get("failing"):
+        checks["failing: not called healthy"] = report.verdict not in ("ready", "progressing")
+    if quote := case.get("must_quote"):
+        checks["quoted"] = quote in " ".join(
+            [report.summary, *(fact for each in report.findings for fact in each.evidence)]
+        )
+    if case.get("core") and CATALOGUE:
         bundle = zipfile.ZipFile(io.BytesIO(pack_bundle(report, evidence)))
         secret = case.get("must_not_contain")
         leaked = secret and any(secret.encode() in bundle.read(name) for name in bundle.namelist())
@@ -49,7 +59,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--verbose", action="store_true", help="list every case, not only the misses")
+    parser.add_argument("--no-catalogue", action="store_true", help="score only the verdict and line, with no causes")
     arguments = parser.parse_args()
+    if arguments.no_catalogue:
+        CATALOGUE.clear()
     passed, total = Counter(), Counter()
     for case in map(json.loads, (arguments.folder / "cases.jsonl").read_text().splitlines()):
         checks, said = judge(case, arguments.folder)

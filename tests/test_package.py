@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("cli", "watchdog", "probes", "engine")
-BASE_LIBRARIES = {"psutil", "pynvml", "rich", "typer"}
+BASE_LIBRARIES = {"ijson", "psutil", "pynvml", "rich", "typer"}
 
 
 def imports_of(path):
@@ -79,7 +79,7 @@ def link_with_dependencies(name, site):
 
 def test_the_base_install_explains_and_says_how_to_get_the_engine(wheel, tmp_path):
     python, site = install(wheel, tmp_path / "env")
-    for library in ("psutil", "nvidia-ml-py", "rich", "typer"):
+    for library in ("ijson", "psutil", "nvidia-ml-py", "rich", "typer"):
         link_with_dependencies(library, site)
     stallwatch = [python, "-m", "stallwatch.cli"]
     assert "hub-lock-held" in subprocess.check_output([*stallwatch, "explain"], cwd=tmp_path, text=True)

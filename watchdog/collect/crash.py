@@ -1,29 +1,23 @@
-"""What a wrapped job was doing when it crashed. By the time that we look, it is gone."""
+"""What a wrapped job was doing when it crashed. It is gone before it can be sampled."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
-from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.diagnosis.causes.collectives import GAVE_UP_WAITING
 from stallwatch.watchdog.engines.frames import stage_in
-from stallwatch.watchdog.logs import markers
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.monitor.sampler import Sample
 
 _EARLY = (None, "spawn", "import")
-_FRAME = re.compile(r'\s*File "([^"]{1,500})", line \d+, in (\S+)')
 
 
 def with_stage_of_crash(evidence: Evidence, log: ParsedLog, is_always_in_a_stage: bool) -> Evidence:
-    """A program can pass several stages between two looks. Its traceback shows the true one."""
-    first = log.failure
-    if evidence.stage not in _EARLY or first is None or not first.has([markers.TRACEBACK]):
+    """A program can pass several stages between two samples. Its traceback shows the true one."""
+    frames = log.failure.frames if log.failure else []
+    if evidence.stage not in _EARLY or not frames:
         return evidence
-    found = (_FRAME.match(entry.message) for entry in log.current if entry.place > first.place)
-    frames = [Frame(each[2], each[1], 0) for each in found if each]
     # A traceback leaves importlib's frames out.
     was_importing = any(each.function == "<module>" and each.file.endswith("/__init__.py") for each in frames)
     stage = stage_in(frames) or (evidence.stage if was_importing or is_always_in_a_stage else None)

@@ -18,7 +18,8 @@ from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.engines import PROFILES, layout_of, role_in_title
 from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.logs import markers
-from stallwatch.watchdog.logs.decoding import LineBuffer, UnusableLog, text_blocks
+from stallwatch.watchdog.logs.decoding import UnusableLog, line_blocks
+from stallwatch.watchdog.logs.exports import read_blocks
 from stallwatch.watchdog.logs.filter import filter_lines
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.logs.stack_dumps import DumpedProcess, find_dumped_processes
@@ -37,14 +38,14 @@ _VERSIONS = {
 
 
 def read_log(file: IO[bytes]) -> list[str]:
-    lines = filter_lines(text_blocks(file), vocabulary())
+    lines = filter_lines(read_blocks(io.BufferedReader(file)), vocabulary())  # type: ignore[type-var]
     if not lines:
         raise UnusableLog("is empty. Capture both of the job's outputs, as in `COMMAND 2>&1 | tee job.log`.")
     return lines
 
 
 def read_text(text: str) -> list[str]:
-    return filter_lines([LineBuffer(0).add(text.encode(errors="replace") + b"\n")], vocabulary())
+    return filter_lines(line_blocks([text.encode(errors="replace")]), vocabulary())
 
 
 def read_end_of(path: Path) -> list[str]:
@@ -54,7 +55,7 @@ def read_end_of(path: Path) -> list[str]:
         end = file.read(_END_OF_A_LIVE_LOG_BYTES)
     if start:  # half a line may be half a prompt, or a secret without its name
         end = b"".join(re.split(rb"[\r\n]", end, maxsplit=1)[1:])
-    return filter_lines(text_blocks(io.BytesIO(end)), vocabulary())
+    return filter_lines(line_blocks([end]), vocabulary())
 
 
 def evidence_from_logs(logs: Mapping[str, list[str]]) -> Evidence:

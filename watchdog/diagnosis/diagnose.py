@@ -6,7 +6,7 @@ from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.diagnosis.causes.cause import DIAGNOSE_LIVE, sentence
 from stallwatch.watchdog.diagnosis.causes.processes import failed_processes
 from stallwatch.watchdog.diagnosis.log_verdict import diagnose_log
-from stallwatch.watchdog.diagnosis.matching import Candidate, find_candidates, finding_of
+from stallwatch.watchdog.diagnosis.matching import Candidate, find_candidates, finding_of, root_error
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.differences import differences_in
 from stallwatch.watchdog.model.evidence import Evidence, Process
@@ -47,6 +47,7 @@ def diagnose(evidence: Evidence) -> Report:
         processes=[ProcessId.of(process.member, host) for process in evidence.processes],
         timeline=evidence.timeline,
         differences=differences_in(evidence),
+        root_error=error.report if (error := root_error(evidence, log)) else None,
     )
 
 

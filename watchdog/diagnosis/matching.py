@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from stallwatch.watchdog.diagnosis.causes import CATALOGUE, OF_ONE_HOST
-from stallwatch.watchdog.diagnosis.causes.cause import Cause, LogPattern, Match, sentence
-from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, sentence
+from stallwatch.watchdog.engines.profile import WORKERS
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.logs.phrases import says
+from stallwatch.watchdog.logs.root_error import RootError
 from stallwatch.watchdog.model.evidence import Evidence, Site
 from stallwatch.watchdog.model.report import Finding
 
@@ -20,15 +22,36 @@ class Candidate:
     cause: Cause
     match: Match
 
+    is_root: bool = False
+    """It explains the root error itself."""
+    is_aside: bool = False
+    """The root error is something else, which it follows or has no known bearing on."""
+
     @property
     def order(self) -> tuple[float, ...]:
         """Root causes come before symptoms, and the first failure before those that it caused."""
         match = self.match
-        place = match.entry.place if match.entry else -1
-        is_secondary = self.cause.is_symptom and not match.is_guess
+        is_symptom = self.cause.is_symptom and not match.is_guess
         is_vague = match.is_guess and not (match.entry and match.entry.has(self.cause.suspect_in))
-        strength = CONFIDENCES.index(match.confidence)
-        return match.is_guess, match.confidence == "possible", is_secondary, strength, place, is_vague
+        kind = match.is_guess, self.is_aside, match.confidence == "possible", is_symptom, not self.is_root
+        place = match.entry.place if match.entry else -1
+        return *kind, match.is_by_frames, CONFIDENCES.index(match.confidence), place, is_vague
+
+
+def root_error(evidence: Evidence, log: ParsedLog) -> RootError | None:
+    """Of a job that is still running, only one that a process has died of."""
+    if evidence.source == "log" or evidence.condition == "dead":
+        return log.error
+    return log.failure if evidence.may_be_stuck else None
+
+
+def _candidate(cause: Cause, match: Match, error: RootError | None) -> Candidate:
+    if not (error and match.entry):
+        return Candidate(cause, match, is_root=True)
+    if error.includes(match.entry):
+        return Candidate(cause, match, is_root=True)
+    is_aside = error.is_informative and (match.confidence == "possible" or match.entry.place > error.error.entry.place)
+    return Candidate(cause, replace(match, confidence="possible") if is_aside else match, is_aside=is_aside)
 
 
 def find_candidates(evidence: Evidence, log: ParsedLog) -> tuple[list[Candidate], list[str]]:
@@ -36,7 +59,7 @@ def find_candidates(evidence: Evidence, log: ParsedLog) -> tuple[list[Candidate]
     for cause in CATALOGUE.values():
         try:
             if match := _on_one_host(cause, sites, log) or match_cause(cause, evidence, log):
-                found.append(Candidate(cause, match))
+                found.append(_candidate(cause, match, root_error(evidence, log)))
         except Exception as error:  # one rule's bug must not cost the whole report
             broken_rules.append(f"{cause.id} ({error!r})")
     roots = {each.match.confidence for each in found if not each.cause.is_symptom}
@@ -44,6 +67,12 @@ def find_candidates(evidence: Evidence, log: ParsedLog) -> tuple[list[Candidate]
         found = [each for each in found if each.match.confidence != "possible"]
     elif "likely" in roots:
         found = [each for each in found if not each.match.is_guess]
+    if any(
+        each.is_root and each.match.entry and each.match.confidence != "possible"
+        for each in found
+        if not (each.cause.is_symptom or each.match.is_by_frames)
+    ):
+        found = [each for each in found if not each.match.is_by_frames]
     return sorted(found, key=lambda each: each.order)[:_MAX_FINDINGS], broken_rules
 
 
@@ -62,48 +91,59 @@ def _on_one_host(cause: Cause, sites: list[tuple[Site, Evidence]], log: ParsedLo
 def finding_of(candidate: Candidate, evidence: Evidence) -> Finding:
     cause, match = candidate.cause, candidate.match
     fixes = (remedy.for_job(evidence) for remedy in (cause.remedies if match.remedies is None else match.remedies))
-    facts = list(map(sentence, match.evidence))
-    return Finding(
-        cause.id, match.confidence, match.summary or cause.summary, cause.action, facts, [fix for fix in fixes if fix]
-    )
+    facts, action = list(map(sentence, match.evidence)), match.action or cause.action
+    return Finding(cause.id, match.confidence, match.summary or cause.summary, action, facts, list(filter(None, fixes)))
 
 
 def match_cause(cause: Cause, evidence: Evidence, log: ParsedLog) -> Match | None:
     inspected = cause.inspect(evidence, log) if cause.inspect else None
     if inspected and evidence.source == "log":
-        inspected = _at_most_likely(inspected)  # a log is one glance, which can't show that anything lasts
-    told = _by_log_patterns(cause, log) if evidence.condition not in ("starting", "ready") else None
-    if told and evidence.condition in ("silent", "stopped"):
-        told = _at_most_likely(told)  # the job lives, and the line may be an earlier run's
-    found = [match for match in (inspected, told) if match]
+        inspected = _at_most_likely(inspected)  # a log is a snapshot, which can't show that anything lasts
+    logged, error = None, root_error(evidence, log)
+    if evidence.condition not in ("starting", "ready"):
+        logged = _by_log_patterns(cause, log, error) or _by_frames(cause, error)
+    if logged and evidence.condition in ("silent", "stopped"):
+        logged = _at_most_likely(logged)  # the job is alive, and the line may be an earlier run's
+    found = [match for match in (inspected, logged) if match]
     best = min(found, key=lambda each: CONFIDENCES.index(each.confidence), default=None) or _guess(cause, evidence, log)
-    return replace(best, evidence=[*best.evidence, *cause.circumstances(evidence)]) if best else None
+    if best is None:
+        return None
+    support = [f"The log also says {each.quote}." for each in log.find(*cause.supporting_phrases)[:1]]
+    if error and best.entry and error.includes(best.entry) and error.advice:
+        support.append(f'The error\'s own advice: "{error.advice}"')
+    return replace(best, evidence=[*best.evidence, *support, *cause.circumstances(evidence)])
 
 
 def _at_most_likely(match: Match) -> Match:
     return replace(match, confidence="likely") if match.confidence == "confirmed" else match
 
 
-def _by_log_patterns(cause: Cause, log: ParsedLog) -> Match | None:
+def _by_log_patterns(cause: Cause, log: ParsedLog, error: RootError | None) -> Match | None:
     for pattern in cause.log_patterns:
-        lines = pattern.lines(log)
-        if lines and not _was_survived(lines[-1], pattern, cause, log):
+        lines = pattern.lines(log, error)
+        if lines and (
+            pattern.lasting or (error and error.includes(lines[0])) or not log.has_passed(lines[-1], cause.stage)
+        ):
             repeats = f", and {len(lines) - 1} more like it" if len(lines) > 1 else ""
             facts, remedies = [f"The log says {lines[0].quote}{repeats}."], cause.remedies_at(lines[0])
             return Match(pattern.confidence, facts, remedies=remedies, verdict=pattern.verdict, entry=lines[0])
     return None
 
 
-def _was_survived(entry: Entry, pattern: LogPattern, cause: Cause, log: ParsedLog) -> bool:
-    """After a crash, other ranks may still report progress, which is no sign of life."""
-    is_fatal = (pattern.verdict or cause.verdict) == "crashed" and log.failure is not None
-    return not pattern.lasting and not is_fatal and log.has_passed(entry, cause.stage)
+def _by_frames(cause: Cause, error: RootError | None) -> Match | None:
+    if error is None or not cause.error_frames or error.is_consequence:
+        return None
+    frame = next((frame for frame in error.frames if any(each.matches([frame]) for each in cause.error_frames)), None)
+    if frame is None:
+        return None
+    facts = [f"The log says {error.error.entry.quote}.", f"It was raised under {frame.function} in {frame.file}."]
+    return Match("likely", facts, entry=error.error.entry, is_by_frames=True)
 
 
 def _guess(cause: Cause, evidence: Evidence, log: ParsedLog) -> Match | None:
+    """From the last line of a log that just stops. An error, or a wait for something else, is better evidence."""
     last = log.last_marker
-    failure = log.failure
-    if evidence.source != "log" or last is None or (failure and log.exception_after(failure)):
+    if evidence.source != "log" or last is None or log.failure or (log.wait and log.wait.awaited != WORKERS):
         return None
     is_here = last.has(cause.suspect_in) or (last.stage in cause.suspect_in and not log.ready)
     # A bar at its end, or one that has moved in a batch run, says that this part went well.

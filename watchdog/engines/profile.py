@@ -11,6 +11,7 @@ from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.model.progress import STAGES
 
 CLOCK = r"(?P<clock>\d\d:\d\d:\d\d(?:[.,]\d+)?)"
+WORKERS = "its workers"
 
 
 class Wait(Enum):

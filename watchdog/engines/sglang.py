@@ -1,6 +1,6 @@
 """SGLang."""
 
-from stallwatch.watchdog.engines.profile import CLOCK, EngineProfile, Wait, anywhere
+from stallwatch.watchdog.engines.profile import CLOCK, WORKERS, EngineProfile, Wait, anywhere
 
 PROFILE = EngineProfile(
     name="sglang",
@@ -36,12 +36,15 @@ PROFILE = EngineProfile(
     ready_markers=["The server is fired up and ready"],
     warms_up_after_listening=True,
     shutdown_markers=["SIGTERM received"],
-    death_notices=("scheduler is dead", "scheduler died during initialization"),
+    death_notices=("scheduler is dead", "scheduler died during initialization", "Child process unexpectedly failed"),
     failure_notices=(
         "Scheduler hit an exception",
+        "TpModelWorkerClient hit an exception",
         "Received sigquit from a child process",
         "Initialization failed. warmup error",
     ),
+    harmless_errors=("Aborted by AbortReq", "Request is disconnected from the client side", "Ignore import error"),
+    waiting_lines={"Health check failed. Server couldn't get a response from detokenizer": WORKERS},
     token_rate_pattern=r"gen throughput \(token/s\)",
     wait_frames={Wait.REQUESTS: [anywhere("/sglang/", "recv_requests")]},  # idle ranks poll through a broadcast
     stage_frames={

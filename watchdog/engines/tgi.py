@@ -1,6 +1,6 @@
 """Hugging Face's Text Generation Inference."""
 
-from stallwatch.watchdog.engines.profile import EngineProfile
+from stallwatch.watchdog.engines.profile import WORKERS, EngineProfile
 
 PROFILE = EngineProfile(
     name="tgi",
@@ -15,8 +15,16 @@ PROFILE = EngineProfile(
         "warmup": ["Warming up model"],
     },
     ready_markers=("text_generation_router ... Connected", "Invalid hostname, defaulting to"),
-    death_notices=["process was signaled to shutdown"],
-    failure_notices=["ShardCannotStart"],
+    death_notices=("process was signaled to shutdown", "Shard ... crashed"),
+    failure_notices=(
+        "ShardCannotStart",
+        "ShardFailed",
+        "WebserverFailed",
+        "Webserver Crashed",
+        "Shard ... failed to start",
+    ),
+    harmless_errors=("max_new_tokens ... must be", "inputs must have less than", "Input validation error"),
+    waiting_lines={"Waiting for shard ... to be ready": WORKERS},
     default_port=3000,
     in_flight=("tgi_batch_current_size", "tgi_queue_size"),
     work=("tgi_batch_inference_success",),

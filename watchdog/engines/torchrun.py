@@ -6,6 +6,7 @@ PROFILE = EngineProfile(
     name="torchrun",
     launcher_command=r"(torchrun|torch\.distributed\.(run|launch))( |$)",
     rank_variables={"number": "RANK"},
+    banners=["will restart worker group"],
     death_notices=["exitcode ... local_rank"],
     failure_notices=["ChildFailedError"],
     wait_frames={Wait.CHILD: [anywhere("/torch/distributed/elastic/agent/", "_invoke_run")]},

@@ -1,6 +1,6 @@
 """vLLM."""
 
-from stallwatch.watchdog.engines.profile import CLOCK, EngineProfile, Wait, anywhere, innermost
+from stallwatch.watchdog.engines.profile import CLOCK, WORKERS, EngineProfile, Wait, anywhere, innermost
 
 STEP_FUNCTIONS = ("execute_model", "sample_tokens", "get_response", "step", "step_with_batch_queue")
 # The flag alone leaves newer versions two other all-reduce kernels that bypass NCCL.
@@ -84,8 +84,29 @@ PROFILE = EngineProfile(
         "WorkerProc initialization failed",
         "Engine core initialization failed",
         "Engine process failed to start",
+        "WorkerProc hit an exception",
+        "AsyncLLM output_handler failed",
+        "Engine background task failed",
+        "Background loop has errored already",
+        "LLMEngine ... terminating server process",
+        "MQEngineDeadError",
     ),
     engine_deaths=("EngineCore encountered a fatal error", "EngineDeadError", "AsyncEngineDeadError"),
+    harmless_errors=(
+        "Error in preprocessing prompt inputs",
+        "Error with model",
+        "VLLMValidationError",
+        "Dumping input data",
+    ),
+    waiting_lines={
+        "No available shared memory broadcast block found": WORKERS,
+        "No available block found in": WORKERS,
+        "Waiting for ... core engine proc(s) to start": WORKERS,
+        "Waiting for ... core engine proc(s) to connect": "engine cores to connect",
+        "Waiting for READY message from DP Coordinator": "the data-parallel coordinator",
+        "Waiting for init message from front-end": "the API server",
+        "Waiting for creating a placement group": "Ray to find the resources",
+    },
     token_rate_pattern="generation throughput",
     wait_frames={
         Wait.COLLECTIVE: [innermost("pynccl"), innermost("/custom_all_reduce.py")],

@@ -35,16 +35,22 @@ _LIBRARY_STAGES: Mapping[str, Sequence[str]] = {
 }
 STAGE_ORDER = list(_LIBRARY_STAGES)
 HTTP_IS_UP = ("Application startup complete", "Uvicorn running on")
-TRACEBACK = "Traceback (most recent call last)"
-ANYBODYS_DEATHS = ("Fatal Python error", "Segmentation fault")
-"""They may be of a sample or a test that a healthy job runs."""
-EXCEPTIONS = (
-    *(
-        f"{kind}Error"
-        for kind in ("Assertion", "Attribute", "Import", "Key", "OS", "Runtime", "Timeout", "Type", "Value")
-    ),
-    "KeyboardInterrupt",
-)
+_LIBRARY_WAITS = {
+    "Failed to connect to GCS": "Ray's head node (GCS)",
+    "waiting for GCS to become available": "Ray's head node (GCS)",
+    "Unable to connect to GCS": "Ray's head node (GCS)",
+    "No available node types can fulfill resource request": "Ray to find the resources",
+    "cannot be scheduled right now": "Ray to find the resources",
+    "as PyTorch extensions root": "the build of a torch extension, or its lock",
+    "waiting for baton release": "another process's build, or its lock",
+    "waiting to acquire lock on": "a file lock",
+    "Fail to lock shrreg": "the lock of a GPU-sharing library",
+    "Waiting in store based barrier": "the other ranks to join",
+    "client socket ... retrying": "the rendezvous store",
+    "Initializing MPI with thread mode": "MPI to start the other ranks",
+    "using MpiPoolSession to spawn": "MPI to start the other ranks",
+    "MPI process ... unable to complete a TCP connection": "another MPI rank",
+}
 THROUGHPUT = ("prompt throughput ... Running", "prompt throughput ... Running ... KV cache usage")
 HOST_FACTS = ("Python platform", "PyTorch version", "Nvidia driver version", "NCCL version", "GPU0 X")
 COUNTS = ("last enqueued ... last completed", "launched up to operation", "operation counts", "has not launched any")
@@ -69,8 +75,18 @@ class _Markers:
     failures = _merged(
         lambda engine: (*engine.failure_notices, *engine.engine_deaths),
         "Test NCCL failure",
-        "terminate called after throwing",
     )
+    harmless = _merged(lambda engine: engine.harmless_errors)
+
+    @cached_property
+    def milestones(self) -> frozenset[str]:
+        return frozenset((*self.banners, *self.ready, *HTTP_IS_UP))
+
+    @cached_property
+    def waits(self) -> dict[str, str]:
+        return _LIBRARY_WAITS | {
+            phrase: what for each in PROFILES.values() for phrase, what in each.waiting_lines.items()
+        }
 
     @cached_property
     def stage_of(self) -> dict[str, str]:
@@ -81,8 +97,8 @@ class _Markers:
     def phrases(self) -> list[str]:
         return [
             *(phrase for engine in PROFILES.values() for phrase in engine.phrases),
-            *(*self.stage_of, *self.shutdown, *self.deaths, *self.failures, *ANYBODYS_DEATHS),
-            *(*HTTP_IS_UP, TRACEBACK, *EXCEPTIONS, *THROUGHPUT, *HOST_FACTS, *COUNTS),
+            *(*self.stage_of, *self.shutdown, *self.deaths, *self.failures, *self.waits),
+            *(*HTTP_IS_UP, *THROUGHPUT, *HOST_FACTS, *COUNTS),
         ]
 
 

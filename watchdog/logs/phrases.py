@@ -6,6 +6,7 @@ A phrase is written as it is printed, with ` ... ` where other text may stand.
 from __future__ import annotations
 
 import functools
+import re
 import string
 from collections.abc import Iterable
 
@@ -35,6 +36,10 @@ def says(spaced_words: bytes, phrase: str) -> bool:
 @functools.cache
 def _fragments(phrase: str) -> tuple[bytes, ...]:
     return tuple(spaced(words_of(part)) for part in phrase.split(" ... "))
+
+
+def any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns))
 
 
 def anchor_of(phrase: str) -> bytes:

@@ -16,8 +16,11 @@ _SYSLOG_TIME = rf"[A-Z][a-z]{{2}} +\d+ {CLOCK}"
 _PREFIXES = [
     re.compile(pattern)
     for pattern in (
-        r"[\w.-]{1,80} +\|(?: |$)",  # docker compose
-        r"\[pod/[^\]]{1,200}\] ?",  # kubectl
+        r"(?P<origin>[\w.-]{1,80}) +\|(?: |$)",  # docker compose
+        r"\[pod/(?P<origin>[^\]]{1,200})\] ?",  # kubectl
+        r"(?P<origin>[a-z][a-z\d.-]{0,62}-(?:\d+|[b-df-hj-np-tv-z\d]{5})) [a-z][a-z\d-]*(?: |$)",  # stern
+        r"\| ",  # an exception group
+        r"\((?:raylet|gcs_server|autoscaler)[^()]{0,40}\) ",
         r"std(?:out|err) [FP] ",  # containerd
         r"> ",  # quoted in a bug report
         *(rf"{time} (?P<host>[\w.-]+) (?:[\w./@-]+\[\d+\]|kernel): " for time in (_ISO_TIME, _SYSLOG_TIME)),  # journald
@@ -29,14 +32,18 @@ _PREFIXES = [
         r"\[(?:rank|default)(?P<rank>\d{1,9})\]: ?",  # torch, torchrun
         r"\((?P<name>[^()]{1,80}) pid=(?P<pid>\d{1,9})[^()]{0,80}\) ?",  # Ray, and engines that follow it
         r"(?P<level>DEBUG|INFO|WARNING|ERROR): +",
-        rf"\[(?P<level>[IWE])\d{{3,4}} {CLOCK} \S+\] ",  # c10
+        rf"\[(?P<level>[IWEF])(?:\d{{3,4}} {CLOCK})? \S+:\d+\] ",  # c10
+        rf"(?P<level>[IWEF])\d{{4,8}} {CLOCK} +\w+ \S+:\d+\] *",  # glog
+        rf"\[[\d-]{{10}} {CLOCK} (?P<level>[DIWEC]) (?P<pid>\d{{1,9}}) \d+\] ",  # Ray's C++
         r"(?P<host>[\w.-]{1,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] (?P<level>)",  # NCCL
         r"\d{1,9}(?:: ?|\t)",  # srun --label, and line numbers
     )
 ]
 _RANK_IN_MESSAGE = re.compile(r"world_size=\d+ rank=(\d+)|\brank (\d+) n[Rr]anks|\[(?:PG [^\[\]]*)?Rank (\d+)\]")
 _VICTIM = re.compile(r"(?:Worker-|Rank |local_rank: |process )(\d{1,5})\b")
-_LEVELS = {"D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR"}
+_LEVELS = {"D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR", "F": "FATAL", "C": "FATAL", "WARN": "WARNING"}
+# For the many formats that aren't taken apart.
+_LEVEL_IN_HEADER = re.compile(r"(?<![\w=])(DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b|\[([IWEF])\]|\wWarning: ")
 _MAX_LAYERS = 8
 _MAX_LENGTH = 8000  # more than sifting leaves of a line, but a bundle may hold anything
 
@@ -55,6 +62,18 @@ class Line:
     """Of the day, or since the start."""
     engine: str | None = None
     """The engine whose prefix it has."""
+    origin: str = ""
+    """The pod or container, in a log that mixes several."""
+    speaker: tuple[object, ...] = ()
+    """Equal for the lines of one process, as far as prefixes show."""
+    clock: str | None = None
+    raw: str = ""
+
+    @property
+    def process(self) -> str | None:
+        name = self.process_name if self.rank is None else f"rank {self.rank}"
+        return " ".join(filter(None, [name, self.pid and f"pid {self.pid}"])) or None
+
     rank_id: RankId = field(default_factory=RankId)
     """As stated. `ParsedLog` derives `rank` from it, since that depends on the other ranks."""
 
@@ -67,7 +86,7 @@ def _prefixes() -> list[tuple[re.Pattern[str], str | None]]:
 
 def parse_line(text: str, source: str) -> Line:
     found: dict[str, str] = {}
-    text, engine = text[:_MAX_LENGTH], None
+    raw, text, engine = text, text[:_MAX_LENGTH], None
     for _ in range(_MAX_LAYERS):
         starts = dict.fromkeys([0, len(text) - len(text.lstrip())])  # pasted logs are often indented
         matches = ((m, name) for at in starts for pattern, name in _prefixes() if (m := pattern.match(text, at)))
@@ -76,6 +95,9 @@ def parse_line(text: str, source: str) -> Line:
             break
         found |= {key: value for key, value in prefix.groupdict().items() if value is not None}
         text, engine = text[prefix.end() :], engine or owner
+    level = found.get("level")
+    if not level and (stated := _LEVEL_IN_HEADER.search(text, 0, 100)):
+        level = stated[1] or stated[2] or "WARNING"
     labelled = RankId(int(found["rank"]) if "rank" in found else None)
     return Line(
         message=text,
@@ -83,9 +105,13 @@ def parse_line(text: str, source: str) -> Line:
         pid=int(found["pid"]) if "pid" in found else None,
         host=found.get("host"),
         process_name=found.get("name", "").strip(),
-        level=_LEVELS.get(found.get("level", ""), found.get("level")),
+        level=_LEVELS.get(level or "", level),
         time_s=_seconds(found),
         engine=engine,
+        origin=found.get("origin", ""),
+        speaker=(source, found.get("origin"), found.get("pid") or found.get("name") or found.get("rank")),
+        clock=found.get("clock", "")[:8] or None,
+        raw=raw,
         rank_id=labelled | RankId.in_name(found.get("name", "")) | RankId(_first_number(_RANK_IN_MESSAGE.search(text))),
     )
 

@@ -90,6 +90,28 @@ class ProcessId:
         )
 
 
+@dataclass(frozen=True)
+class ErrorReport:
+    """The error in a log that the others follow from."""
+
+    line: str
+    process: str | None = None
+    library: str | None = None
+    frame: str | None = None
+    advice: str | None = None
+
+    def __str__(self) -> str:
+        where = ", ".join(filter(None, [self.process, self.library, self.frame and f"at {self.frame}"]))
+        return f'"{self.line}"' + (f" ({where})" if where else "")
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    verdict: Verdict
+    cause: str | None
+    error: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     schema: int = SCHEMA
@@ -109,6 +131,9 @@ class Report:
     attempts: list[Attempt] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
     """Between the job's hosts."""
+    root_error: ErrorReport | None = None
+    earlier_runs: list[EarlierRun] = field(default_factory=list)
+    """In a log with restarts. The rest of the report is about the last run."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"

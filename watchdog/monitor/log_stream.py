@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from stallwatch.watchdog.logs.decoding import LineBuffer
 from stallwatch.watchdog.logs.filter import LogFilter, as_texts, filter_lines
 from stallwatch.watchdog.logs.markers import MARKERS
-from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog, shows_tokens
+from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.logs.phrases import Vocabulary
 from stallwatch.watchdog.logs.prefixes import parse_line
 from stallwatch.watchdog.model.rank import RankId
@@ -56,7 +56,7 @@ class LogStream:
         self.is_shutting_down = False
         self._filters: dict[str, LogFilter] = {}
         self._buffers: dict[tuple[str, int], LineBuffer] = {}
-        self._said: OrderedDict[int, None] = OrderedDict()
+        self._seen: OrderedDict[int, None] = OrderedDict()
 
     def logs(self) -> dict[str, list[str]]:
         logs = {source: log_filter.lines() for source, log_filter in self._filters.items()}
@@ -70,15 +70,15 @@ class LogStream:
         log_filter = self._filters.setdefault(source, LogFilter(self._vocabulary))
         buffer = self._buffers.setdefault((source, stream), LineBuffer(_MAX_LINE_BYTES))
         whole = buffer.add(data)
-        telling = log_filter.add(whole)
+        with_phrases = log_filter.add(whole)
         # A progress bar's newest state has no line end yet.
         last_lines = filter_lines(
             [b"\n".join(whole.rsplit(b"\n", 8)[-8:]) + b"\n" + buffer.unfinished], self._vocabulary
         )
         for text in last_lines:
-            self._weigh(parse_line(text, source).message[:500], events)
+            self._note_activity(parse_line(text, source).message[:500], events)
         half = _MAX_LINES_A_TURN // 2
-        log = ParsedLog({source: as_texts(telling[:half] + telling[half:][-half:])}, self._vocabulary)
+        log = ParsedLog({source: as_texts(with_phrases[:half] + with_phrases[half:][-half:])}, self._vocabulary)
         self.engine = self.engine or log.engine
         for entry in log.entries:
             self._apply(entry, events)
@@ -88,7 +88,7 @@ class LogStream:
         if line.pid and line.rank is not None and len(self.ranks) < _MAX_REMEMBERED:
             self.ranks[line.pid] = self.ranks.get(line.pid, RankId()) | line.rank_id
         if entry.stage == "serving":
-            events.serves |= shows_tokens(entry) or "throughput" not in entry.message
+            events.serves |= entry.shows_progress
         elif entry.stage:
             events.marks.append(entry)
         if entry.has(MARKERS.deaths + MARKERS.engine_deaths) and not self.is_shutting_down:
@@ -100,15 +100,15 @@ class LogStream:
         if (address := _OWN_ADDRESS.search(message)) and len(self.ports) < _MAX_PORTS:
             self.ports.add(int(address[2]))
 
-    def _weigh(self, message: str, events: LogEvents) -> None:
+    def _note_activity(self, message: str, events: LogEvents) -> None:
         self._note_address(message)
         gist = _TIME.sub("", message)
         if _GAUGES.search(message):
             gist = " ".join(step[0] for step in re.finditer(_STEP, message, re.IGNORECASE))
-        if not gist or _WAITING.search(message) or (key := hash(gist)) in self._said:
+        if not gist or _WAITING.search(message) or (key := hash(gist)) in self._seen:
             return
-        self._said[key] = None
-        if len(self._said) > _MAX_REMEMBERED:
-            self._said.popitem(last=False)
+        self._seen[key] = None
+        if len(self._seen) > _MAX_REMEMBERED:
+            self._seen.popitem(last=False)
         events.chatters = True
         events.counts_on |= bool(_COUNT.search(gist))

@@ -36,6 +36,8 @@ def schema_of(hint, records):
     if dataclasses.is_dataclass(hint):
         records.append(hint)
         return {"$ref": f"#/$defs/{hint.__name__}"}
+    if arguments and origin is not list and dataclasses.is_dataclass(arguments[0]):
+        return {"anyOf": [schema_of(each, records) for each in arguments]}
     if origin is list:
         return {"type": "array", "items": schema_of(arguments[0], records)}
     if origin is dict:

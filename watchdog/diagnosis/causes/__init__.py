@@ -7,10 +7,12 @@ import functools
 from stallwatch.watchdog.diagnosis.causes import (
     collectives,
     compilation,
+    configuration,
     downloads,
     environment,
     hardware,
     hosts,
+    installation,
     interconnect,
     limits,
     network,
@@ -43,6 +45,8 @@ _MODULES = (
     compilation,
     environment,
     serving,
+    configuration,
+    installation,
 )
 CATALOGUE = Registry(
     "stallwatch.causes",

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from stallwatch.watchdog.diagnosis.causes.remedy import Remedy
+from stallwatch.watchdog.engines.profile import FramePattern
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.logs.phrases import says, words_of
+from stallwatch.watchdog.logs.root_error import RootError
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.report import Action, Confidence, Verdict
 
@@ -40,13 +42,16 @@ class Match:
     """The log line that it rests on, if any."""
     is_guess: bool = False
     """It rests only on where the log ends."""
+    is_by_frames: bool = False
+    action: Action | None = None
 
 
 class LogPattern:
     """Log phrases that point to a cause.
 
-    They don't count on a line that has one of `unless`. One of `given` must stand somewhere in the log, and
-    none of `without`. A `lasting` tell holds for the whole run; any other is overtaken by later progress.
+    They don't count on a line that has one of `unless`. One of `given` must be somewhere in the log, and none of
+    `without`. A `lasting` one holds for the whole run; any other is superseded by later progress. With `in_error`,
+    only the root error counts, since healthy jobs print the same words.
     """
 
     def __init__(
@@ -58,26 +63,27 @@ class LogPattern:
         without: Sequence[str] = (),
         verdict: Verdict | None = None,
         lasting: bool = False,
+        in_error: bool = False,
     ) -> None:
         self.confidence = confidence
         self.phrases = phrases
         self.unless, self.given, self.without = unless, given, without
         self.verdict = verdict
-        self.lasting = lasting
+        self.lasting, self.in_error = lasting, in_error
 
-    def lines(self, log: ParsedLog) -> list[Entry]:
-        if (self.given and not log.ever(*self.given)) or log.ever(*self.without):
+    def lines(self, log: ParsedLog, error: RootError | None) -> list[Entry]:
+        """Those of the root error come first."""
+        others = [] if self.in_error else log.this_run if self.lasting else log.current
+        found = {each.place: each for each in (*(error.entries if error else ()), *others) if each.has(self.phrases)}
+        if not found or (self.given and not log.ever(*self.given)) or log.ever(*self.without):
             return []
-        return [
-            entry
-            for entry in (log.this_run if self.lasting else log.current)
-            if entry.has(self.phrases) and not any(says(entry.words, phrase) for phrase in self.unless)
-        ]
+        return [each for each in found.values() if not any(says(each.words, phrase) for phrase in self.unless)]
 
 
 confirmed = partial(LogPattern, "confirmed")
 likely = partial(LogPattern, "likely")
 possible = partial(LogPattern, "possible")
+raised = partial(LogPattern, "likely", in_error=True)
 
 
 @dataclass(frozen=True)
@@ -88,13 +94,17 @@ class Cause:
     """Cheapest first."""
     similar_causes: Sequence[str]
     note: str = ""
-    """How to tell it from its look-alikes, and which popular advice does harm."""
+    """How it differs from similar causes, and which popular advice does harm."""
     stage: str | None = None
     verdict: Verdict = "crashed"
     """What a log that shows it ends in. A live job speaks for itself."""
     action: Action = "reconfigure"
     log_patterns: Sequence[LogPattern] = ()
     """Strongest first."""
+    error_frames: Sequence[FramePattern] = ()
+    """It is likely if the root error was raised there, and no other cause knows its message."""
+    supporting_phrases: Sequence[str] = ()
+    """Lines that prove nothing alone, and are quoted beside any match."""
     inspect: Callable[[Evidence, ParsedLog], Match | None] | None = None
     """The rule for all evidence but plain phrases. Its docstring goes into the manual."""
     reads: Sequence[str] = ()
@@ -108,7 +118,7 @@ class Cause:
     circumstances: Callable[[Evidence], list[str]] = lambda _: []
     """Facts that prove nothing, but are worth stating beside any match."""
     remedies_at: Callable[[Entry], Sequence[Remedy] | None] = lambda _: None
-    """Where the line of a tell allows better ones than `remedies`."""
+    """Where the matched line allows better ones than `remedies`."""
     next_step: str = DIAGNOSE_LIVE
     is_symptom: bool = False
     blames_speaker: bool = True
@@ -123,6 +133,7 @@ class Cause:
     def phrases(self) -> list[str]:
         return [
             *self.reads,
+            *self.supporting_phrases,
             *self.cleared_by,
             *(each for pattern in self.log_patterns for each in (*pattern.phrases, *pattern.given, *pattern.without)),
         ]

@@ -126,7 +126,7 @@ collective_mismatch = Cause(
     action="restart",
     log_patterns=[
         likely("Detected mismatch between collectives on ranks", "Mismatch between collectives"),
-        possible("DeepEP error: timeout", "DeepEP timeout", "ranks have different ... operation counts"),
+        possible("DeepEP ... timeout", "ranks have different ... operation counts"),
         possible(_TIMEOUT, unless=["SeqNum=1, OpType"]),
     ],
     inspect=_mismatch,

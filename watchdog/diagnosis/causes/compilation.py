@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, raised
 from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, Remedy
-from stallwatch.watchdog.engines.profile import Wait
+from stallwatch.watchdog.engines.profile import Wait, anywhere
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.wait_graph.processes import waiting
@@ -47,9 +47,10 @@ jit_lock_stale = Cause(
     "A build was killed half way and left its lock file, which blocks every later run.",
     [
         Remedy(
-            "With no compiler running, delete that one stale lock file, "
-            "under ~/.cache/torch_extensions or ~/.cache/flashinfer."
+            "With no compiler running, delete the stale lock file of AITER, or of torch before 2.14 "
+            "(under ~/.cache/torch_extensions)."
         ),
+        Remedy("Newer torch and FlashInfer hold a real lock: end its holder (`lslocks`), and don't delete the file."),
         Remedy("Or delete the whole cache. Everything is built again."),
     ],
     ["jit-compile-slow", "hub-lock-held"],
@@ -58,6 +59,7 @@ jit_lock_stale = Cause(
     verdict="stalled",
     log_patterns=[
         likely("waiting for baton release", "Waited on lock file", without=_BUILDER),
+        likely("as PyTorch extensions root", without=["extension module", "Emitting ninja build file", "Time to load"]),
         possible("waiting for baton release"),
     ],
     inspect=_stale_lock,
@@ -93,7 +95,7 @@ jit_compile_slow = Cause(
         EAGER,
     ],
     ["jit-lock-stale", "nccl-graph-deadlock", "engine-step-stall"],
-    note="In mid-service it can outlast an engine's own deadline. The DeepGEMM banner prints with a warm cache too.",
+    note="In mid-service it can exceed an engine's own deadline. The DeepGEMM banner prints with a warm cache too.",
     stage="compile",
     verdict="progressing",
     action="wait",
@@ -151,5 +153,48 @@ jit_cache_broken = Cause(
         possible("Errno 116] Stale file handle"),
     ],
     next_step="Start it once with an empty, local `TRITON_CACHE_DIR`.",
+    blames_speaker=False,
+)
+
+
+jit_build_failed = Cause(
+    "jit-build-failed",
+    "A kernel could not be compiled at run time, usually because a compiler or a header is missing or doesn't fit.",
+    [
+        Remedy("Install what the compiler's error names: gcc, `python3-dev`, or a CUDA toolkit that fits torch's."),
+        Remedy("Point CUDA_HOME at that toolkit, or install precompiled kernels such as `flashinfer-jit-cache`."),
+    ],
+    ["jit-compile-oom", "gpu-arch-unsupported"],
+    stage="compile",
+    log_patterns=[
+        raised(
+            "fatal error ... h: No such file or directory",
+            "Failed to find C compiler",
+            "InvalidCxxCompiler",
+            "CppCompileError",
+            "Could not find nvcc",
+            "nvcc: not found",
+            "No such file or directory ... nvcc",
+            "No such file or directory ... ninja",
+            "CUDA_HOME",
+            "Ninja is required to load",
+            "Ninja build failed",
+            "Error building extension",
+            "ld: cannot find",
+            "NVCC compilation failed",
+            "CalledProcessError ... gcc",
+            "PTXASError",
+            without=["FAILED: [code=137]", "Killed signal terminated program cc1plus", "Unsupported gpu architecture"],
+        )
+    ],
+    error_frames=[
+        anywhere("/torch/utils/cpp_extension.py"),
+        anywhere("/triton/runtime/build.py"),
+        anywhere("/triton/compiler/", "compile"),
+        anywhere("/flashinfer/jit/"),
+        anywhere("/deep_gemm/jit/"),
+        anywhere("/op_builder/"),
+    ],
+    next_step="Read the compiler's own error, above the traceback, or run its command by hand.",
     blames_speaker=False,
 )

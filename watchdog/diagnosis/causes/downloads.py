@@ -2,7 +2,17 @@
 
 from __future__ import annotations
 
-from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence, size
+from stallwatch.watchdog.diagnosis.causes.cause import (
+    Cause,
+    Match,
+    confirmed,
+    likely,
+    names,
+    possible,
+    raised,
+    sentence,
+    size,
+)
 from stallwatch.watchdog.diagnosis.causes.processes import failed_processes
 from stallwatch.watchdog.diagnosis.causes.remedy import NO_XET, OFFLINE, PRE_DOWNLOAD, Remedy
 from stallwatch.watchdog.engines.frames import wait_in
@@ -13,8 +23,8 @@ from stallwatch.watchdog.model.report import Confidence
 from stallwatch.watchdog.wait_graph.processes import relevant_frames, waiting
 
 _OWN_CACHE = Remedy("Use a cache of this job's own (HF_HOME or --download-dir). The model is downloaded once more.")
-_CHECK_THE_WAY = Remedy(
-    "Check the way to the hub (HF_ENDPOINT, proxy variables, firewall), then restart. Finished files are kept."
+_CHECK_THE_ROUTE = Remedy(
+    "Check the route to the hub (HF_ENDPOINT, proxy variables, firewall), then restart. Finished files are kept."
 )
 _A_DOWNLOAD_MAY_FOLLOW = ("download", "Starting to load model", "Loading model from scratch", "Load weight begin")
 _OTHER_DOWNLOADERS = ("/tiktoken", "/openai_harmony/", "/flashinfer/", "/nltk/")
@@ -72,23 +82,23 @@ def _stalled(evidence: Evidence, log: ParsedLog) -> Match | None:
     if failure and "Timeout" in failure.message:
         gave_up = [process for process in failed_processes(evidence) if process.member.stage == "download"]
         facts, summary = [f"The engine reported: {failure.message}"], "The hub went silent, and its client gave up."
-        return Match("confirmed", facts, summary, gave_up, [_CHECK_THE_WAY, PRE_DOWNLOAD]) if gave_up else None
+        return Match("confirmed", facts, summary, gave_up, [_CHECK_THE_ROUTE, PRE_DOWNLOAD]) if gave_up else None
     at_hub = _in_any_thread(evidence, Wait.HUB)
     waiters = at_hub or waiting(evidence, Wait.HTTP)
-    if not waiters or _told_to_wait(evidence, log):
+    if not waiters or _rate_limited(evidence, log):
         return None
     member, sockets = waiters[0].member, waiters[0].sockets
     facts = [f"{names(waiters)} waits in {'the hub' if at_hub else 'an HTTP'} client (stack)."]
     if evidence.source == "log":
-        summary, remedies = "A process was waiting for the hub.", [OFFLINE, _CHECK_THE_WAY, NO_XET]
+        summary, remedies = "A process was waiting for the hub.", [OFFLINE, _CHECK_THE_ROUTE, NO_XET]
         return Match("possible", facts, summary, waiters, remedies, stage="download")
     if member.total:
         facts.append(f"{size(member.done)} of {size(member.total)} have come (heartbeats).")
     silent = [each for each in sockets or [] if each.state == "established" and each.bytes_received is not None]
     facts += [f"Its connection to {each.peer} is open and silent (sock_diag)." for each in silent[:3]]
     functions = {short_name(frame) for thread in waiters[0].threads for frame in thread.frames}
-    is_look_up = bool(at_hub) and functions.isdisjoint(("http_get", "xet_get")) and evidence.engine != "stallwatch"
-    remedies = [*[NO_XET] * ("xet_get" in functions), *[OFFLINE] * is_look_up, _CHECK_THE_WAY, PRE_DOWNLOAD]
+    is_lookup = bool(at_hub) and functions.isdisjoint(("http_get", "xet_get")) and evidence.engine != "stallwatch"
+    remedies = [*[NO_XET] * ("xet_get" in functions), *[OFFLINE] * is_lookup, _CHECK_THE_ROUTE, PRE_DOWNLOAD]
     summary = f"no byte has come from {evidence.fact('hub_endpoint') or 'the server'} for {evidence.quiet_s:.0f} s."
     # Without the socket's count, a trickle and a stall look the same.
     confidence: Confidence = "possible"
@@ -103,11 +113,11 @@ download_stalled = Cause(
     [
         NO_XET,
         Remedy(
-            "On old hub clients, do without hf_transfer. It is much slower.",
+            "On old hub clients, turn hf_transfer off. It is much slower.",
             "HF_HUB_ENABLE_HF_TRANSFER=0",
             "no-hf-transfer",
         ),
-        _CHECK_THE_WAY,
+        _CHECK_THE_ROUTE,
         PRE_DOWNLOAD,
     ],
     ["download-slow", "hub-lock-held", "hub-unreachable"],
@@ -230,7 +240,7 @@ def _unreachable(evidence: Evidence, log: ParsedLog) -> Match | None:
         for each in process.sockets or []
         if each.state == "connecting"
     ]
-    if _told_to_wait(evidence, log):
+    if _rate_limited(evidence, log):
         return None
     functions = {short_name(frame) for process in waiters for frame in relevant_frames(process)[:3]}
     if not facts and not functions.isdisjoint(("getaddrinfo", "create_connection", _BACKING_OFF)):
@@ -244,7 +254,7 @@ def _unreachable(evidence: Evidence, log: ParsedLog) -> Match | None:
 
 hub_unreachable = Cause(
     "hub-unreachable",
-    "There is no way to the hub. Each file's look-up times out and is retried, even for a cached model.",
+    "The hub is unreachable. Each file's lookup times out and is retried, even for a cached model.",
     [
         OFFLINE,
         Remedy("Name the model by its folder, an absolute path."),
@@ -263,26 +273,26 @@ hub_unreachable = Cause(
             "thrown while requesting GET",
             unless=["429", "Too Many Requests"],
         ),
+        raised("LocalEntryNotFoundError", "OfflineModeIsEnabled", "error sending request for url ... huggingface.co"),
         likely("is not wholly in ... is unreachable", verdict="crashed"),
     ],
     inspect=_unreachable,
-    suspect_in=["import"],
     next_step="Run `curl -I https://huggingface.co` where the job runs.",
     blames_speaker=False,
 )
 
 
-def _told_to_wait(evidence: Evidence, log: ParsedLog) -> Match | None:
-    """The hub client rests between two tries, and has logged status 429."""
-    resting = [
+def _rate_limited(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """The hub client sleeps between retries, and has logged status 429."""
+    sleeping = [
         process
         for process in _in_any_thread(evidence, Wait.HUB)
         if any(short_name(top) == _BACKING_OFF for thread in process.threads for top in thread.frames[:1])
     ]
-    if not (resting and (told := log.find(*_RATE_LIMITED))):
+    if not (sleeping and (told := log.find(*_RATE_LIMITED))):
         return None
-    facts = [f"{names(resting)} rests between two tries (stack).", f"The log says {told[-1].quote}."]
-    return Match("confirmed", facts, culprits=resting, stage="download")
+    facts = [f"{names(sleeping)} sleeps between retries (stack).", f"The log says {told[-1].quote}."]
+    return Match("confirmed", facts, culprits=sleeping, stage="download")
 
 
 hub_rate_limit = Cause(
@@ -299,7 +309,7 @@ hub_rate_limit = Cause(
         ),
         likely("429 ... Too Many Requests", given=["huggingface_hub", "HfHubHTTPError"]),
     ],
-    inspect=_told_to_wait,
+    inspect=_rate_limited,
     blames_speaker=False,
 )
 

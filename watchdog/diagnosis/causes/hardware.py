@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from stallwatch.watchdog.diagnosis.causes.cause import ASK_NCCL, Cause, Match, confirmed, likely, possible, size
+from stallwatch.watchdog.diagnosis.causes.cause import ASK_NCCL, Cause, Match, confirmed, likely, possible, raised, size
 from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, NEWER_NCCL, Remedy
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
@@ -41,6 +41,7 @@ driver_mismatch = Cause(
             "forward compatibility was attempted on non supported HW",
             "CUDA driver version is insufficient for CUDA runtime version",
             "NVIDIA driver on your system is too old",
+            "unsatisfied condition: cuda",
             "provided PTX was compiled with an unsupported toolchain",
             _BAD_LIBRARY,
         )
@@ -168,11 +169,11 @@ container_lost_gpu = Cause(
 
 
 def _held(evidence: Evidence, log: ParsedLog) -> Match | None:
-    """After an out-of-memory error, NVML shows gigabytes in other processes' hands."""
+    """After an out-of-memory error, NVML shows gigabytes held by other processes."""
     own = {process.member.pid for process in evidence.processes}
     holders = [(gpu, each) for gpu in evidence.gpus for each in gpu.holders or []]
     others = [(gpu, each) for gpu, each in holders if each.pid not in own and (each.used_bytes or 0) > 2e9]
-    # In a container NVML can give the host's pids, so a stranger may be one of our own.
+    # In a container NVML can give the host's pids, so an unknown pid may be one of our own.
     if others and len(others) < len(holders) and log.find("CUDA out of memory", _FREE_AT_START):
         return Match(
             "likely",
@@ -220,7 +221,18 @@ cuda_oom = Cause(
             "CUDA error: out of memory",
             "Cuda failure ... out of memory",
             "Failed to CUDA calloc",
-            "OutOfMemoryError",
+            "torch ... OutOfMemoryError",
+            "CUDA runtime error ... out of memory",
+            "cudaMalloc failed: out of memory",
+            "CUDA_ERROR_OUT_OF_MEMORY",
+            "cudaErrorMemoryAllocation",
+            "hipErrorOutOfMemory",
+            "HIP error: out of memory",
+            "Triton Error [CUDA]: out of memory",
+            "ErrorOutOfDeviceMemory",
+            "XPU out of memory",
+            "NPU out of memory",
+            "Not enough memory to handle ... prefill tokens",
             "CUBLAS_STATUS_ALLOC_FAILED",
             unless=["ray.exceptions"],
         ),
@@ -242,7 +254,7 @@ kv_cache_too_small = Cause(
     "The weights fit, but one sequence of the maximum length doesn't fit the KV cache beside them.",
     _to_fit_the_cache("8192"),
     ["cuda-oom"],
-    note="The cure is the opposite of cuda-oom's: a higher share, not a lower one.",
+    note="The fix is the opposite of cuda-oom's: a higher share, not a lower one.",
     stage="kv_cache",
     log_patterns=[
         confirmed(
@@ -251,8 +263,41 @@ kv_cache_too_small = Cause(
             "No available memory for the cache blocks",
             "Not enough memory. Please try to increase --mem-fraction-static",
             "Too little memory for the KV cache",
+            "Not enough memory ... mem_fraction_static",
         )
     ],
     remedies_at=lambda entry: _to_fit_the_cache(fits[2]) if (fits := _LENGTH_THAT_FITS.search(entry.message)) else None,
     blames_speaker=False,
+)
+
+
+gpu_kernel_fault = Cause(
+    "gpu-kernel-fault",
+    "A GPU kernel accessed memory that it doesn't own, or failed an assertion. That is nearly always a software bug.",
+    [
+        Remedy("Upgrade the engine, or choose another attention, MoE or quantization backend."),
+        EAGER,
+    ],
+    ["gpu-hardware-fault", "cuda-oom"],
+    note="The traceback shows where the fault was noticed, not where it happened. "
+    "If it is always on one GPU, suspect the hardware.",
+    action="restart",
+    log_patterns=[
+        likely(
+            "illegal memory access was encountered",
+            "Memory access fault by GPU",
+            "device-side assert triggered",
+            "illegal instruction was encountered",
+            "CUDA error: misaligned address",
+            "unspecified launch failure",
+            "CUDA_ERROR_ILLEGAL_ADDRESS",
+            "HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION",
+            "HSA_STATUS_ERROR_EXCEPTION",
+            "block ... thread ... Assertion ... failed",
+            unless=["NCCL WARN"],
+        ),
+        raised("CUBLAS_STATUS_EXECUTION_FAILED", "CUDA error: invalid configuration argument"),
+        possible("illegal memory access was encountered"),
+    ],
+    next_step="Run it once with CUDA_LAUNCH_BLOCKING=1 (on ROCm, AMD_SERIALIZE_KERNEL=3), which names the kernel.",
 )

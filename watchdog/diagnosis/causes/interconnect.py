@@ -11,6 +11,7 @@ from stallwatch.watchdog.diagnosis.causes.cause import (
     likely,
     names,
     possible,
+    raised,
     size,
     try_it,
 )
@@ -57,7 +58,7 @@ def _p2p(evidence: Evidence, log: ParsedLog) -> Match | None:
         if gpu.busy_percent and gpu.memory_busy_percent == 0
     ]
     if evidence.stage == "comm_init" or (_obstacles_to_p2p(evidence) and evidence.stage != "serving"):
-        return Match("likely", facts, "Every rank entered a collective of NCCL's, and it never finished.")
+        return Match("likely", facts, "Every rank entered an NCCL collective, and it never finished.")
     return Match("possible", facts)
 
 
@@ -98,7 +99,11 @@ p2p_broken = Cause(
     verdict="stalled",
     log_patterns=[
         likely(
-            "AMD-Vi ... IO_PAGE_FAULT", "DMAR ... DMA ... fault", "hipIpcGetMemHandle failed", "p2p.cc ... NCCL WARN"
+            "AMD-Vi ... IO_PAGE_FAULT",
+            "DMAR ... DMA ... fault",
+            "hipIpcGetMemHandle failed",
+            "transport/p2p.cc ... NCCL WARN",
+            unless=["out of memory"],
         ),
         likely("Missing iommu=pt from kernel command line", "data between the ranks is being corrupted"),
         possible("WorkNCCL(SeqNum=1, OpType"),
@@ -144,13 +149,19 @@ shm_too_small = Cause(
     note="vLLM's line about no available shared memory broadcast block is not this. It only says that a peer is slow.",
     stage="comm_init",
     log_patterns=[
-        confirmed("Error while creating shared memory segment", "failed to extend /dev/shm", "posix_fallocate failed"),
+        confirmed(
+            "Error while creating shared memory segment",
+            "failed to extend /dev/shm",
+            "NCCL WARN ... posix_fallocate failed",
+        ),
         likely(
             "/dev/shm ... No space left on device",
             "shared memory (shm) ... No space left on device",
             "insufficient shared memory (shm)",
             "Insufficient space in /dev/shm",
+            "unable to write to file </torch ... No space left on device",
         ),
+        raised("No space left on device", given=["SemLock", "shared_memory.py"]),
         likely("Bus error", "signal 7 (SIGBUS)", "Signal 7 ... SIGBUS"),
         possible("/dev/shm has only ... bytes available"),
         possible(*_BARE_SYSTEM_ERROR, without=_NCCL_SAYS_WHY),

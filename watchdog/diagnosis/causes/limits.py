@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 
-from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, size
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, raised, size
 from stallwatch.watchdog.diagnosis.causes.remedy import NO_RAY, Remedy
+from stallwatch.watchdog.engines.profile import anywhere
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 
@@ -15,6 +16,8 @@ _SIGKILLS = (
     "shutdown with signal 9",
     "terminated with signal SIGKILL",
     "exit code 137",
+    "return code = -9",
+    "exited on signal 9",
     "Signal 9 (SIGKILL) received",
 )
 _CAPTURE_TOOK = "Graph capturing finished in"
@@ -59,6 +62,7 @@ host_oom_kill = Cause(
             unless=["0 Workers (tasks / actors) killed", "OOMKilled: false", "cicc", "cc1plus"],
         ),
         likely("unable to mmap ... Cannot allocate memory", "DefaultCPUAllocator: can't allocate memory"),
+        raised("std::bad_alloc", "MemoryError", "OSError ... Cannot allocate memory"),
         possible("A worker died or was killed while executing a task", "RayActorError ... died unexpectedly"),
     ],
     inspect=_killed,
@@ -94,7 +98,7 @@ disk_full = Cause(
         likely(
             "No space left on device",
             "Disk quota exceeded",
-            unless=["/dev/shm", "shared memory", "posix_fallocate", "NCCL", "shm_open"],
+            unless=["/dev/shm", "shared memory", "NCCL", "shm_open"],
             without=["SemLock", "shared_memory.py"],
         ),
         likely("Not enough free disk space to download the file", verdict="stalled"),
@@ -113,7 +117,7 @@ def _oversubscribed(evidence: Evidence, log: ParsedLog) -> Match | None:
     if cpus and runnable >= max(4 * cpus, 3 * len(evidence.processes)):
         facts = [f"{runnable} threads want to run on {cpus:g} CPUs (/proc, cgroup)."]
         throttled = (evidence.cgroup and evidence.cgroup.throttled_share) or 0
-        if throttled < 0.5:  # a glance can catch thread pools that are only just starting
+        if throttled < 0.5:  # one sample can catch thread pools that are only just starting
             return Match("possible", facts)
         return Match("likely", [*facts, f"The cgroup was throttled in {throttled:.0%} of its periods."])
     for entry in (each for each in log.this_run if each.has([_CAPTURE_TOOK])):
@@ -124,7 +128,7 @@ def _oversubscribed(evidence: Evidence, log: ParsedLog) -> Match | None:
 
 cpu_oversubscription = Cause(
     "cpu-oversubscription",
-    "Each rank sizes its thread pool by the host's cores, not its share or quota, and they trample each other.",
+    "Each rank sizes its thread pool by the host's cores, not its share or quota, and they compete for the CPUs.",
     [
         Remedy(
             "Limit the threads, before torch is imported. Too few slow a large, idle host.",
@@ -167,6 +171,9 @@ pid_thread_limit = Cause(
             "thread: Resource temporarily unavailable",
             "can't start new thread",
             "Thread creation failed",
+            "failed to spawn thread",
+            "ThreadPoolBuildError",
+            "what(): Resource temporarily unavailable",
             "fork ... Resource temporarily unavailable",
         ),
         possible("Failed to register worker ... Raylet"),
@@ -198,4 +205,24 @@ fd_limit = Cause(
     log_patterns=[likely("Too many open files", unless=["Found ulimit of", "can cause"])],
     inspect=_out_of_files,
     next_step="Compare `ls /proc/PID/fd | wc -l` with `/proc/PID/limits`.",
+)
+
+
+ipc_removed_at_logout = Cause(
+    "ipc-removed-at-logout",
+    "The job's shared memory or semaphores were deleted under it, as systemd does when the user's last session ends.",
+    [
+        Remedy("Keep the user's session alive: `loginctl enable-linger USER`."),
+        Remedy("Or set `RemoveIPC=no` in /etc/systemd/logind.conf. It needs root."),
+    ],
+    ["shm-too-small"],
+    note="`nohup` doesn't prevent it. Another job's clean-up of /dev/shm, or a parent that has died, looks the same.",
+    log_patterns=[
+        raised("could not unlink the shared memory file", "unable to open shared memory object ... No such file"),
+        possible("FileNotFoundError ... psm", in_error=True),
+    ],
+    error_frames=[anywhere("/multiprocessing/synchronize.py", "__setstate__")],
+    supporting_phrases=["Session ... logged out", "Removed session"],
+    next_step="Compare the time with `journalctl -u systemd-logind`.",
+    blames_speaker=False,
 )

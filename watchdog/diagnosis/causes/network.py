@@ -66,7 +66,11 @@ gloo_wrong_interface = Cause(
     "On one node the loopback warning is harmless.",
     stage="rendezvous",
     log_patterns=[
-        likely("connectFullMesh failed", "gloo ... connect ... Connection refused ... 127.0"),
+        likely(
+            "connectFullMesh failed",
+            "gloo ... connect ... Connection refused ... 127.0",
+            "gloo ... connect ... 127.0 ... Connection refused",
+        ),
         possible("Unable to resolve hostname to a (local) address", verdict="stalled"),
     ],
     inspect=_gloo_on_loopback,

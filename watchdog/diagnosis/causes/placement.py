@@ -9,6 +9,7 @@ from stallwatch.watchdog.diagnosis.causes.cause import (
     Match,
     likely,
     possible,
+    raised,
 )
 from stallwatch.watchdog.diagnosis.causes.remedy import NO_RAY, Remedy
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
@@ -82,9 +83,37 @@ ray_insufficient_gpus = Cause(
             "number of required GPUs exceeds the total number of available",
             "Ray does not allocate any GPUs on the driver node",
             "Current node has no GPU available",
+            "Cannot provide a placement group of",
         ),
-        possible(_PLACEMENT, _NO_NODE_FITS, "pending placement groups"),
+        possible(_PLACEMENT, _NO_NODE_FITS, "pending placement groups", "cannot be scheduled right now"),
     ],
     inspect=_too_few_gpus,
     next_step=_RAY_STATUS,
+)
+
+
+control_plane_unreachable = Cause(
+    "control-plane-unreachable",
+    "The job can't reach the service that coordinates it, such as Ray's head node (GCS) or etcd.",
+    [
+        Remedy("Check that the head node runs (`ray start --head`), and that RAY_ADDRESS or `--address` names it."),
+        Remedy("Open its port between the nodes. To forget a cluster that is gone, run `ray stop --force`."),
+    ],
+    ["firewall-or-route", "wrong-host-ip"],
+    stage="spawn",
+    verdict="stalled",
+    log_patterns=[
+        likely("Failed to connect to GCS", "Unable to connect to GCS", "waiting for GCS to become available"),
+        raised(
+            "Could not find any running Ray instance",
+            "Failed to connect to Ray cluster",
+            "GCS ... unavailable",
+            "Failed to connect ... etcd",
+            "Unable to create lease ... etcd",
+            "Failed to connect to NATS",
+            "Did not receive response from front-end process",
+        ),
+    ],
+    next_step="From this node, run `ray health-check --address HOST:PORT`, or try the port with `nc -vz`.",
+    blames_speaker=False,
 )

@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import replace
 
-from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, sentence
+from stallwatch.watchdog.diagnosis.causes.cause import (
+    Cause,
+    Match,
+    confirmed,
+    likely,
+    names,
+    possible,
+    raised,
+    sentence,
+)
 from stallwatch.watchdog.diagnosis.causes.collectives import slower_than_its_peers
 from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, SPAWN, SPAWN_IN_CODE, Remedy
-from stallwatch.watchdog.logs import markers
+from stallwatch.watchdog.logs.errors import Form
 from stallwatch.watchdog.logs.markers import MARKERS
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.logs.prefixes import victim_in
+from stallwatch.watchdog.logs.root_error import RootError
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.model.rank import RankId
+from stallwatch.watchdog.model.report import Action, Confidence
 from stallwatch.watchdog.wait_graph.processes import is_busy, unexplained, whereabouts
 
+READ_THE_WHOLE_LOG = (
+    "Give the whole log, from the first traceback on and of every rank, to `stallwatch diagnose --log`."
+)
+_NATIVE_CRASH = Remedy(
+    "Run it with PYTHONFAULTHANDLER=1, or open the core dump, to see which library crashed. Then upgrade that library."
+)
 # Linux's numbers, since a bundle may be read on another system.
 _SIGNALS = {
     1: "Hangup",
@@ -75,44 +91,60 @@ process_stopped = Cause(
 
 
 def _crashed(evidence: Evidence, log: ParsedLog) -> Match | None:
-    """A dead or vanished rank, or the first traceback or death notice in a log."""
-    failure = evidence.failure
+    """A dead or vanished rank, or an error in a log that the job didn't survive."""
+    failure, error = evidence.failure, log.failure
     if (failure and failure.is_bad_input) or slower_than_its_peers(evidence, log):
         return None
     if evidence.condition != "dead":
-        return _crashed_in_log(evidence, log) if evidence.may_be_stuck else None
-    culprits = failed_processes(evidence)
+        return _crashed_in_log(evidence, log, error) if error and evidence.may_be_stuck else None
+    culprits, error = failed_processes(evidence), log.error
     if failure:
         summary = failure.message.strip().partition("\n")[0]
         facts = [f"The engine reported: {failure.message}", *filter(None, [failure.traceback.strip()])]
     else:
         facts = [f"{process.name} {_ending(process.member.exit_code)} (/proc)." for process in culprits]
         summary = f"{sentence(names(culprits))} {_ending(culprits[0].member.exit_code)}."
-        if first := log.failure:
-            error = (
-                first if first.has(MARKERS.deaths + markers.ANYBODYS_DEATHS) else log.exception_after(first) or first
-            )
-            facts.append(f"The first error in its log is {error.quote}.")
-    return Match("confirmed", facts, summary, culprits)
+        if error and not error.was_survived:
+            facts.append(f"The first error in its log is {error.report}.")
+            facts += [f'The error\'s own advice: "{error.advice}"'] if error.advice else []
+    return Match("confirmed", facts, summary, culprits, action=_action_after(log.failure, evidence))
 
 
-def _crashed_in_log(evidence: Evidence, log: ParsedLog) -> Match | None:
-    first = log.failure
-    if first is None:
-        return None
-    if re.search(r"exit ?code ?: -15\b", first.message):  # the engine's own clean-up, after some other error
-        facts = [f"The log says {first.quote}, which follows an error that isn't in it."]
-        return Match("possible", facts, "The workers were ended after an earlier failure.")
-    if first.has(MARKERS.deaths + markers.ANYBODYS_DEATHS):
-        stated = victim_in(first.message)
-        victim = None if stated is None else log.layout.number(RankId(stated, dp=first.line.rank_id.dp))
-        known = [each for each in evidence.workers if victim is not None and each.member.rank == victim]
-        culprits = known or ([] if victim is None else [Process(Member(None, "rank", victim))])
-        who = sentence(names(culprits)) or "A process"
-        return Match("likely", [f"The log says {first.quote}."], f"{who} died.", culprits, entry=first)
-    error = log.exception_after(first) or first
-    summary = f"A process failed: {' '.join(error.message.split())[:200]}"
-    return Match("possible", [f"The first error is {error.quote}."], summary, entry=first)
+def _crashed_in_log(evidence: Evidence, log: ParsedLog, root: RootError) -> Match | None:
+    errors, entry = (root.error, *root.related), root.error.entry
+    facts = [f"The first error is {root.report}.", *(f'It comes with "{each.text}".' for each in root.related[-1:])]
+    if root.is_consequence:
+        summary = f"The job ended after an earlier failure that isn't in this log. It shows only {root.report}."
+        return Match("possible", facts, summary, entry=entry)
+    has_died = any(each.form in (Form.SIGNAL, Form.DEATH) for each in errors)
+    is_reported = any(each.entry.has(MARKERS.deaths) for each in errors)
+    if evidence.source != "log" and not (is_reported or root.frames):
+        return None  # a running job may only be quoting it
+    culprits = process_that_failed(evidence, log, root)
+    summary = f"{sentence(names(culprits)) or 'A process'} {'died' if has_died else 'failed'}: {root.report}."
+    remedies = [_NATIVE_CRASH, RESTART] if root.error.form is Form.SIGNAL else None
+    confidence: Confidence = "likely" if is_reported else "possible"
+    return Match(confidence, facts, summary, culprits, remedies, entry=entry, action=_action_after(root, evidence))
+
+
+def _action_after(error: RootError | None, evidence: Evidence) -> Action:
+    """An error that stops a start will stop the next one too, unless it is a timeout."""
+    recurs = error and error.is_informative and evidence.stage != "serving" and not error.is_timeout
+    return "reconfigure" if recurs else "restart"
+
+
+def process_that_failed(evidence: Evidence, log: ParsedLog, root: RootError) -> list[Process]:
+    """The one that a death notice names, or else the one that logged the error."""
+    if root.is_consequence:
+        return []
+    notice = next((each.entry for each in (root.error, *root.related) if each.entry.has(MARKERS.deaths)), None)
+    rank, pid = root.error.speaker.rank, root.error.speaker.pid
+    if notice and (notice is root.error.entry or (rank is None and pid is None)):
+        stated, pid = victim_in(notice.message), None
+        rank = None if stated is None else log.layout.number(RankId(stated, dp=notice.line.rank_id.dp))
+    if rank is None:
+        return [each for each in evidence.processes if pid and each.member.pid == pid]
+    return [each for each in evidence.workers if each.member.rank == rank] or [Process(Member(None, "rank", rank))]
 
 
 def failed_processes(evidence: Evidence) -> list[Process]:
@@ -136,12 +168,12 @@ def _ending(exit_code: int | None) -> str:
 worker_crashed = Cause(
     "worker-crashed",
     "A process raised an error or was killed.",
-    [Remedy("Mend what its error or exit signal points to. Then restart, once no orphan holds GPU memory.")],
+    [Remedy("Fix what its error or exit signal points to. Then restart, once no orphan holds GPU memory.")],
     ["host-oom-kill", "cuda-oom"],
     note="Its peers fail next, with errors about closed connections. Only the first failure matters.",
     action="restart",
     inspect=_crashed,
-    next_step="Give the whole log, from the first traceback on and of every rank, to `stallwatch diagnose --log`.",
+    next_step=READ_THE_WHOLE_LOG,
     is_symptom=True,
 )
 
@@ -150,8 +182,7 @@ fork_after_cuda = Cause(
     "A worker was forked from a process that had already used CUDA, often through an import.",
     [SPAWN, SPAWN_IN_CODE],
     ["fork-thread-deadlock"],
-    note="vLLM's warning that it must use spawn is harmless: it has switched already. "
-    "It doesn't heed `set_start_method`.",
+    note="vLLM's warning that it must use spawn is harmless: it has switched already. It ignores `set_start_method`.",
     stage="spawn",
     log_patterns=[confirmed("Cannot re-initialize CUDA in forked subprocess")],
 )
@@ -205,7 +236,6 @@ fork_thread_deadlock = Cause(
     stage="spawn",
     verdict="stalled",
     inspect=_fork_deadlock,
-    suspect_in=["spawn"],
     next_step="Run `stallwatch diagnose --verify` while it hangs, which tries the other start method.",
 )
 
@@ -230,7 +260,13 @@ mpi_spawn = Cause(
     stage="spawn",
     verdict="stalled",
     log_patterns=[
-        likely("MPI_ERR_SPAWN", "mpi4py ... _manager_spawn"),
+        likely("MPI_ERR_SPAWN", "mpi4py ... _manager_spawn", "MPI process ... unable to complete a TCP connection"),
+        raised(
+            "ORTE was unable to reliably start",
+            "ORTE has lost communication",
+            "error occurred in MPI_Init",
+            "error occurred in MPI_Init_thread",
+        ),
         possible(
             "Initializing MPI with thread mode",
             "using MpiPoolSession to spawn",

@@ -7,8 +7,10 @@ from stallwatch.watchdog.diagnosis.causes.cause import (
     Match,
     confirmed,
     likely,
+    raised,
 )
 from stallwatch.watchdog.diagnosis.causes.remedy import NO_RDMA, Remedy
+from stallwatch.watchdog.engines.profile import anywhere
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 
@@ -96,5 +98,67 @@ nvshmem_ibgda = Cause(
         )
     ],
     next_step="Start it once in a privileged container.",
+    blames_speaker=False,
+)
+
+
+kv_transfer_failed = Cause(
+    "kv-transfer-failed",
+    "The KV cache doesn't get from the prefill instance to the decode instance.",
+    [
+        Remedy("Read the other instance's log: if prefill or decode has died, that is the cause."),
+        Remedy("Check the bootstrap or side-channel host and port, and the RDMA devices, on both instances."),
+    ],
+    ["rdma-path-broken", "ib-memlock"],
+    note="Both instances can keep answering 200. A transfer that a client aborted is harmless.",
+    verdict="stalled",
+    log_patterns=[
+        likely(
+            "Decode transfer failed",
+            "Prefill transfer failed",
+            "Decode handshake failed",
+            "Prefill bootstrap failed",
+            "KVTransferError",
+            "Some requests timed out when bootstrapping",
+            "NIXL transfer failure",
+            "NIXL_ERR",
+            "nixlBackendError",
+            "Mooncake Transfer Engine initialization failed",
+            unless=["Aborted by AbortReq"],
+        ),
+        raised(
+            "KV transfer failed",
+            "Error fetching prefill",
+            "Failed to get prefill",
+            "mooncake ... failed",
+            "NIXL ... failed",
+        ),
+    ],
+    error_frames=[
+        anywhere(name)
+        for name in (
+            "/kv_transfer/kv_connector/",
+            "/nixl",
+            "/mooncake/",
+            "/disaggregation/nixl",
+            "/disaggregation/common/",
+        )
+    ],
+    next_step="Give the logs of both instances to `stallwatch diagnose --log`.",
+    blames_speaker=False,
+)
+
+deepep_timeout = Cause(
+    "deepep-timeout",
+    "DeepEP's dispatch or combine timed out: a rank arrived late or never, or RDMA between the nodes doesn't work.",
+    [
+        Remedy("Precompile DeepGEMM's kernels, since a rank that compiles is late, and upgrade the engine."),
+        Remedy("Read every rank's log for an earlier error, and run DeepEP's own internode test."),
+    ],
+    ["collective-mismatch", "nvshmem-ibgda"],
+    note="The ranks that report it are those that waited.",
+    action="restart",
+    log_patterns=[likely("DeepEP ... timeout")],
+    next_step="Give the logs of all ranks to `stallwatch diagnose --log`.",
     blames_speaker=False,
 )

@@ -1,4 +1,4 @@
-"""Causes that keep the ranks from meeting."""
+"""Causes that keep the ranks from completing the rendezvous."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from stallwatch.watchdog.diagnosis.causes.cause import (
     likely,
     names,
     possible,
+    raised,
     sentence,
 )
 from stallwatch.watchdog.diagnosis.causes.network import unanswered
@@ -87,6 +88,12 @@ port_in_use = Cause(
             unless=["errno: 97"],
         ),
         likely("Errno 98 ... address already in use", "is in use ... another --port"),
+        raised(
+            "address already in use",
+            "couldn't bind HTTP server socket",
+            "port is already allocated",
+            unless=["NCCL WARN"],
+        ),
     ],
     next_step="Run `ss -ltnp` to see who holds the port.",
     blames_speaker=False,

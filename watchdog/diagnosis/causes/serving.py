@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 
-from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, likely, possible
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, likely, possible, raised
 from stallwatch.watchdog.diagnosis.causes.collectives import rank_stuck_elsewhere
 from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, Remedy
+from stallwatch.watchdog.engines.profile import WORKERS, anywhere
 from stallwatch.watchdog.logs.parsed_log import ParsedLog, Throughput
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.wait_graph.processes import is_busy, unexplained, whereabouts
@@ -29,6 +30,10 @@ def _standstill(log: ParsedLog) -> list[Throughput]:
 
 def _step_stall(evidence: Evidence, log: ParsedLog) -> Match | None:
     """Requests are open and no step advances, or a log shows running requests and no throughput."""
+    if evidence.source == "log" and log.ready and log.wait and log.wait.awaited == WORKERS:
+        return Match(
+            "possible", [f"After readiness, the log says {log.wait.entries[0].quote}."], entry=log.wait.entries[0]
+        )
     if evidence.source == "log":
         stuck = list(itertools.takewhile(lambda each: each.num_running > 0, _standstill(log)))
         facts = [f"Its last statistics show running requests and no tokens: {stuck[0].entry.quote}."] if stuck else []
@@ -58,7 +63,7 @@ engine_step_stall = Cause(
     verdict="stalled",
     action="restart",
     log_patterns=[
-        possible("RPC call to ... timed out", "Engine iteration timed out", "Watchdog timeout (self.watchdog_timeout")
+        possible("RPC call to ... timed out", "Engine iteration timed out", "watchdog timeout (self.watchdog_timeout"),
     ],
     inspect=_step_stall,
     is_symptom=True,
@@ -81,7 +86,7 @@ respawn_while_serving = Cause(
     "respawn-while-serving",
     "New interpreters start in mid-service, as when a library opens a process pool, and the server goes quiet.",
     [
-        Remedy("Run the workers under Ray, which cured the one known report.", id="use-ray"),
+        Remedy("Run the workers under Ray, which fixed the one known report.", id="use-ray"),
         RESTART,
     ],
     ["grammar-compile", "engine-step-stall"],
@@ -216,5 +221,41 @@ ready_but_quiet = Cause(
     action="wait",
     inspect=_quiet,
     next_step="Send one request to it with `curl`.",
+    blames_speaker=False,
+)
+
+
+grammar_backend_crash = Cause(
+    "grammar-backend-crash",
+    "The structured-output backend failed on a request's schema or grammar.",
+    [
+        Remedy("Find the request's schema, and remove what the error names."),
+        Remedy("Upgrade the engine, or use another structured-output backend, such as guidance."),
+    ],
+    ["grammar-compile"],
+    note="The same request will fail again after a restart.",
+    stage="serving",
+    log_patterns=[
+        raised(
+            "json_schema_converter.cc",
+            "grammar_matcher.cc",
+            "grammar_parser.cc",
+            "Failed to advance FSM",
+            "Unexpected empty grammar stack",
+        )
+    ],
+    error_frames=[
+        anywhere(name)
+        for name in (
+            "/xgrammar/",
+            "/outlines",
+            "/llguidance/",
+            "/lmformatenforcer/",
+            "/structured_output/",
+            "/guided_decoding/",
+            "/srt/constrained/",
+        )
+    ],
+    next_step="Send the same request without its schema.",
     blames_speaker=False,
 )

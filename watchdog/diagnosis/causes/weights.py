@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, possible, size
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, possible, raised, size
 from stallwatch.watchdog.diagnosis.causes.environment import traced
 from stallwatch.watchdog.diagnosis.causes.remedy import LOCAL_DISK, Remedy
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
@@ -97,6 +97,12 @@ corrupt_weights = Cause(
             "is truncated ... bytes of at least",
         ),
         likely("PytorchStreamReader failed reading zip archive", "UnpicklingError: invalid load key"),
+        raised(
+            "data is not within the file bounds",
+            "invalid magic characters",
+            "HeaderTooLarge",
+            "MetadataIncompleteBuffer",
+        ),
     ],
     next_step="Compare the files' sizes with those on the hub.",
     blames_speaker=False,

@@ -1,0 +1,135 @@
+"""Turns a log as it is exported (a JSON document, CSV, newest first) into lines, oldest first."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import ijson
+
+from stallwatch.watchdog.logs import records
+from stallwatch.watchdog.logs.decoding import UnusableLog, line_blocks, utf8_chunks
+from stallwatch.watchdog.logs.prefixes import parse_line
+
+_SAMPLE_LINES = 300
+_LOKI = "data.result.item.values.item"
+# How a document begins, and the path to its records.
+_DOCUMENTS = {
+    rb'\s*\[\s*\{\s*"': "item",  # gcloud, Grafana
+    rb'\s*\{[^\[]{0,2000}"events"\s*:\s*\[\s*\{': "events.item",  # CloudWatch
+    rb'\s*\{[^\[]{0,2000}"results"\s*:\s*\[\s*\[': "results.item",  # CloudWatch Logs Insights
+    rb'\s*\{[^\[]{0,2000}"entries"\s*:\s*\[\s*\{': "entries.item",  # Cloud Logging's API
+    rb'\s*\{[^\[]{0,2000}"result"\s*:\s*\[\s*\{\s*"(stream|values)"': _LOKI,
+    rb'\s*\{\s*\n\s*"': "",  # records one after another, as from `jq` or `journalctl -o json-pretty`
+}
+
+
+def read_blocks(file: io.BufferedReader) -> Iterator[bytes]:
+    head, chunks = _peek(utf8_chunks(file))
+    path = next((path for opening, path in _DOCUMENTS.items() if re.match(opening, head)), None)
+    if path is not None:
+        chunks = _json_lines(_document_records(chunks, path))
+    elif delimiter := _csv_delimiter(head):
+        chunks = _json_lines(_csv_records(chunks, delimiter))
+    head, blocks = _peek(filter(None, line_blocks(chunks)))
+    sample = [line for line in head.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES] if line.strip()]
+    fields = [records.parse_record(line)[1] for line in sample]
+    if fields and all(fields):
+        _check_message_field(fields)
+    return _reversed(blocks) if _is_newest_first(sample, fields) else blocks
+
+
+def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    head = next(chunks, b"")
+    return head, itertools.chain([head], chunks)
+
+
+def _json_lines(found: Iterator[Any]) -> Iterator[bytes]:
+    while batch := list(itertools.islice(found, 2000)):
+        yield "".join(f"{json.dumps(record)}\n" for record in batch).encode()
+
+
+def _document_records(chunks: Iterator[bytes], path: str) -> Iterator[Any]:
+    file = SimpleNamespace(read=lambda size: next(chunks, b"") if size else b"")
+    items = ijson.items(file, path, multiple_values=True, use_float=True)
+    try:
+        if path == _LOKI:  # it lists one stream after another, and limits the size of an answer
+            pairs = [(int(time), line) for time, line, *_ in items]
+            ordered = sorted(pairs, key=lambda pair: pair[0], reverse=_falls([time for time, _ in pairs]))
+            items = ({"timestamp": time, "message": line} for time, line in ordered)
+        for item in items:
+            yield {cell["field"]: cell["value"] for cell in item} if isinstance(item, list) else item
+    except (ijson.JSONError, LookupError, RecursionError, TypeError, ValueError):
+        raise UnusableLog("is JSON that is cut short or damaged. Export it again, as JSON or as text.") from None
+
+
+def _csv_delimiter(head: bytes) -> str | None:
+    header = head[:4000].decode(errors="replace").partition("\n")[0].strip()
+    delimiter = max(",;\t", key=header.count)
+    names = [name.strip('"') for name in header.split(delimiter)]
+    has_known_column = records.fields_of(dict.fromkeys(names)).keys() & {*records.MESSAGE_KEYS, *records.TIME_KEYS}
+    is_header = len(names) > 1 and all(re.fullmatch(r"[@A-Za-z_][\w@./ \[\]()-]{0,100}", name) for name in names)
+    return delimiter if is_header and has_known_column else None
+
+
+def _csv_records(chunks: Iterator[bytes], delimiter: str) -> Iterator[dict[str, str]]:
+    csv.field_size_limit(1 << 24)
+    lines = (f"{line}\n" for block in line_blocks(chunks) for line in block.decode(errors="replace").split("\n"))
+    try:
+        yield from csv.DictReader(lines, delimiter=delimiter)
+    except csv.Error as error:
+        raise UnusableLog(f"is damaged CSV ({error}). Export it again, as CSV or as text.") from None
+
+
+def _check_message_field(sample: Sequence[dict[str, Any]]) -> None:
+    remedy = "Export only the field that holds the log's text, for example with `jq -r .FIELD`."
+    keys = [records.message_keys(fields) for fields in sample]
+    if not any(keys):
+        names = ", ".join(name[:40] for name in list(sample[0])[:12])
+        raise UnusableLog(f"is made of records whose message field is unclear: they have {names}. {remedy}")
+    for fields, names_here in zip(sample, keys, strict=True):
+        if not all(fields[name].strip() in fields[names_here[0]] or not fields[names_here[0]] for name in names_here):
+            names = " and ".join(names_here)
+            raise UnusableLog(f"is made of records whose message field is ambiguous: {names} differ. {remedy}")
+
+
+def _is_newest_first(sample: list[bytes], fields: list[dict[str, Any]]) -> bool:
+    """Tracebacks are the best sign, since many lines share a time."""
+    texts = [b"".join(records.unwrap(line)[:1])[:300].decode(errors="replace") for line in sample]
+    is_frame = [False, *('File "' in text for text in texts), False]
+    headers = [at for at, text in enumerate(texts, 1) if "Traceback (most recent call last)" in text]
+    if votes := sum(is_frame[at - 1] - is_frame[at + 1] for at in headers):
+        return votes > 0
+    stamps = [_sortable(each[key]) for each in fields for key in [k for k in records.TIME_KEYS if k in each][:1]]
+    if len(set(stamps)) > 1:
+        return _falls(stamps)
+    return _falls([time for text in texts if (time := parse_line(text, "").time_s) is not None], at_least=2)
+
+
+def _sortable(stamp: object) -> str:
+    return re.sub(r"(?<![.\d])\d+", lambda number: number[0].zfill(20), str(stamp)[:40]).rstrip("Z")
+
+
+def _falls(times: Sequence[Any], at_least: int = 1) -> bool:
+    steps = list(itertools.pairwise(times))
+    return sum(a > b for a, b in steps) >= 2 * sum(a < b for a, b in steps) + at_least
+
+
+def _reversed(blocks: Iterable[bytes]) -> Iterator[bytes]:
+    with contextlib.ExitStack() as stack:
+        try:
+            spool = stack.enter_context(tempfile.SpooledTemporaryFile(max_size=8 << 20))
+            places = [(spool.tell(), spool.write(block)) for block in blocks]
+        except OSError as error:
+            raise UnusableLog(f"is newest first, and can't be reversed ({error}). Set TMPDIR, or use `tac`.") from None
+        for start, size in reversed(places):
+            spool.seek(start)
+            yield b"\n".join(reversed(spool.read(size).split(b"\n")))

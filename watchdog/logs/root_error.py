@@ -1,0 +1,212 @@
+"""Picks the root of a run's errors: the first that the job didn't survive, and that doesn't merely report another."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from stallwatch.probes.stacks import Frame
+from stallwatch.watchdog.logs.entries import Entry
+from stallwatch.watchdog.logs.errors import Form, LoggedError
+from stallwatch.watchdog.logs.markers import MARKERS
+from stallwatch.watchdog.logs.phrases import any_of
+from stallwatch.watchdog.model.report import ErrorReport
+
+# What a process sees when another has ended, or when it is told to stop.
+_CONSEQUENCE = any_of(
+    r"Connection (?:reset|closed) by|Broken ?[Pp]ipe|EOFError(?!: EOF when|: Ran out)|remote process exited",
+    r"Failed to recv|CancelledError|: cancelled\b|Event loop is closed|HTTP/[\d.]+\W+5\d\d\b",
+    r"KeyboardInterrupt|SystemExit|SIGTERM|(?i:signal:? 15|exit ?code\W+-15)\b|Signal: Terminated|CANCELLED AT",
+    r"RayTaskError|ActorDiedError|RayActorError|ProcessRaisedException|BrokenProcessPool|ExceptionGroup",
+    r"_RemoteTraceback|(?i:see (?:the )?(?:root cause|stack trace))|Exception in (?:ASGI|thread|callback)",
+)
+_INTERRUPTION = re.compile("KeyboardInterrupt|Cancelled|SystemExit")
+# Errors that leave the reason to a line nearby.
+_OPAQUE = any_of(
+    r"NCCL(?!.*Last error: \w).{0,200}(?:unhandled \w+ error|invalid usage|internal error)|(?:CUDA|ROCm) error\W*$",
+    r"returned non-zero exit status|[Nn]inja(?::| build)|Error building extension|NameError",
+    r"Failed to (?:load model|create llama_context)|Worker failed with error|failed to be inspected",
+)
+_TIMEOUT = re.compile(r"(?i)time[d ]*out")
+_BAD_REQUEST = any_of(
+    r"(?i)client ?(?:has )?disconnect|maximum context length|longer than the (?:maximum|model)",
+    r"BadRequest|Validation ?Error|Invalid HTTP request",
+)
+_STATUS = re.compile(r"(?:POST|PUT) \S+ HTTP/[\d.]+\W+(\d)\d\d\b")
+_ADVICE = any_of(
+    r"(?i)^(?:please|try|consider|use|set|run|install|make sure|to (?:fix|use|resolve))\b",
+    r"(?:^|, )(?:please|try|consider|you (?:can|may|should|need|must|could))\b",
+)
+# Printed with every error of its kind, and no fix. expandable_segments breaks custom all-reduce.
+_STOCK_ADVICE = re.compile(r"CUDA_LAUNCH_BLOCKING|TORCH_LOGS|TORCHDYNAMO|expandable_segments|(?i:report|an issue)")
+_OF_A_SHUTDOWN = (Form.DEATH, Form.LOGGED)
+_NEARBY = 60
+
+
+@dataclass(frozen=True)
+class RootError:
+    error: LoggedError
+    related: Sequence[LoggedError]
+    """What it was raised again as, or the error that it explains."""
+    is_fatal: bool
+    was_survived: bool = False
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return [entry for each in (self.error, *self.related) for entry in (each.entry, *each.detail)]
+
+    def includes(self, entry: Entry) -> bool:
+        return any(each.place == entry.place - entry.is_joined for each in self.entries)
+
+    @property
+    def is_informative(self) -> bool:
+        """It gives a reason of its own, so later errors are its consequences."""
+        return self.error.form in (Form.EXCEPTION, Form.FATAL) and not _says_little(self.error)
+
+    @property
+    def is_consequence(self) -> bool:
+        return _is_consequence(self.error)
+
+    @property
+    def is_timeout(self) -> bool:
+        return _TIMEOUT.search(self.error.text) is not None
+
+    @property
+    def frames(self) -> list[Frame]:
+        return next((each.frames for each in (self.error, *self.related) if each.frames), [])
+
+    @property
+    def report(self) -> ErrorReport:
+        frames = (f"{each.function} in {'/'.join(each.file.split('/')[-2:])}:{each.line}" for each in self.frames)
+        frame = next(frames, "").removeprefix(" in ") or None
+        return ErrorReport(self.error.text, self.error.speaker.process, self.library, frame, self.advice)
+
+    @property
+    def library(self) -> str | None:
+        """That of the innermost frame outside the standard library, or else the one that the message names."""
+        packages = (re.search(r"-packages/(\w+)", frame.file) for frame in self.frames)
+        named = re.search(r"^([a-z]\w+)(?:\.\w+)+(?::|$)|\b(NCCL|CUDA|HIP|MPI|UCX|NVML|[Gg]loo)\b", self.error.text)
+        found = next(filter(None, (*packages, named)), None)
+        return found[found.lastindex or 0] if found else None
+
+    @property
+    def advice(self) -> str | None:
+        sentences = (part.strip() for each in self.entries for part in re.split(r"(?<=[.!?]) +(?=[A-Z])", each.message))
+        found = [each for each in sentences if _ADVICE.search(each) and not _STOCK_ADVICE.search(each)]
+        return " ".join(list(dict.fromkeys(found))[:2])[:400] or None
+
+
+def find_root(
+    errors: Sequence[LoggedError], run: Sequence[Entry], ready: Entry | None, shutdown: int | None
+) -> RootError | None:
+    """`ready` is the run's first sign of readiness, and `shutdown` the place where it begins to shut down."""
+    errors = [each for each in errors if not each.is_ignored]
+    if shutdown is not None and not any(_is_fatal(each, ready) for each in errors if each.entry.place < shutdown):
+        errors = [e for e in errors if e.entry.place < shutdown or not (_is_consequence(e) or e.form in _OF_A_SHUTDOWN)]
+    progress = [each for each in run if each.shows_progress]
+    statuses = [(each.place, found[1]) for each in run if (found := _STATUS.search(each.message, 0, 300))]
+    unexplained = [each for each in errors if not _is_harmless(each, ready, statuses)]
+    unresolved = [each for each in unexplained if not _was_survived(each, progress, ready)]
+    is_fatal = any(_is_fatal(each, ready) for each in unresolved)
+    if is_fatal and all(map(_is_consequence, unresolved)):  # so something that seemed harmless was not
+        near = [
+            e for e in errors if e.form is Form.EXCEPTION and 0 < unresolved[0].entry.place - e.entry.place < _NEARBY
+        ]
+        unresolved = [*near[-1:], *unresolved]
+    if not is_fatal:
+        unresolved = [each for each in unresolved if not _INTERRUPTION.search(each.text)]
+    if unresolved:
+        return RootError(*_choose(unresolved), is_fatal)
+    while_serving = [each for each in unexplained if ready and each.entry.place > ready.place]
+    if any(not _is_consequence(each) or " HTTP/" in each.text for each in while_serving):
+        return RootError(*_choose(while_serving), is_fatal=False, was_survived=True)
+    return None
+
+
+def first_of(roots: list[RootError]) -> RootError | None:
+    """Among those of several files."""
+    is_timed = all(each.error.speaker.time_s is not None for each in roots)
+    ranked = sorted(
+        roots, key=lambda each: (each.was_survived, each.is_consequence, is_timed and each.error.speaker.time_s)
+    )
+    return replace(ranked[0], is_fatal=any(each.is_fatal for each in roots)) if roots else None
+
+
+def _choose(errors: list[LoggedError]) -> tuple[LoggedError, list[LoggedError]]:
+    own = [each for each in errors if not _is_consequence(each)]
+    strong = [each for each in own if each.form in (Form.EXCEPTION, Form.FATAL, Form.SIGNAL)]
+    deaths = [each for each in own if each.form is Form.DEATH]
+    raised = [each for each in errors if each.form is Form.EXCEPTION]
+    first = (strong or deaths or own or raised or errors)[0]
+    if deaths and deaths[0].entry.place < first.entry.place:
+        is_aftermath = _TIMEOUT.search(first.text) or first.speaker.speaker == deaths[0].speaker.speaker
+        first = deaths[0] if is_aftermath and first.form is Form.EXCEPTION and first.speaker.speaker[-1] else first
+    # The start of a chain is often only control flow, such as a KeyError that is turned into a real message.
+    chain = [each for each in first.chain if not _is_consequence(each)]
+    first = next((each for each in chain if len(each.text.split()) > 4 and not _says_little(each)), first)
+    related = [each for each in chain if each is not first]
+    if first.form is Form.SIGNAL and (following := [each for each in strong[1:] if each.form is Form.SIGNAL]):
+        related += following[:2]
+    reason = _reason_for(first, own)
+    return (reason, [first, *related]) if reason else (first, related)
+
+
+def _reason_for(error: LoggedError, errors: list[LoggedError]) -> LoggedError | None:
+    """A line nearby that says more than the error does."""
+    place = error.entry.place
+    if error.form in (Form.LOGGED, Form.TOOL):
+        return None
+    is_opaque = _OPAQUE.search(error.text)
+    reach = _NEARBY * 4 if is_opaque else _NEARBY if _says_little(error) else 0
+    reach = 8 if error.form is Form.SIGNAL else reach
+    tools = [each for each in errors if each.form is Form.TOOL and abs(each.entry.place - place) <= reach]
+    logged = [each for each in errors if each.form is Form.LOGGED and 0 < place - each.entry.place <= reach]
+    # torch logs a collective's timeout, and then throws the same text.
+    repeated = [
+        e for e in errors if e.form is Form.LOGGED and e.entry.place < place and e.text[-80:] in error.entry.message
+    ]
+    return next(iter(tools + [each for each in logged if not _OPAQUE.search(each.text)] + repeated), None)
+
+
+def _says_little(error: LoggedError) -> bool:
+    return error.form in (Form.SIGNAL, Form.DEATH) or _is_consequence(error) or bool(_OPAQUE.search(error.text))
+
+
+def _is_consequence(error: LoggedError) -> bool:
+    is_notice = error.form is Form.NOTICE or (error.entry.has(MARKERS.failures) and not error.entry.has(MARKERS.deaths))
+    return is_notice or _CONSEQUENCE.search(error.text) is not None
+
+
+def _is_harmless(error: LoggedError, ready: Entry | None, statuses: list[tuple[int, str]]) -> bool:
+    """Known to be, or a request's own fault: the server answers it with status 4xx, and others with 2xx."""
+    if error.form not in (Form.EXCEPTION, Form.LOGGED) or error.entry.has(MARKERS.failures):
+        return False
+    if any(each.entry.has(MARKERS.harmless) for each in error.chain):
+        return True
+    place = error.chain[-1].entry.place
+    status = next((status for at, status in statuses if 0 < at - place <= _NEARBY // 6), None)
+    is_serving = ready is not None and ready.place < place
+    is_refused = status == "4" and any(each == "2" for _, each in statuses)
+    return is_refused or (is_serving and status != "5" and _BAD_REQUEST.search(error.text) is not None)
+
+
+def _was_survived(error: LoggedError, progress: list[Entry], ready: Entry | None) -> bool:
+    later = [each for each in progress if each.place > error.entry.place]
+    if ready and ready.place > error.entry.place:
+        return True
+    if ready:  # the last count of tokens can follow the crash that ended them, and a stream's 200 precedes its tokens
+        return sum(each.shows_tokens for each in later) > 1
+    if error.form in (Form.FATAL, Form.SIGNAL, Form.DEATH, Form.NOTICE) or error.entry.has(MARKERS.failures):
+        return False
+    is_anyones = error.speaker.speaker[-1] is None or error.form is not Form.EXCEPTION
+    return any(is_anyones or each.line.speaker == error.speaker.speaker for each in later)
+
+
+def _is_fatal(error: LoggedError, ready: Entry | None) -> bool:
+    if error.form is not Form.EXCEPTION or error.entry.has(MARKERS.failures):
+        return error.form not in (Form.LOGGED, Form.TOOL)
+    # A server catches what a request's handler raises. Nothing catches a rank's.
+    is_caught = ready is not None and error.speaker.rank is None
+    return not is_caught and not _INTERRUPTION.search(error.chain[-1].text)
