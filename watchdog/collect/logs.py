@@ -38,7 +38,7 @@ _VERSIONS = {
 
 
 def read_log(file: IO[bytes]) -> list[str]:
-    lines = filter_lines(read_blocks(io.BufferedReader(file)), vocabulary())  # type: ignore[type-var]
+    lines = filter_lines(read_blocks(io.BufferedReader(file)), vocabulary())  # type: ignore[arg-type]
     if not lines:
         raise UnusableLog("is empty. Capture both of the job's outputs, as in `COMMAND 2>&1 | tee job.log`.")
     return lines

@@ -23,7 +23,7 @@ def diagnose_log(evidence: Evidence) -> Report:
     if not earlier:
         return report
     runs = [
-        EarlierRun(r.verdict, r.findings[0].cause if r.findings else None, r.root_error and r.root_error.line)
+        EarlierRun(r.verdict, r.findings[0].cause if r.findings else None, r.root_error.line if r.root_error else None)
         for r in earlier
     ]
     listed = "; ".join(run.verdict + f" ({run.cause})" * bool(run.cause and run.verdict != "ready") for run in runs)

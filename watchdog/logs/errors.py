@@ -74,7 +74,7 @@ _FORMS = {
 }
 # Error lines that have no level.
 _ERROR_LINE = any_of(
-    r"NVRM: |^\W*(?:\w+ )?(?:[Ee]rror|Failed|Fatal)\b(?!\.)|\b[Ee]rror:|\berror loading\b|HTTP/[\d.]+\W+5\d\d\b",
+    r"NVRM: |^\W*(?:\w+ )?(?:[Ee]rror|Failed|Fatal)\b(?!\.)|\b[Ee]rror:|\berror loading\b",
     r"\b[Ff]ailed\b.{0,300}(?:exception|[Ee]rror)|\.(?:c|cc|cpp|cu|h):\d+:? .{0,200}(?:cannot|failed|unable)",
     r"[Ww]atchdog (?:caught|timeout)|\btimeout\b.{0,20}(?:dispatch|combine)|ninja: build stopped",
 )
@@ -127,9 +127,9 @@ class _Traceback:
 
 def find_errors(entries: Sequence[Entry]) -> list[LoggedError]:
     errors: list[LoggedError] = []
-    tracebacks: dict[object, _Traceback] = {}
-    latest: dict[object, LoggedError] = {}
-    previous: dict[object, Entry] = {}
+    tracebacks: dict[tuple[object, ...], _Traceback] = {}
+    latest: dict[tuple[object, ...], LoggedError] = {}
+    previous: dict[tuple[object, ...], Entry] = {}
     for entry in (each for each in entries if not each.is_joined):
         line, text = entry.line, entry.message[:1000]
         speaker, unprefixed = line.speaker, (*line.speaker[:2], None)
@@ -188,7 +188,7 @@ def _form_of(entry: Entry, text: str, traceback: _Traceback | None) -> Form | No
             if is_raised and not entry.has(MARKERS.deaths)
             else (Form.SIGNAL if has_signal else Form.DEATH if entry.has(MARKERS.deaths) else Form.NOTICE)
         )
-    if "NCCL WARN" in text:
+    if re.search(r"NCCL WARN|HTTP/[\d.]+\W+5\d\d\b", text):
         return Form.LOGGED
     exception = _EXCEPTION.search(text)
     starts_the_line = exception is not None and not text[: exception.start()].strip(" \tE|>*`'\"")

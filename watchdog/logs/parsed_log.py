@@ -137,7 +137,7 @@ class ParsedLog:
         proofs = [*announced[-1:], *[each for each in run if each.shows_tokens][-2:-1]]
         superseded = max((each.place for each in proofs), default=-1)
         shutdown = next((e.place for e in run if readies and e.has(MARKERS.shutdown) and e.place > superseded), None)
-        self._last_runs.append((run, (announced or readies or [None])[0], shutdown))
+        self._last_runs.append((run, next(iter(announced or readies), None), shutdown))
         self.ready = readies[-1] if readies else self.ready
         self.was_shut_down |= shutdown is not None
         before_shutdown = [each for each in run if shutdown is None or each.place < shutdown]

@@ -72,7 +72,7 @@ class Line:
     @property
     def process(self) -> str | None:
         name = self.process_name if self.rank is None else f"rank {self.rank}"
-        return " ".join(filter(None, [name, self.pid and f"pid {self.pid}"])) or None
+        return " ".join(filter(None, [name, f"pid {self.pid}" if self.pid else ""])) or None
 
     rank_id: RankId = field(default_factory=RankId)
     """As stated. `ParsedLog` derives `rank` from it, since that depends on the other ranks."""
