@@ -37,7 +37,7 @@ def install(folder: str, target: str) -> int:
     venv.create(target, clear=True, symlinks=True)
     own_folders = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
     (next(Path(target).glob("lib/python*/site-packages")) / "outer.pth").write_text("\n".join(own_folders))
-    options = ["--isolated", "install", "--quiet", "--no-index", "--find-links", folder, "--disable-pip-version-check"]
+    options = ["--isolated", "install", "-qq", "--no-index", "--find-links", folder, "--disable-pip-version-check"]
     return subprocess.call([f"{target}/bin/python", pips[-1] / "pip", *options, "-e", f"{ROOT}[engine]", *FOR_TESTS])
 
 

@@ -15,6 +15,7 @@ from support.simulated_gpu.runtime import device_of, on_the_host, tensors_in
 def install():
     """For good. Outside the simulation, kernels still run on host tensors."""
     _multiply_bfloat16()
+    _index_by_scalars()
     _patch_the_language_once_a_launch()
     _check_and_enqueue_launches()
 
@@ -48,6 +49,17 @@ def _multiply_bfloat16():
         return interpreter.TensorHandle((matrix.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+
+
+def _index_by_scalars():
+    """Triton 3.6 takes `int` of an array with one element, which NumPy 2.4 refuses."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_tensor(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor
 
 
 def _patch_the_language_once_a_launch():
