@@ -52,12 +52,21 @@ def test_a_restart_ends_stopped_and_orphaned_workers_and_the_same_stall_twice_en
 
 def test_a_restart_waits_for_a_killed_rank_that_is_slow_to_go(watch):
     """A traced process stays until its tracer has seen it end, as one does that is freeing GPU memory."""
-    script = "if [ -e rank ]; then touch restarted; else sleep 1000 & echo $! >pid; mv pid rank; fi; sleep 1000"
-    job = watch(["sh", "-c", script], "--stall-after", 3, "--act-after", 0, "--on-stall", "restart")
+    code = """
+        import pathlib, subprocess
+        if os.path.exists("rank"): pathlib.Path("restarted").touch()
+        else: subprocess.run("sleep 1000 & echo $! >pid; mv pid rank", shell=True)
+        while not os.path.exists("traced"):
+            with open("work", "ab") as work: work.write(bytes(100_000))
+            time.sleep(0.1)
+        time.sleep(1000)
+    """
+    job = watch(python(code), *QUICKLY, "--on-stall", "restart")
     job.wait_file("rank")
     rank, ptrace_seize = int((job.folder / "rank").read_text()), 0x4206
     assert ctypes.CDLL(None).ptrace(ptrace_seize, rank, None, None) == 0
     try:
+        job.touch("traced")
         job.wait_output("to free their GPUs")
         job.wait_for(lambda: job.code("/livez") == 200)
         assert not (job.folder / "restarted").exists()
