@@ -8,7 +8,7 @@ WHEELS ?= wheels
 RESULTS ?= gpu-results
 GPU_VENV := .venv-gpu
 
-.PHONY: demo hang test test-all gpu gpu-wheels lint install
+.PHONY: demo hang test test-all gpu gpu-wheels lint install upstream
 
 demo: $(COMPILED)
 	$(BIN)/stallwatch serve $(MODEL) --watch -tp 2 --device cpu --port 0 --then '$(BIN)/python examples/ask.py'
@@ -42,6 +42,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
 	.ci/typecheck
+
+# It downloads gigabytes, so CI doesn't run it.
+upstream: $(INSTALLED)
+	$(BIN)/python benchmarks/upstream.py
 
 install: $(COMPILED)
 

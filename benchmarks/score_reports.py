@@ -10,8 +10,9 @@ from collections import Counter
 from pathlib import Path
 
 from stallwatch.cli.wiring.diagnose import from_logs
-from stallwatch.watchdog.diagnosis.causes import CATALOGUE
+from stallwatch.watchdog.diagnosis.causes import CATALOGUE, vocabulary
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.logs.phrases import spaced, words_of
 from stallwatch.watchdog.logs.prefixes import parse_line
 
@@ -22,7 +23,9 @@ def has_line(text: str, line: str) -> bool:
 
 
 def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:
-    report = diagnose(from_logs([str(folder / case["file"])]))
+    evidence = from_logs([str(folder / case["file"])])
+    report, log = diagnose(evidence), ParsedLog(evidence.logs, vocabulary())
+    derived = [log.error and log.error.report.line, log.wait and log.wait.entries[0].message]
     first = report.findings[0].cause if report.findings else None
     checks = {}
     if case["healthy"]:
@@ -32,6 +35,7 @@ def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:
         checks["failing: not called healthy"] = report.verdict not in ("ready", "progressing")
         if case["root_line"]:
             checks["right line, in the summary"] = has_line(report.summary, case["root_line"])
+            checks["right line, without the catalogue"] = any(has_line(e, case["root_line"]) for e in derived if e)
         if case["decided"]:
             # A cause that has no id is rightly reported as a plain error.
             accepted = {each if each in CATALOGUE else "worker-crashed" for each in (case["cause"], *case["also_ok"])}

@@ -107,6 +107,10 @@ def _summary(log: ParsedLog, best: Candidate | None, verdict: Verdict) -> str:
     if best and not (best.match.is_guess and verdict != "ready"):
         is_unsure = best.match.confidence == "possible" and verdict != "ready"
         parts.append(best.match.summary or f"{'Possibly: ' * is_unsure}{best.cause.summary}")
+        entry = best.match.entry
+        is_quoted = entry and ((log.error and log.error.includes(entry)) or (log.wait and entry in log.wait.entries))
+        if entry and not is_quoted and verdict != "ready":
+            parts.append(f"The log says {entry.quote}.")
     is_wait = log.error and log.wait and log.error.error.entry.phrases & log.wait.entries[0].phrases
     if log.error and not is_wait and not any(log.error.error.text in part for part in parts):
         kind = "The server kept serving after this error:" if log.error.was_survived else "The first error is"
@@ -117,9 +121,9 @@ def _summary(log: ParsedLog, best: Candidate | None, verdict: Verdict) -> str:
         return " ".join(parts)
     if verdict == "ready":
         return f"The server became ready, and {'shut down cleanly' if log.was_shut_down else 'no error follows'}."
-    if log.stage is None:
-        return "The log shows no error, no wait and no stage that stallwatch knows."
-    return f"The log ends in {log.stage} with no error, and can't show whether that is stuck or slow."
+    last = next((f" Its last line is {each.quote}." for each in reversed(log.this_run) if not each.is_joined), "")
+    where = f" in {log.stage}" if log.stage else ""
+    return f"The log ends{where} with no error, and can't show whether the job is stuck or slow.{last}"
 
 
 def _describe_wait(wait: LoggedWait) -> str:

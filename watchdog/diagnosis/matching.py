@@ -35,7 +35,7 @@ class Candidate:
         is_vague = match.is_guess and not (match.entry and match.entry.has(self.cause.suspect_in))
         kind = match.is_guess, self.is_aside, match.confidence == "possible", is_symptom, not self.is_root
         place = match.entry.place if match.entry else -1
-        return *kind, match.is_by_frames, CONFIDENCES.index(match.confidence), place, is_vague
+        return *kind, match.is_by_form, CONFIDENCES.index(match.confidence), place, is_vague
 
 
 def root_error(evidence: Evidence, log: ParsedLog) -> RootError | None:
@@ -70,9 +70,9 @@ def find_candidates(evidence: Evidence, log: ParsedLog) -> tuple[list[Candidate]
     if any(
         each.is_root and each.match.entry and each.match.confidence != "possible"
         for each in found
-        if not (each.cause.is_symptom or each.match.is_by_frames)
+        if not (each.cause.is_symptom or each.match.is_by_form)
     ):
-        found = [each for each in found if not each.match.is_by_frames]
+        found = [each for each in found if not each.match.is_by_form]
     return sorted(found, key=lambda each: each.order)[:_MAX_FINDINGS], broken_rules
 
 
@@ -137,7 +137,7 @@ def _by_frames(cause: Cause, error: RootError | None) -> Match | None:
     if frame is None:
         return None
     facts = [f"The log says {error.error.entry.quote}.", f"It was raised under {frame.function} in {frame.file}."]
-    return Match("likely", facts, entry=error.error.entry, is_by_frames=True)
+    return Match("likely", facts, entry=error.error.entry, is_by_form=True)
 
 
 def _guess(cause: Cause, evidence: Evidence, log: ParsedLog) -> Match | None:

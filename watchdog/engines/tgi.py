@@ -18,6 +18,7 @@ PROFILE = EngineProfile(
     death_notices=("process was signaled to shutdown", "Shard ... crashed"),
     failure_notices=(
         "ShardCannotStart",
+        "Shard complete standard error output",
         "ShardFailed",
         "WebserverFailed",
         "Webserver Crashed",

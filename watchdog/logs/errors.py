@@ -75,8 +75,9 @@ _FORMS = {
 # Error lines that have no level.
 _ERROR_LINE = any_of(
     r"NVRM: |^\W*(?:\w+ )?(?:[Ee]rror|Failed|Fatal)\b(?!\.)|\b[Ee]rror:|\berror loading\b",
-    r"\b[Ff]ailed\b.{0,300}(?:exception|[Ee]rror)|\.(?:c|cc|cpp|cu|h):\d+:? .{0,200}(?:cannot|failed|unable)",
-    r"[Ww]atchdog (?:caught|timeout)|\btimeout\b.{0,20}(?:dispatch|combine)|ninja: build stopped",
+    r"\b[Ff]ailed\b(?![=:] ?0)|\b[Uu]nable to\b|\b[Tt]imed out\b|[a-zP] timeout\b(?! *[=:] *\d)",
+    r"\.(?:c|cc|cpp|cu|h):\d+:? .{0,200}(?:cannot|failed|unable)",
+    r"[Ww]atchdog (?:caught|timeout)|ninja: build stopped",
 )
 _TROUBLE = any_of(
     r"(?i)error|fail|exception|cannot|can't|could ?n.t|unable|\bnot?\b|invalid|time[d ]*out|out of|exceed|unsupported",
@@ -114,7 +115,7 @@ class LoggedError:
         else:
             parts = parts[: next((at for at, part in enumerate(parts[:2]) if not _UNFINISHED.search(part)), 2) + 1]
         text = " ".join(" ".join(parts).split())
-        return text[:_MAX_TEXT] + "..." * (len(text) > _MAX_TEXT)
+        return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 100]} ... {text[-95:]}"
 
 
 @dataclass
@@ -123,6 +124,7 @@ class _Traceback:
     frames: list[Frame] = field(default_factory=list)
     chain: list[LoggedError] = field(default_factory=list)
     is_ignored: bool = False
+    heading: LoggedError | None = None
 
 
 def find_errors(entries: Sequence[Entry]) -> list[LoggedError]:
@@ -131,7 +133,7 @@ def find_errors(entries: Sequence[Entry]) -> list[LoggedError]:
     latest: dict[tuple[object, ...], LoggedError] = {}
     previous: dict[tuple[object, ...], Entry] = {}
     for entry in (each for each in entries if not each.is_joined):
-        line, text = entry.line, entry.message[:1000]
+        line, text = entry.line, entry.message[:3000]
         speaker, unprefixed = line.speaker, (*line.speaker[:2], None)
         last, before, traceback = latest.get(speaker), previous.get(speaker), tracebacks.get(speaker)
         previous[speaker] = entry
@@ -152,7 +154,7 @@ def find_errors(entries: Sequence[Entry]) -> list[LoggedError]:
             if not tracebacks.get(unprefixed, _Traceback(line)).frames:
                 tracebacks[unprefixed] = tracebacks[speaker]
             if last and last.form is Form.LOGGED and last.entry is before:
-                last.is_ignored = True  # it only introduces the traceback
+                tracebacks[speaker].heading = last
             form = Form.NOTICE if entry.has(MARKERS.failures) else None
         is_adjacent = last is not None and before is (last.detail or [last.entry])[-1]
         if last and is_adjacent and form in (None, Form.LOGGED) and _continues(last, entry):
@@ -160,6 +162,8 @@ def find_errors(entries: Sequence[Entry]) -> list[LoggedError]:
         elif form:
             own = traceback if traceback and form is Form.EXCEPTION else _Traceback(line)
             tracebacks = {key: each for key, each in tracebacks.items() if each is not own}
+            if own.heading:
+                own.heading.is_ignored = True
             author = own.header if speaker == unprefixed else line
             latest[speaker] = LoggedError(form, entry, author, own.frames, chain=own.chain, is_ignored=own.is_ignored)
             errors.append(latest[speaker])

@@ -14,7 +14,7 @@ _LIBRARY_STAGES: Mapping[str, Sequence[str]] = {
     "spawn": ["Started a local Ray instance", "Connected to Ray cluster"],
     "rendezvous": [],
     "comm_init": [
-        "NCCL INFO Bootstrap",
+        "NCCL INFO Bootstrap ... Using",
         "commId ... Init START",
         "commId ... Init COMPLETE",
         "NCCL INFO Channel ... via",

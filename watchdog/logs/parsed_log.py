@@ -53,7 +53,7 @@ class ParsedLog:
         self.current: list[Entry] = []
         self.ready: Entry | None = None
         self.was_shut_down = False
-        self._last_runs: list[tuple[list[Entry], Entry | None, int | None]] = []
+        self._last_runs: list[tuple[list[Entry], int | None, int | None]] = []
         for entries in self._streams():
             *earlier, last = _split_runs(entries)
             self.earlier_runs += earlier
@@ -137,7 +137,10 @@ class ParsedLog:
         proofs = [*announced[-1:], *[each for each in run if each.shows_tokens][-2:-1]]
         superseded = max((each.place for each in proofs), default=-1)
         shutdown = next((e.place for e in run if readies and e.has(MARKERS.shutdown) and e.place > superseded), None)
-        self._last_runs.append((run, next(iter(announced or readies), None), shutdown))
+        # An excerpt that shows requests but no announcement has been serving since its last start-up line.
+        starting = [e.place for e in run if readies and e.stage not in (None, "serving") and e.place < readies[0].place]
+        since = announced[0].place if announced else max(starting, default=-1)
+        self._last_runs.append((run, since if readies else None, shutdown))
         self.ready = readies[-1] if readies else self.ready
         self.was_shut_down |= shutdown is not None
         before_shutdown = [each for each in run if shutdown is None or each.place < shutdown]

@@ -36,6 +36,7 @@ _PREFIXES = [
         rf"(?P<level>[IWEF])\d{{4,8}} {CLOCK} +\w+ \S+:\d+\] *",  # glog
         rf"\[[\d-]{{10}} {CLOCK} (?P<level>[DIWEC]) (?P<pid>\d{{1,9}}) \d+\] ",  # Ray's C++
         r"(?P<host>[\w.-]{1,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] (?P<level>)",  # NCCL
+        r"\[[\w./-]{1,80}\.py:\d+\] ?",
         r"\d{1,9}(?:: ?|\t)",  # srun --label, and line numbers
     )
 ]

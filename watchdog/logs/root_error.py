@@ -99,9 +99,9 @@ class RootError:
 
 
 def find_root(
-    errors: Sequence[LoggedError], run: Sequence[Entry], ready: Entry | None, shutdown: int | None
+    errors: Sequence[LoggedError], run: Sequence[Entry], ready: int | None, shutdown: int | None
 ) -> RootError | None:
-    """`ready` is the run's first sign of readiness, and `shutdown` the place where it begins to shut down."""
+    """`ready` and `shutdown` are the places where the run begins to serve, and to shut down."""
     errors = [each for each in errors if not each.is_ignored]
     if shutdown is not None and not any(_is_fatal(each, ready) for each in errors if each.entry.place < shutdown):
         errors = [e for e in errors if e.entry.place < shutdown or not (_is_consequence(e) or e.form in _OF_A_SHUTDOWN)]
@@ -119,7 +119,7 @@ def find_root(
         unresolved = [each for each in unresolved if not _INTERRUPTION.search(each.text)]
     if unresolved:
         return RootError(*_choose(unresolved), is_fatal)
-    while_serving = [each for each in unexplained if ready and each.entry.place > ready.place]
+    while_serving = [each for each in unexplained if ready is not None and each.entry.place > ready]
     if any(not _is_consequence(each) or " HTTP/" in each.text for each in while_serving):
         return RootError(*_choose(while_serving), is_fatal=False, was_survived=True)
     return None
@@ -179,7 +179,7 @@ def _is_consequence(error: LoggedError) -> bool:
     return is_notice or _CONSEQUENCE.search(error.text) is not None
 
 
-def _is_harmless(error: LoggedError, ready: Entry | None, statuses: list[tuple[int, str]]) -> bool:
+def _is_harmless(error: LoggedError, ready: int | None, statuses: list[tuple[int, str]]) -> bool:
     """Known to be, or a request's own fault: the server answers it with status 4xx, and others with 2xx."""
     if error.form not in (Form.EXCEPTION, Form.LOGGED) or error.entry.has(MARKERS.failures):
         return False
@@ -187,16 +187,18 @@ def _is_harmless(error: LoggedError, ready: Entry | None, statuses: list[tuple[i
         return True
     place = error.chain[-1].entry.place
     status = next((status for at, status in statuses if 0 < at - place <= _NEARBY // 6), None)
-    is_serving = ready is not None and ready.place < place
+    is_serving = ready is not None and ready < place
     is_refused = status == "4" and any(each == "2" for _, each in statuses)
     return is_refused or (is_serving and status != "5" and _BAD_REQUEST.search(error.text) is not None)
 
 
-def _was_survived(error: LoggedError, progress: list[Entry], ready: Entry | None) -> bool:
+def _was_survived(error: LoggedError, progress: list[Entry], ready: int | None) -> bool:
     later = [each for each in progress if each.place > error.entry.place]
-    if ready and ready.place > error.entry.place:
+    if ready is not None and ready > error.entry.place:
         return True
-    if ready:  # the last count of tokens can follow the crash that ended them, and a stream's 200 precedes its tokens
+    if (
+        ready is not None
+    ):  # the last count of tokens can follow the crash that ended them, and a stream's 200 precedes its tokens
         return sum(each.shows_tokens for each in later) > 1
     if error.form in (Form.FATAL, Form.SIGNAL, Form.DEATH, Form.NOTICE) or error.entry.has(MARKERS.failures):
         return False
@@ -204,7 +206,7 @@ def _was_survived(error: LoggedError, progress: list[Entry], ready: Entry | None
     return any(is_anyones or each.line.speaker == error.speaker.speaker for each in later)
 
 
-def _is_fatal(error: LoggedError, ready: Entry | None) -> bool:
+def _is_fatal(error: LoggedError, ready: int | None) -> bool:
     if error.form is not Form.EXCEPTION or error.entry.has(MARKERS.failures):
         return error.form not in (Form.LOGGED, Form.TOOL)
     # A server catches what a request's handler raises. Nothing catches a rank's.

@@ -71,6 +71,11 @@ CRASHES = {
         "AssertionError",
     ),
     "after readiness": ([*READY, *status(200), "Aborted (core dumped)"], "core dumped"),
+    "a cut traceback": (
+        ["a:7:7 [0] socket.cc:9 NCCL WARN no route", "a:7:7 [0] NCCL INFO bootstrap.cc:9 -> 2", *GIVES_UP, *WORKER[:2]],
+        "no route",
+    ),
+    "a long line": ([f"{['argument'] * 90} exits with return code = -9"], "return code = -9"),
     "buried": (traceback("WidgetError: none left") + ["calm"] * 3000 + GIVES_UP * 3000, "WidgetError"),
 }
 
@@ -120,6 +125,10 @@ def test_an_error_that_stops_a_start_needs_more_than_a_restart():
 )
 def test_ready_needs_every_later_error_and_wait_explained(lines, verdict):
     assert report_on(READY + lines).verdict == verdict
+
+
+def test_a_streams_status_does_not_clear_the_error_before_it():
+    assert report_on(["the widget transfer failed for request 7", *status(200)]).verdict == "unknown"
 
 
 def test_a_wait_says_who_waits_for_what_and_since_when():

@@ -42,7 +42,8 @@ class Match:
     """The log line that it rests on, if any."""
     is_guess: bool = False
     """It rests only on where the log ends."""
-    is_by_frames: bool = False
+    is_by_form: bool = False
+    """It rests on the error's frames or form, and so yields to a cause that knows the message."""
     action: Action | None = None
 
 

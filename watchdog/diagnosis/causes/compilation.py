@@ -7,6 +7,7 @@ import re
 from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, confirmed, likely, names, possible, raised
 from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, Remedy
 from stallwatch.watchdog.engines.profile import Wait, anywhere
+from stallwatch.watchdog.logs.errors import Form
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.wait_graph.processes import waiting
@@ -157,6 +158,14 @@ jit_cache_broken = Cause(
 )
 
 
+def _compiler_error(evidence: Evidence, log: ParsedLog) -> Match | None:
+    """The root error is a compiler's."""
+    error = log.error.error if log.error and evidence.condition not in ("starting", "ready") else None
+    if error and error.form is Form.TOOL and re.search(r"error(?: #?\w+)? *:", error.text):
+        return Match("likely", [f"The log says {error.entry.quote}."], entry=error.entry, is_by_form=True)
+    return None
+
+
 jit_build_failed = Cause(
     "jit-build-failed",
     "A kernel could not be compiled at run time, usually because a compiler or a header is missing or doesn't fit.",
@@ -168,7 +177,7 @@ jit_build_failed = Cause(
     stage="compile",
     log_patterns=[
         raised(
-            "fatal error ... h: No such file or directory",
+            "fatal error ... h",
             "Failed to find C compiler",
             "InvalidCxxCompiler",
             "CppCompileError",
@@ -187,6 +196,7 @@ jit_build_failed = Cause(
             without=["FAILED: [code=137]", "Killed signal terminated program cc1plus", "Unsupported gpu architecture"],
         )
     ],
+    inspect=_compiler_error,
     error_frames=[
         anywhere("/torch/utils/cpp_extension.py"),
         anywhere("/triton/runtime/build.py"),

@@ -195,6 +195,7 @@ startup_deadline = Cause(
         likely(
             "Timed out waiting for engines to send initial message",
             "Timed out waiting for engine core processes to start",
+            "Server failed to start within the timeout",
         )
     ],
     blames_speaker=False,

@@ -61,7 +61,11 @@ host_oom_kill = Cause(
             "Detected ... oom_kill event",
             unless=["0 Workers (tasks / actors) killed", "OOMKilled: false", "cicc", "cc1plus"],
         ),
-        likely("unable to mmap ... Cannot allocate memory", "DefaultCPUAllocator: can't allocate memory"),
+        likely(
+            "unable to mmap ... Cannot allocate memory",
+            "DefaultCPUAllocator: can't allocate memory",
+            "ray.exceptions.OutOfMemoryError",
+        ),
         raised("std::bad_alloc", "MemoryError", "OSError ... Cannot allocate memory"),
         possible("A worker died or was killed while executing a task", "RayActorError ... died unexpectedly"),
     ],

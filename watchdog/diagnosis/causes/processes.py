@@ -264,6 +264,9 @@ mpi_spawn = Cause(
         raised(
             "ORTE was unable to reliably start",
             "ORTE has lost communication",
+            "PMIX ERROR",
+            "PMI2_Init failed",
+            "OPAL ERROR",
             "error occurred in MPI_Init",
             "error occurred in MPI_Init_thread",
         ),

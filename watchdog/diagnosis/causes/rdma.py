@@ -74,6 +74,7 @@ rdma_path_broken = Cause(
             "Got completion with error",
             "Got completion from peer",
             "IBV_WC_RETRY_EXC_ERR",
+            "transport retry counter exceeded",
             "Call to ibv_modify_qp failed",
         )
     ],
@@ -95,6 +96,9 @@ nvshmem_ibgda = Cause(
             "init failed for transport: IBGDA",
             "neither nv_peer_mem, or nvidia_peermem detected",
             "create DCT share err",
+            "Unable to initialize any transports",
+            "nvshmem detect topo failed",
+            "NVSHMEM_IBGDA ... failed",
         )
     ],
     next_step="Start it once in a privileged container.",

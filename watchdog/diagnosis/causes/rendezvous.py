@@ -62,7 +62,16 @@ hostname_unresolvable = Cause(
     note="The message says IPv6, but the fault is the name. `errno: 97` is another message, and harmless.",
     stage="rendezvous",
     verdict="stalled",
-    log_patterns=[likely("network addresses of ... cannot be retrieved (gai error", unless=["gai error: -9"])],
+    log_patterns=[
+        likely("network addresses of ... cannot be retrieved (gai error", unless=["gai error: -9"]),
+        raised(
+            "Name or service not known",
+            "Temporary failure in name resolution",
+            "nodename nor servname provided",
+            unless=["huggingface.co", "HTTPSConnectionPool"],
+            without=["huggingface.co", "huggingface_hub"],
+        ),
+    ],
     next_step="Run `getent hosts NAME` on that node.",
     blames_speaker=False,
 )
@@ -143,6 +152,7 @@ missing_rank = Cause(
             "wait timeout after ... keys",
             "Timed out waiting ... for recv operation to complete",
             "RendezvousTimeoutError",
+            "waitForInput: poll ... returned 0, likely a timeout",
             "DistStoreError",
         ),
     ],
