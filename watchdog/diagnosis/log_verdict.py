@@ -8,6 +8,7 @@ from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.diagnosis.causes.cause import DIAGNOSE_LIVE, sentence
 from stallwatch.watchdog.diagnosis.causes.processes import READ_THE_WHOLE_LOG, process_that_failed
 from stallwatch.watchdog.diagnosis.matching import Candidate, find_candidates, finding_of
+from stallwatch.watchdog.logs.entries import abridged
 from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
 from stallwatch.watchdog.logs.waits import LoggedWait
 from stallwatch.watchdog.model.evidence import Evidence, Process
@@ -108,8 +109,9 @@ def _summary(log: ParsedLog, best: Candidate | None, verdict: Verdict) -> str:
         is_unsure = best.match.confidence == "possible" and verdict != "ready"
         parts.append(best.match.summary or f"{'Possibly: ' * is_unsure}{best.cause.summary}")
         entry = best.match.entry
-        is_quoted = entry and ((log.error and log.error.includes(entry)) or (log.wait and entry in log.wait.entries))
-        if entry and not is_quoted and verdict != "ready":
+        quoted = [*(log.wait.entries if log.wait else ()), *([log.error.error.entry] if log.error else ())]
+        is_new = entry and entry not in quoted and not (log.error and abridged(entry.message) in log.error.error.text)
+        if entry and is_new and verdict != "ready":
             parts.append(f"The log says {entry.quote}.")
     is_wait = log.error and log.wait and log.error.error.entry.phrases & log.wait.entries[0].phrases
     if log.error and not is_wait and not any(log.error.error.text in part for part in parts):

@@ -58,9 +58,13 @@ class Entry:
 
     @property
     def quote(self) -> str:
-        message = " ".join(self.message.split())
         speaker = f"rank {self.line.rank} in " if self.line.rank is not None else ""
-        return f'"{message[:240]}{"..." * (len(message) > 240)}" ({speaker}{self.line.source.rpartition("/")[2]})'
+        return f'"{abridged(self.message)}" ({speaker}{self.line.source.rpartition("/")[2]})'
+
+
+def abridged(message: str) -> str:
+    text = " ".join(message.split())
+    return text if len(text) <= 500 else f"{text[:400]} ... {text[-95:]}"
 
 
 def read_entries(lines: list[Line], vocabulary: Vocabulary, first_place: int) -> list[Entry]:

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from stallwatch.probes.stacks import Frame
-from stallwatch.watchdog.logs.entries import Entry
+from stallwatch.watchdog.logs.entries import Entry, abridged
 from stallwatch.watchdog.logs.markers import MARKERS
 from stallwatch.watchdog.logs.phrases import any_of
 from stallwatch.watchdog.logs.prefixes import Line
@@ -30,8 +30,7 @@ class Form(Enum):
     """Reported by a process that may go on."""
 
 
-_MAX_DETAIL_LINES = 8
-_MAX_TEXT = 400
+_MAX_DETAIL_LINES = 16
 _FRAMES = (
     re.compile(r'File "(?P<file>[^"]{1,500})", line (?P<line>\d{1,9})(?:,? in (?P<function>\S+))?'),
     re.compile(
@@ -76,7 +75,7 @@ _FORMS = {
 _ERROR_LINE = any_of(
     r"NVRM: |^\W*(?:\w+ )?(?:[Ee]rror|Failed|Fatal)\b(?!\.)|\b[Ee]rror:|\berror loading\b",
     r"\b[Ff]ailed\b(?![=:] ?0)|\b[Uu]nable to\b|\b[Tt]imed out\b|[a-zP] timeout\b(?! *[=:] *\d)",
-    r"\.(?:c|cc|cpp|cu|h):\d+:? .{0,200}(?:cannot|failed|unable)",
+    r"\.(?:c|cc|cpp|cu|h):\d+:? .{0,200}(?:cannot|[Ee]rror)",
     r"[Ww]atchdog (?:caught|timeout)|ninja: build stopped",
 )
 _TROUBLE = any_of(
@@ -109,13 +108,14 @@ class LoggedError:
     def text(self) -> str:
         """With the next line, where its first only introduces that."""
         parts = [self.entry.message, *(each.message for each in self.detail)]
-        last_error = next((at for at, part in enumerate(parts[:-1]) if part.strip() == "Last error:"), None)
+        last_error = next((at for at, part in enumerate(parts[:-1]) if part.rstrip().endswith("Last error:")), None)
         if last_error is not None:
             parts = [parts[0][:150], *parts[max(last_error, 1) : last_error + 2]]
+        elif reasons := [each for each in parts[2:] if _EXCEPTION.search(each[:200]) and _UNFINISHED.search(parts[0])]:
+            parts = [*parts[:2], reasons[0]]
         else:
             parts = parts[: next((at for at, part in enumerate(parts[:2]) if not _UNFINISHED.search(part)), 2) + 1]
-        text = " ".join(" ".join(parts).split())
-        return text if len(text) <= _MAX_TEXT else f"{text[: _MAX_TEXT - 100]} ... {text[-95:]}"
+        return abridged(" ".join(parts))
 
 
 @dataclass
@@ -214,6 +214,8 @@ def _form_of(entry: Entry, text: str, traceback: _Traceback | None) -> Form | No
 def _continues(error: LoggedError, entry: Entry) -> bool:
     first, line = error.entry.line, entry.line
     has_same_header = error.form is Form.EXCEPTION and (line.level, line.time_s) == (first.level, first.time_s)
-    is_expected = error.form in (Form.EXCEPTION, Form.FATAL) or _UNFINISHED.search(error.entry.message[-100:])
-    fits = (line.level is None or has_same_header) and not entry.stage and not _TRACEBACK.search(entry.message)
+    is_unfinished = not error.detail and _UNFINISHED.search(error.entry.message[-100:])
+    is_expected = error.form in (Form.EXCEPTION, Form.FATAL) or is_unfinished or first.message.startswith("nccl")
+    has_no_header = line.level is None or (is_unfinished and line.time_s is None)
+    fits = (has_no_header or has_same_header) and not entry.stage and not _TRACEBACK.search(entry.message)
     return bool(is_expected) and fits and len(error.detail) < _MAX_DETAIL_LINES

@@ -22,6 +22,7 @@ _PREFIXES = [
         r"\| ",  # an exception group
         r"\((?:raylet|gcs_server|autoscaler)[^()]{0,40}\) ",
         r"std(?:out|err) [FP] ",  # containerd
+        rf"\[[\d-]{{10}} {CLOCK} (?P<level>[DIWEC]) (?P<pid>\d{{1,9}}) \d+\] ",  # Ray's C++
         r"> ",  # quoted in a bug report
         *(rf"{time} (?P<host>[\w.-]+) (?:[\w./@-]+\[\d+\]|kernel): " for time in (_ISO_TIME, _SYSLOG_TIME)),  # journald
         rf"{_SYSLOG_TIME} (?P<host>[a-z][\w.-]*) [a-z][\w./@-]*: ",
@@ -29,12 +30,11 @@ _PREFIXES = [
         r"(?: +|\[ *)(?P<elapsed>\d{1,10}\.\d+)\]?(?: |$)",  # dmesg, `ts -s`
         r"(?P<elapsed>\d{1,10}\.\d+) (?=\S*[^\d\s./])",
         r"\[\d+,(?P<rank>\d{1,9})\]<std(?:out|err)>:",  # mpirun
-        r"\[(?:rank|default)(?P<rank>\d{1,9})\]: ?",  # torch, torchrun
+        r"\[[a-z]{1,20}(?P<rank>\d{1,9})(?:\|\d+)?\]: ?",  # torch, and torchrun's roles
         r"\((?P<name>[^()]{1,80}) pid=(?P<pid>\d{1,9})[^()]{0,80}\) ?",  # Ray, and engines that follow it
         r"(?P<level>DEBUG|INFO|WARNING|ERROR): +",
         rf"\[(?P<level>[IWEF])(?:\d{{3,4}} {CLOCK})? \S+:\d+\] ",  # c10
         rf"(?P<level>[IWEF])\d{{4,8}} {CLOCK} +\w+ \S+:\d+\] *",  # glog
-        rf"\[[\d-]{{10}} {CLOCK} (?P<level>[DIWEC]) (?P<pid>\d{{1,9}}) \d+\] ",  # Ray's C++
         r"(?P<host>[\w.-]{1,80}):(?P<pid>\d{1,9}):\d+ \[\d+\] (?P<level>)",  # NCCL
         r"\[[\w./-]{1,80}\.py:\d+\] ?",
         r"\d{1,9}(?:: ?|\t)",  # srun --label, and line numbers

@@ -17,7 +17,7 @@ from stallwatch.watchdog.model.report import ErrorReport
 # What a process sees when another has ended, or when it is told to stop.
 _CONSEQUENCE = any_of(
     r"Connection (?:reset|closed) by|Broken ?[Pp]ipe|EOFError(?!: EOF when|: Ran out)|remote process exited",
-    r"Failed to recv|CancelledError|: cancelled\b|Event loop is closed|HTTP/[\d.]+\W+5\d\d\b",
+    r"endpoint is not connected|Failed to recv|CancelledError|: cancelled\b|Event loop is closed|HTTP/[\d.]+\W+5\d\d\b",
     r"KeyboardInterrupt|SystemExit|SIGTERM|(?i:signal:? 15|exit ?code\W+-15)\b|Signal: Terminated|CANCELLED AT",
     r"RayTaskError|ActorDiedError|RayActorError|ProcessRaisedException|BrokenProcessPool|ExceptionGroup",
     r"_RemoteTraceback|(?i:see (?:the )?(?:root cause|stack trace))|Exception in (?:ASGI|thread|callback)",
@@ -149,6 +149,8 @@ def _choose(errors: list[LoggedError]) -> tuple[LoggedError, list[LoggedError]]:
     related = [each for each in chain if each is not first]
     if first.form is Form.SIGNAL and (following := [each for each in strong[1:] if each.form is Form.SIGNAL]):
         related += following[:2]
+    if first.form is Form.LOGGED:  # each layer that it passes logs it in its own words
+        related += [each for each in own[1:6] if each.entry.place - first.entry.place < 10]
     reason = _reason_for(first, own)
     return (reason, [first, *related]) if reason else (first, related)
 

@@ -75,6 +75,15 @@ CRASHES = {
         ["a:7:7 [0] socket.cc:9 NCCL WARN no route", "a:7:7 [0] NCCL INFO bootstrap.cc:9 -> 2", *GIVES_UP, *WORKER[:2]],
         "no route",
     ),
+    "nccl's last error": (
+        [
+            "[w0|0]:DistBackendError: NCCL error",
+            "[w0|0]:ncclInternalError: Internal check failed.",
+            "[w0|0]:Last error:",
+            "[w0|0]:odd",
+        ],
+        "odd",
+    ),
     "a long line": ([f"{['argument'] * 90} exits with return code = -9"], "return code = -9"),
     "buried": (traceback("WidgetError: none left") + ["calm"] * 3000 + GIVES_UP * 3000, "WidgetError"),
 }

@@ -162,7 +162,9 @@ shm_too_small = Cause(
             "unable to write to file </torch ... No space left on device",
         ),
         raised("No space left on device", given=["SemLock", "shared_memory.py"]),
-        likely("Bus error", "signal 7 (SIGBUS)", "Signal 7 ... SIGBUS"),
+        likely(
+            "Bus error", "signal 7 (SIGBUS)", "Signal 7 ... SIGBUS", "return code = -7", "exitcode: -7", "exit code: -7"
+        ),
         possible("/dev/shm has only ... bytes available"),
         possible(*_BARE_SYSTEM_ERROR, without=_NCCL_SAYS_WHY),
     ],

@@ -223,6 +223,7 @@ ipc_removed_at_logout = Cause(
     note="`nohup` doesn't prevent it. Another job's clean-up of /dev/shm, or a parent that has died, looks the same.",
     log_patterns=[
         raised("could not unlink the shared memory file", "unable to open shared memory object ... No such file"),
+        raised("FileNotFoundError: [Errno 2]", given=["SemLock._rebuild"]),
         possible("FileNotFoundError ... psm", in_error=True),
     ],
     error_frames=[anywhere("/multiprocessing/synchronize.py", "__setstate__")],

@@ -107,6 +107,8 @@ control_plane_unreachable = Cause(
         raised(
             "Could not find any running Ray instance",
             "Failed to connect to Ray cluster",
+            "Could not read ... from GCS",
+            "Failed to get cluster ID from GCS",
             "GCS ... unavailable",
             "Failed to connect ... etcd",
             "Unable to create lease ... etcd",

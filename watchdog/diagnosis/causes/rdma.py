@@ -98,8 +98,8 @@ nvshmem_ibgda = Cause(
             "create DCT share err",
             "Unable to initialize any transports",
             "nvshmem detect topo failed",
-            "NVSHMEM_IBGDA ... failed",
-        )
+        ),
+        raised("ibgda.cpp", "nvshmem ... non-zero status"),
     ],
     next_step="Start it once in a privileged container.",
     blames_speaker=False,
@@ -125,6 +125,7 @@ kv_transfer_failed = Cause(
             "KVTransferError",
             "Some requests timed out when bootstrapping",
             "NIXL transfer failure",
+            "Releasing expired KV blocks for request",
             "NIXL_ERR",
             "nixlBackendError",
             "Mooncake Transfer Engine initialization failed",
@@ -132,6 +133,9 @@ kv_transfer_failed = Cause(
         ),
         raised(
             "KV transfer failed",
+            "Failed to transfer KV cache",
+            "transfer_engine.cpp",
+            "UCX ... nixl",
             "Error fetching prefill",
             "Failed to get prefill",
             "mooncake ... failed",

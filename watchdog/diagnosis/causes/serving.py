@@ -241,6 +241,9 @@ grammar_backend_crash = Cause(
             "grammar_matcher.cc",
             "grammar_parser.cc",
             "Failed to advance FSM",
+            "GrammarMatcher",
+            "xgrammar",
+            "llguidance",
             "Unexpected empty grammar stack",
         )
     ],
