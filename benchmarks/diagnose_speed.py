@@ -19,6 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 from stallwatch.probes.nccl import parse_ras
+from stallwatch.probes.nccl_logs import warnings_in
 from stallwatch.watchdog.collect.anonymize import anonymize
 from stallwatch.watchdog.collect.logs import evidence_from_logs, read_log
 from stallwatch.watchdog.diagnosis.causes import vocabulary
@@ -27,7 +28,6 @@ from stallwatch.watchdog.monitor.log_stream import LogEvents, LogStream
 from stallwatch.watchdog.output.bundle import pack_bundle
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.supervisor.watch import pulse
-from stallwatch.watchdog.supervisor.watch.nccl_logs import warnings_in
 
 HEADER = "(Worker_TP0 pid=50) INFO 01-02 03:04:05 [loggers.py:9]"
 WORDS = ["".join(random.choices("ghijklmnopqrstuvwxyz", k=6)) for _ in range(5000)]

@@ -73,7 +73,7 @@ def main(seconds):
     def turn():
         monitor.on_heartbeat(os.getpid(), front, monitor.clock.now())
         progress = monitor.turn()
-        monitor.tell(notice_for(progress, report_from_progress(progress)))
+        monitor.send_notice(notice_for(progress, report_from_progress(progress)))
         return progress
 
     while len(turn().members) <= NUM_HOSTS * RANKS_A_HOST:

@@ -21,14 +21,14 @@ from stallwatch.watchdog.diagnosis.trial_results import conclude
 from stallwatch.watchdog.model.report import Check
 from stallwatch.watchdog.trials.trial import Deadline
 
-_WINDING_UP_S = 6  # for a trial's evidence and end
-_WRITING_S = 5
-_TURN_S = 0.1
+_SHUTDOWN_S = 6  # for a trial's evidence and end
+_WRITE_TIMEOUT_S = 5
+_POLL_S = 0.1
 
 
 def run_check(options: CheckOptions, cluster: Cluster | None, outputs: Outputs, as_json: bool) -> int:
     """The work is done on other threads, so that not even a dead mount or a blocked terminal can hold us."""
-    deadline, signals = Deadline(options.timeout_s - min(_WINDING_UP_S, options.timeout_s / 4)), list[int]()
+    deadline, signals = Deadline(options.timeout_s - min(_SHUTDOWN_S, options.timeout_s / 4)), list[int]()
 
     def interrupt(number: int, _frame: object) -> None:
         signals.append(number)
@@ -38,22 +38,22 @@ def run_check(options: CheckOptions, cluster: Cluster | None, outputs: Outputs, 
         signal.signal(number, interrupt)
     with contextlib.closing(Checklist(stderr=as_json)) as checklist:
         results = CheckResults(checklist, options.strict)
-        smoke = (
+        check = (
             MultiNodeCheck(options, deadline, results, cluster)
             if cluster
             else SingleNodeCheck(options, deadline, results)
         )
-        if fault := _await(run_in_daemon_thread(smoke.run), deadline):
+        if fault := _await(run_in_daemon_thread(check.run), deadline):
             results.add(Check("check", "fail", fault))
         evidence = results.evidence()
         report = conclude(evidence)
         writing = run_in_daemon_thread(lambda: outputs.write(report, evidence))
-        is_written = bool(wait([writing], _WRITING_S).done)
+        is_written = bool(wait([writing], _WRITE_TIMEOUT_S).done)
         report = writing.result() if is_written else report
         checklist.conclude(report, outputs.whereabouts if is_written else {"Lacks": "The disk doesn't answer."})
     if as_json:
         printing = run_in_daemon_thread(lambda: _print_unbuffered(report.to_json().encode()))
-        if wait([printing], _WRITING_S).done and not isinstance(printing.exception(), BrokenPipeError):
+        if wait([printing], _WRITE_TIMEOUT_S).done and not isinstance(printing.exception(), BrokenPipeError):
             printing.result()  # raises if stdout is full
     if signals:
         return 128 + signals[0]
@@ -64,12 +64,12 @@ def run_check(options: CheckOptions, cluster: Cluster | None, outputs: Outputs, 
 
 def _await(work: Future[None], deadline: Deadline) -> str | None:
     while deadline.left_s and not work.done():
-        time.sleep(_TURN_S)
-    if not wait([work], _WINDING_UP_S).done:
-        return f"It was still at work when {deadline.reason}."
+        time.sleep(_POLL_S)
+    if not wait([work], _SHUTDOWN_S).done:
+        return f"It was still running when {deadline.reason}."
     if error := work.exception():
         traceback.print_exception(error)
-        return f"It broke off, which is a bug in stallwatch: {error!r}"
+        return f"It raised an error, which is a bug in stallwatch: {error!r}"
     return None
 
 

@@ -12,7 +12,7 @@ from stallwatch.cli.errors import refuse
 from stallwatch.watchdog.diagnosis.causes import CATALOGUE
 from stallwatch.watchdog.output.catalogue import catalogue_page, cause_list, cause_section
 
-_MAX_GUESSES = 8
+_MAX_SUGGESTIONS = 8
 
 
 def print_page() -> None:
@@ -26,13 +26,13 @@ def list_causes() -> None:
 def show_cause(typed: str) -> None:
     name = typed.lower().replace("_", "-")
     if name not in CATALOGUE:
-        guesses = _guesses(name)[:_MAX_GUESSES]
-        guess = f" Did you mean {' or '.join(guesses)}?" if guesses else ""
+        suggestions = _suggestions(name)[:_MAX_SUGGESTIONS]
+        guess = f" Did you mean {' or '.join(suggestions)}?" if suggestions else ""
         refuse(f"There is no cause {typed!r}.{guess} `stallwatch explain` lists them.")
     _show(cause_section(CATALOGUE[name]))
 
 
-def _guesses(word: str) -> list[str]:
+def _suggestions(word: str) -> list[str]:
     return (
         [name for name in sorted(CATALOGUE) if word in name]
         or [name for name in sorted(CATALOGUE) if word in CATALOGUE[name].summary.lower()]

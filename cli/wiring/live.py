@@ -48,5 +48,5 @@ def with_trials(evidence: Evidence, timeout_s: float, stall_after_s: float | Non
     say("Trying the fixes beside the job.")
     evidence = verify(evidence, deadline, stall_after_s, force, lambda each: say(redact_for(attempt_line(each))))
     if not evidence.attempts:
-        say("No trial bears on this verdict, so nothing was tried.")
+        say("No trial applies to this verdict, so nothing was tried.")
     return evidence

@@ -1,4 +1,4 @@
-"""Gives hosts, addresses and users stand-ins. One name has one stand-in throughout, so the evidence still reads."""
+"""Replaces hosts, addresses and users by aliases. A name has the same alias throughout, so the evidence still reads."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ _WORD = re.compile(r"[A-Za-z0-9]+")
 _MAX_NAME_LENGTH = 253
 _FIRST_IPV4, _FIRST_IPV6 = ipaddress.ip_address("198.18.0.0"), ipaddress.ip_address("2001:db8::")
 # These say nothing about anyone, and rules and readers depend on them.
-_TELLING_NETWORKS = [ipaddress.ip_network(each) for each in ("169.254.0.0/16", "172.17.0.0/16")]
+_WELL_KNOWN_NETWORKS = [ipaddress.ip_network(each) for each in ("169.254.0.0/16", "172.17.0.0/16")]
 _COMMON_NAMES = re.compile(
     r"localhost|root|None|user|watch|[\d.]+|(.*\.)?(huggingface\.co|hf\.co|github\.com|pytorch\.org|nvidia\.com|vllm\.ai|ray\.io)"
 )
 
 
 def anonymize(evidence: Evidence) -> Evidence:
-    with_stand_ins = _replacer(_name_stand_ins(evidence))
+    with_aliases = _replacer(_name_aliases(evidence))
     numbers = itertools.count(1)
 
     @functools.cache
@@ -48,13 +48,13 @@ def anonymize(evidence: Evidence) -> Evidence:
             return f"02:00:00:00:{number >> 8 & 255:02x}:{number & 255:02x}"
         return str((_FIRST_IPV6 if ":" in text else _FIRST_IPV4) + next(numbers)) if _identifies(text) else text
 
-    return rewrite(evidence, lambda text: with_stand_ins(_ADDRESS.sub(lambda found: for_address(found[0]), text)))
+    return rewrite(evidence, lambda text: with_aliases(_ADDRESS.sub(lambda found: for_address(found[0]), text)))
 
 
-def _replacer(stand_ins: dict[str, str]) -> Callable[[str], str]:
+def _replacer(aliases: dict[str, str]) -> Callable[[str], str]:
     """Replaces whole words, the longest name first. One pattern of all names would be tried name by name."""
     lengths: dict[str, set[int]] = {}
-    for name in stand_ins:
+    for name in aliases:
         lengths.setdefault(_WORD.findall(name)[0], set()).add(len(name))
 
     def change(text: str) -> str:
@@ -63,8 +63,8 @@ def _replacer(stand_ins: dict[str, str]) -> Callable[[str], str]:
             if word[0] in lengths and (start := word.start()) >= done:
                 ends = (start + length for length in lengths[word[0]])
                 whole = (end for end in ends if end <= len(text) and not _WORD.match(text, end, end + 1))
-                if end := max((end for end in whole if text[start:end] in stand_ins), default=0):
-                    parts += [text[done:start], stand_ins[text[start:end]]]
+                if end := max((end for end in whole if text[start:end] in aliases), default=0):
+                    parts += [text[done:start], aliases[text[start:end]]]
                     done = end
         return "".join(parts) + text[done:]
 
@@ -76,10 +76,10 @@ def _identifies(text: str) -> bool:
         address = ipaddress.ip_address(text)
     except ValueError:
         return False
-    return not (address.is_loopback or address.is_unspecified or any(address in each for each in _TELLING_NETWORKS))
+    return not (address.is_loopback or address.is_unspecified or any(address in each for each in _WELL_KNOWN_NETWORKS))
 
 
-def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
+def _name_aliases(evidence: Evidence) -> dict[str, str]:
     texts: list[str] = []
 
     def note(text: str) -> str:
@@ -97,9 +97,9 @@ def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
             users.append(getpass.getuser())
     kinds = {name.strip("._-"): kind for kind, found in (("user", users), ("host", hosts)) for name in found}
     numbers: Counter[str] = Counter()
-    stand_ins = {}
+    aliases = {}
     for name, kind in kinds.items():
-        is_plain_word = name.lower().encode() in vocabulary().words  # which tells of nobody, and rules need it
+        is_plain_word = name.lower().encode() in vocabulary().words  # which identifies nobody, and rules need it
         if (
             1 < len(name) <= _MAX_NAME_LENGTH
             and _WORD.match(name)
@@ -108,5 +108,5 @@ def _name_stand_ins(evidence: Evidence) -> dict[str, str]:
             and not re.fullmatch(r"(host|user)-\d+", name)
         ):
             numbers[kind] += 1
-            stand_ins[name] = f"{kind}-{numbers[kind]}"
-    return stand_ins
+            aliases[name] = f"{kind}-{numbers[kind]}"
+    return aliases

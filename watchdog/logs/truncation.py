@@ -44,7 +44,7 @@ def shortened(line: bytes, phrases: Sequence[str] = ()) -> bytes:
 
 
 def cut_in_two(unfinished: bytes) -> tuple[bytes, bytes]:
-    """A line to hand on, and the start of the next. That repeats the last words, which may be half a phrase."""
+    """A line to pass on, and the start of the next. That repeats the last words, which may be half a phrase."""
     _, prompt = split_at_prompt(unfinished)
     if prompt:
         return unfinished, prompt

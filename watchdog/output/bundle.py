@@ -19,7 +19,16 @@ from stallwatch.watchdog.redaction.escapes import strip_escapes
 
 _EVIDENCE = "evidence.json"
 _MAX_JSON_VALUES = 3_000_000  # each takes up to 100 bytes once parsed, however short it is in the file
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, OverflowError, RuntimeError, TypeError, ValueError)
+_CORRUPTION_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    LookupError,
+    OverflowError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
 
 
 class UnusableBundle(Exception):
@@ -48,7 +57,7 @@ def read_bundle(path: Path) -> Evidence:
         if type(version) is int and version > FORMAT:
             raise UnusableBundle(f"has format {version}, and this stallwatch reads up to {FORMAT}. Upgrade stallwatch.")
         return cast(Evidence, load(Evidence, data, "evidence"))
-    except _DAMAGE as error:
+    except _CORRUPTION_ERRORS as error:
         raise UnusableBundle(f"is damaged ({error}). Copy it again, or make a new one.") from None
 
 

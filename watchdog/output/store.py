@@ -49,14 +49,14 @@ class ReportStore:
                 message = f"Can't write reports to {self.folder} ({error.strerror}). Use another --report-dir."
                 raise OptionError(message) from None
             self.problem = error.strerror
-        self._errands = BackgroundWriter()
+        self._writer = BackgroundWriter()
         self._num_bundles = 0
         self._latest: Report | None = None
         self._written: Report | None = None
         self._content = b""
         self._unwritten: deque[tuple[Report, Evidence]] = deque(maxlen=_MAX_UNWRITTEN)
         self._writing: Future[None] | None = None
-        self._rests_until = 0.0
+        self._next_write_at = 0.0
 
     @property
     def is_open_to_others(self) -> bool:
@@ -87,14 +87,14 @@ class ReportStore:
         return self.problem if self.flush() else "the folder is slow to answer"
 
     def catch_up(self) -> None:
-        """Call it often. It writes what is owed, also once a full folder has room again."""
-        is_free = not self.is_writing and time.monotonic() >= self._rests_until
+        """Call it often. It writes what is pending, also once a full folder has room again."""
+        is_free = not self.is_writing and time.monotonic() >= self._next_write_at
         if is_free and (self._unwritten or self._latest is not self._written):
-            self._writing = self._errands.add(self._write_what_is_owed)
+            self._writing = self._writer.add(self._write_pending)
 
     def flush(self) -> bool:
         """Returns whether the folder answered in time."""
-        self._writing = self._errands.add(self._write_what_is_owed)
+        self._writing = self._writer.add(self._write_pending)
         return not wait([self._writing], _WRITE_WAIT_S).not_done
 
     def close(self) -> None:
@@ -107,8 +107,8 @@ class ReportStore:
             for old in _bundles_in(self.folder)[:-MAX_BUNDLES]:
                 old.unlink(missing_ok=True)
 
-    def _write_what_is_owed(self) -> None:
-        """The bundles go first: who sees the report may open its bundle."""
+    def _write_pending(self) -> None:
+        """The bundles go first: whoever sees the report may open its bundle."""
         report, problems = self._latest, []
         for _ in range(len(self._unwritten)):
             incident = self._unwritten.popleft()
@@ -130,8 +130,8 @@ class ReportStore:
         except Exception as error:
             problems.append(f"writing it raised {type(error).__name__}, which is a bug in stallwatch")
         self.problem = str(problems[0]) if problems else None
-        rest_s = (time.thread_time() - began) / _CPU_SHARE
-        self._rests_until = time.monotonic() + (max(rest_s, _RETRY_S) if problems else rest_s)
+        pause_s = (time.thread_time() - began) / _CPU_SHARE
+        self._next_write_at = time.monotonic() + (max(pause_s, _RETRY_S) if problems else pause_s)
 
     def _write_report(self, report: Report) -> None:
         path, has_bundle = self.folder / "report.json", report.bundle and (self.folder / report.bundle).exists()

@@ -18,12 +18,12 @@ _WRITE_WAIT_S = 1
 
 
 class TerminationLog:
-    """Written with each verdict, since a container that is killed has no last moment."""
+    """Written with each verdict, since a killed container gets no chance to write it."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path or (_KUBERNETES_PATH if _KUBERNETES_PATH.is_file() else None)
         self._is_written = False
-        self._errands = BackgroundWriter() if self._path else None
+        self._writer = BackgroundWriter() if self._path else None
 
     def write(self, report: Report, bundle: Path) -> None:
         lines = [f"stallwatch: {headline(report)}", report.summary[:1000]]
@@ -40,9 +40,9 @@ class TerminationLog:
             self._put("")
 
     def _put(self, text: str) -> None:
-        if self._path and self._errands:
+        if self._path and self._writer:
             content = text.encode(errors="replace")[:_MAX_BYTES].decode(errors="ignore").encode()
-            wait([self._errands.add(partial(_overwrite, self._path, content))], _WRITE_WAIT_S)
+            wait([self._writer.add(partial(_overwrite, self._path, content))], _WRITE_WAIT_S)
 
 
 def _overwrite(path: Path, content: bytes) -> None:

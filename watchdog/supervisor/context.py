@@ -1,4 +1,4 @@
-"""All that lasts across a job's restarts: the report folder, the port, the operator's commands, the tallies."""
+"""What is shared by all runs of a job: the report folder, the port, the operator's commands and the counters."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ class SupervisorContext:
         listener: socket.socket | None,
         signals: Signals,
         recovery: Recovery,
-        noun: str,
+        job_kind: str,
     ) -> None:
         self.options = options
         self.observer = observer
         self.signals = signals
-        self.noun = noun
-        """What to call the job."""
+        self.job_kind = job_kind
+        """`job` or `server`, for messages."""
         self.errors = ErrorBoundary(observer.error)
         self.store = ReportStore(options.report_dir, must_be_writable=False)
         self.alerts = Alerts(options.on_report, observer)
@@ -53,15 +53,15 @@ class SupervisorContext:
         self._saved: Report | None = None
         self._unstored: tuple[Report, Evidence] | None = None
         self._then: subprocess.Popen[bytes] | None = None
-        self._may_mention_idleness = not (options.then or os.isatty(2))
+        self._may_note_idle_server = not (options.then or os.isatty(2))
 
     def announce_start(self, title: str) -> None:
-        store, say = self.store, self.observer.note
-        say(f"Watching {title}. Reports go to {store.folder}")
+        store, note = self.store, self.observer.note
+        note(f"Watching {title}. Reports go to {store.folder}")
         if store.problem:
-            say(f"That folder can't be written ({store.problem}), so reports come here. Use another --report-dir.")
+            note(f"That folder can't be written ({store.problem}), so reports come here. Use another --report-dir.")
         elif store.is_open_to_others:
-            say("Other users could replace the reports there, though not read them. Use a --report-dir of your own.")
+            note("Other users could replace the reports there, though not read them. Use a --report-dir of your own.")
 
     def save(self, report: Report) -> None:
         if report != self._saved:
@@ -69,15 +69,15 @@ class SupervisorContext:
             with self.errors.contained("save the report"):
                 self.store.save(self._recovery.annotate(report))
 
-    def announce(self, report: Report, evidence: Evidence, aloud: bool) -> None:
-        """An incident has been looked into. No outlet's failure keeps it from the others."""
+    def announce(self, report: Report, evidence: Evidence, notify: bool) -> None:
+        """Sends an incident to every output, even if one of them fails."""
         self._saved, path, contained = report, self.store.folder / str(report.bundle), self.errors.contained
         problem: str | None = "saving it failed"
         with contained("save the report"):
             problem = self.store.save_incident(self._recovery.annotate(report), evidence)
         with contained("count the incident"):
             self._counts.count(report)
-        if not aloud:
+        if not notify:
             return
         with contained("show the report"):
             self.observer.incident(report, evidence, f"not yet written to {path}: {problem}" if problem else str(path))
@@ -88,18 +88,17 @@ class SupervisorContext:
             with contained("run --on-report"):
                 self.alerts.send(self.store.folder / "report.json", path)
 
-    def note_recovery(self, quiet_s: float, aloud: bool) -> None:
+    def note_recovery(self, quiet_s: float, notify: bool) -> None:
         self._termination_log.clear()
-        if aloud:
+        if notify:
             self.observer.note(f"Recovered after {quiet_s:.0f} s: work is advancing again.")
 
     def on_ready(self, progress: Progress, url: str | None) -> None:
-        """The job is ready."""
         with self.errors.contained("show that the job is ready"):
             self.observer.ready(progress, url)
-        self.begin_then(url)
+        self.start_then(url)
 
-    def begin_then(self, url: str | None) -> None:
+    def start_then(self, url: str | None) -> None:
         if self.options.then and self._then is None:
             address = {"OPENAI_BASE_URL": f"{url}/v1"} if url else {}
             self._then = children.start(self.options.then, shell=True, env={**os.environ, **address})
@@ -110,10 +109,10 @@ class SupervisorContext:
             self.observer.note(advice)
             self._saved = None
 
-    def mention_idleness(self, url: str) -> None:
+    def note_idle_server(self, url: str) -> None:
         """In a batch script's output, a healthy server looks just like a hang."""
-        if self._may_mention_idleness:
-            self._may_mention_idleness = False
+        if self._may_note_idle_server:
+            self._may_note_idle_server = False
             self.observer.note(
                 f"The server is ready at {url} and has had no request. Nothing is wrong, but it won't return by "
                 "itself. To run a client and then stop, add --then COMMAND; or put it in the background, and use "
@@ -121,7 +120,7 @@ class SupervisorContext:
             )
 
     @property
-    def has_begun_then(self) -> bool:
+    def has_started_then(self) -> bool:
         return self._then is not None
 
     def then_status(self) -> int | None:
@@ -129,22 +128,22 @@ class SupervisorContext:
         return None if code is None else children.shell_status(code)
 
     def notice(self, progress: Progress, report: Report, action_due: bool, ending: bool) -> Notice:
-        tally = replace(self._counts, num_restarts=self._recovery.num_restarts)
-        notice = notice_for(progress, report, action_due, ending, tally)
+        counts = replace(self._counts, num_restarts=self._recovery.num_restarts)
+        notice = notice_for(progress, report, action_due, ending, counts)
         notice.status.update(self._recovery.status())
         return notice
 
     def publish(self, notice: Notice) -> None:
         if self._status_server:
             self._status_server.update(notice)
-        for what, tend in (
+        for what, step in (
             ("notify systemd", partial(self._systemd.publish, notice)),
             ("follow --on-report", self.alerts.check),
             ("show the report", self._print_if_not_stored),
             ("save the report", self.store.catch_up),
         ):
             with self.errors.contained(what):
-                tend()
+                step()
 
     def give_up(self, report: Report, reason: str) -> None:
         self.observer.error(reason)
@@ -154,9 +153,9 @@ class SupervisorContext:
             self._termination_log.write(report, self.store.folder / str(report.bundle))
 
     def close(self) -> None:
-        last_chance = partial(self._print_if_not_stored, may_wait=False)
-        for step in (self._systemd.announce_stop, self._end_then, self.store.close, last_chance, self.alerts.finish):
-            with self.errors.contained("tidy up"):
+        print_unstored = partial(self._print_if_not_stored, may_wait=False)
+        for step in (self._systemd.announce_stop, self._end_then, self.store.close, print_unstored, self.alerts.finish):
+            with self.errors.contained("clean up"):
                 step()
         if self._status_server:
             self._status_server.close()
@@ -169,9 +168,9 @@ class SupervisorContext:
         if self._unstored and not (may_wait and self.store.is_writing):
             incident, self._unstored = self._unstored, None
             if self.store.problem or self.store.is_writing:
-                self.observer.note(f"The report could not be stored, so here it is:\n{self._in_full(*incident)}")
+                self.observer.note(f"The report could not be stored, so here it is:\n{self._full_report(*incident)}")
 
-    def _in_full(self, report: Report, evidence: Evidence) -> str:
+    def _full_report(self, report: Report, evidence: Evidence) -> str:
         with self.errors.contained("render the report"):
             return render_markdown(report, evidence)
         return report.to_json()

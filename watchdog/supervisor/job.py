@@ -1,4 +1,4 @@
-"""What the supervisor needs of a job, be it our engine or a wrapped command."""
+"""What the supervisor needs of a job, whether our engine or a wrapped command."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Job(Protocol):
     def examine(self, progress: Progress) -> Callable[[], Evidence]:
         """The result runs the probes, and may be called on another thread."""
 
-    def tell(self, notice: Notice) -> None: ...
+    def send_notice(self, notice: Notice) -> None: ...
 
     def forward(self, signal_number: int) -> None: ...
 
@@ -33,7 +33,7 @@ class Job(Protocol):
         """None until it is over."""
 
     def poll_unwatched(self, errors: ErrorBoundary, publish: Callable[[Notice], None]) -> bool:
-        """In place of `turn` and `tell`, while those fail: the least that keeps it in service. True if it is."""
+        """Replaces `poll` and `send_notice` while those raise, and only keeps it in service. True if it is."""
 
     def exit_status_unwatched(self) -> int | None:
         """From its top process alone."""

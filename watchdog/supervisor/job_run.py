@@ -1,4 +1,4 @@
-"""The watch over one life of a job, from its launch until it is over or has to be ended."""
+"""One run of a job, from its launch until it exits or has to be ended."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from stallwatch.watchdog.model.progress import Progress
 from stallwatch.watchdog.model.report import Report, report_from_progress
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.supervisor.context import SupervisorContext
-from stallwatch.watchdog.supervisor.error_boundary import AFTER_A_FAILED_TURN_S
+from stallwatch.watchdog.supervisor.error_boundary import RETRY_AFTER_ERROR_S
 from stallwatch.watchdog.supervisor.incidents import Incidents
 from stallwatch.watchdog.supervisor.job import Job
 from stallwatch.watchdog.supervisor.signals import STOPS, SURVIVED_AFTER_S
@@ -20,14 +20,14 @@ from stallwatch.watchdog.supervisor.signals import STOPS, SURVIVED_AFTER_S
 EXIT_CRASHED = 1
 EXIT_BAD_INPUT = 2
 EXIT_ENDED_BY_WATCHDOG = 124
-_SAY_IT_IS_IDLE_AFTER_S = 10
-_FAILED_TURNS_TO_GIVE_WAY = 3
+_IDLE_NOTE_AFTER_S = 10
+_MAX_FAILED_POLLS = 3
 _TEARDOWN_POLL_S = 0.1
-_UNWATCHED = "The watchdog has failed, and can't tell how the job is. Its output says why."
+_UNWATCHED = "The watchdog has failed, and can't determine the job's state. Its output says why."
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobResult:
     status: int
     is_failure: bool = False
     """It stalled or crashed, so another attempt could do better."""
@@ -50,28 +50,28 @@ class JobRun:
     def report(self) -> Report:
         return self.incidents.report or report_from_progress(self.progress)
 
-    def run(self) -> Ending:
+    def run(self) -> JobResult:
         """Returns once the job is gone."""
         context, contained = self._context, self._context.errors.contained
-        ending, num_failed_turns = None, 0
+        ending, num_failed_polls = None, 0
         while ending is None:
             with contained("follow the job"):
                 self._poll()
-                ending, num_failed_turns = self._decide(), 0
+                ending, num_failed_polls = self._decide(), 0
                 continue
-            self._failed_at, num_failed_turns = time.monotonic(), num_failed_turns + 1
-            time.sleep(AFTER_A_FAILED_TURN_S)
-            if num_failed_turns >= _FAILED_TURNS_TO_GIVE_WAY:
-                with contained("tend the job"):
+            self._failed_at, num_failed_polls = time.monotonic(), num_failed_polls + 1
+            time.sleep(RETRY_AFTER_ERROR_S)
+            if num_failed_polls >= _MAX_FAILED_POLLS:
+                with contained("step the job"):
                     ending = self._poll_unwatched()
         with contained("announce the job's end"):
             self._publish(ending=True)
-        with contained("clear up after the job"):
+        with contained("clean up after the job"):
             survivors = self._job.end(ending.by_force, lambda: context.signals.take_fatal() is not None)
             if survivors and ending.is_failure and self._options.restarts:
                 survivors = self._await_teardown(survivors)
             if survivors:
-                context.observer.error(f"Pids {survivors} outlast SIGKILL: they are stuck in the kernel or a driver.")
+                context.observer.error(f"Pids {survivors} survive SIGKILL: they are stuck in the kernel or a driver.")
             else:
                 return ending
         return replace(ending, is_failure=False)  # what is left of it still holds the GPUs
@@ -85,20 +85,20 @@ class JobRun:
             time.sleep(_TEARDOWN_POLL_S)
         return pids
 
-    def _poll_unwatched(self) -> Ending | None:
+    def _poll_unwatched(self) -> JobResult | None:
         """Nothing is judged. Signals, the port, `--then` and the exit status still work."""
         context, job = self._context, self._job
         for number in self._new_signals():
             self.stop_signal = number if number in STOPS else self.stop_signal
             job.forward(number)
         if (status := job.exit_status_unwatched()) is not None:
-            return self._after_an_exit(status, has_crashed=False)
+            return self._after_exit(status, has_crashed=False)
         if (status := context.then_status()) is not None:
-            return Ending(status, by_force=True)
+            return JobResult(status, by_force=True)
         if not self.incidents.report:
             context.save(Report(verdict="unknown", stage=None, summary=_UNWATCHED, processes=[], timeline=[]))
         if job.poll_unwatched(context.errors, context.publish):
-            context.begin_then(job.url)
+            context.start_then(job.url)
         return None
 
     def _poll(self) -> None:
@@ -114,19 +114,19 @@ class JobRun:
                 self._context.observer.starting(progress)
         elif progress.condition == "ready" and not progress.has_served:
             idle_s, timeout_s = progress.elapsed_s - self.ready_at_s, self._options.timeouts.default_s
-            if self._job.url and idle_s >= min(_SAY_IT_IS_IDLE_AFTER_S, timeout_s):
-                self._context.mention_idleness(self._job.url)
+            if self._job.url and idle_s >= min(_IDLE_NOTE_AFTER_S, timeout_s):
+                self._context.note_idle_server(self._job.url)
         if gets_ready:  # last, so that --then finds the port handed over
             self.ready_at_s = progress.elapsed_s
             self._context.on_ready(progress, self._job.url)
 
-    def _decide(self) -> Ending | None:
+    def _decide(self) -> JobResult | None:
         progress, options, observer = self.progress, self._options, self._context.observer
         if progress.failure and progress.failure.is_bad_input:
             message = redact_for(progress.failure.message)
             self._context.save(self.incidents.refusal(progress, message))
             observer.error(message)
-            return Ending(EXIT_BAD_INPUT)
+            return JobResult(EXIT_BAD_INPUT)
         if time.monotonic() > self._stop_holds_until:
             self.stop_signal, self._stop_holds_until = None, math.inf
             self.incidents.go_on()
@@ -136,38 +136,38 @@ class JobRun:
         if has_crashed and not (self.incidents.report and self.incidents.report.verdict == "crashed"):
             return None  # the evidence comes first
         if (status := self._job.exit_status(progress)) is not None:
-            return self._after_an_exit(status, has_crashed)
+            return self._after_exit(status, has_crashed)
         if (status := self._context.then_status()) is not None:
-            return Ending(status, by_force=True)
+            return JobResult(status, by_force=True)
         if options.on_stall != "report" and self._is_action_due():
             trouble = "It has lost a process" if has_crashed else f"No progress for {progress.quiet_s:.0f} s"
-            observer.error(f"{trouble}, so the {self._context.noun} is ended (--on-stall {options.on_stall}).")
+            observer.error(f"{trouble}, so the {self._context.job_kind} is ended (--on-stall {options.on_stall}).")
             return self._forced(EXIT_CRASHED if has_crashed else EXIT_ENDED_BY_WATCHDOG)
         if options.ready_timeout_s and self.ready_at_s is None and progress.elapsed_s >= options.ready_timeout_s:
             self.incidents.look_now(progress)
-            noun = self._context.noun
-            observer.error(f"Not ready after {progress.elapsed_s:.0f} s, so the {noun} is ended (--ready-timeout).")
+            job_kind = self._context.job_kind
+            observer.error(f"Not ready after {progress.elapsed_s:.0f} s, so the {job_kind} is ended (--ready-timeout).")
             return self._forced(EXIT_ENDED_BY_WATCHDOG)
         return None
 
-    def _after_an_exit(self, status: int, has_crashed: bool) -> Ending | None:
+    def _after_exit(self, status: int, has_crashed: bool) -> JobResult | None:
         options = self._options
         if options.then and self.stop_signal:  # a command that was cut off didn't succeed
             status = status or 128 + self.stop_signal
         elif options.then and status == 0:
-            return self._after_a_quiet_exit()
-        return Ending(status, is_failure=has_crashed, by_force=has_crashed and options.on_stall != "report")
+            return self._after_status_0()
+        return JobResult(status, is_failure=has_crashed, by_force=has_crashed and options.on_stall != "report")
 
-    def _after_a_quiet_exit(self) -> Ending | None:
+    def _after_status_0(self) -> JobResult | None:
         """The status is still that of `--then`, which may itself have told the server to go."""
         context = self._context
-        if not context.has_begun_then:
-            context.observer.error(f"The {context.noun} has ended without getting ready, so --then has not run.")
-            return Ending(EXIT_CRASHED)
-        return None if (status := context.then_status()) is None else Ending(status)
+        if not context.has_started_then:
+            context.observer.error(f"The {context.job_kind} has ended before it was ready, so --then has not run.")
+            return JobResult(EXIT_CRASHED)
+        return None if (status := context.then_status()) is None else JobResult(status)
 
-    def _forced(self, status: int) -> Ending:
-        return Ending(status, is_failure=not self.stop_signal, by_force=True)
+    def _forced(self, status: int) -> JobResult:
+        return JobResult(status, is_failure=not self.stop_signal, by_force=True)
 
     def _new_signals(self) -> list[int]:
         """Without those that we inherited as ignored and the job still ignores, such as SIGHUP under `nohup`."""
@@ -190,10 +190,10 @@ class JobRun:
         if self.progress.condition == "dead":
             return True
         is_sure = report is not None and report.verdict in ("stalled", "crashed")
-        watched_s = time.monotonic() - self._failed_at  # a turn that failed may have missed progress
+        watched_s = time.monotonic() - self._failed_at  # a poll that failed may have missed progress
         return is_sure and min(self.progress.quiet_s, watched_s) >= self._options.act_after_s
 
     def _publish(self, ending: bool = False) -> None:
         notice = self._context.notice(self.progress, self.report, self._is_action_due(), ending)
         self._context.publish(notice)
-        self._job.tell(notice)  # second, since the front takes the port on its first notice
+        self._job.send_notice(notice)  # second, since the API server takes the port on its first notice

@@ -15,7 +15,7 @@ from stallwatch.watchdog.trials.candidates import candidates_for
 _MAX_RESTARTS = {"restart": 3, "fix": 8}
 _MAX_DELAY_S = 60
 _REMEDY_DELAY_S = 1
-_SETTLED_S = 600  # a failure after so much good work is a new one
+_STABLE_AFTER_S = 600  # a failure after so much good work is a new one
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Failed:
     def at_start_up(self) -> bool:
         """A training job never gets ready, but leaves the stages behind."""
         worked_s = self.evidence.elapsed_s - self.evidence.quiet_s
-        return self.served_s is None and (self.report.stage is not None or worked_s < _SETTLED_S)
+        return self.served_s is None and (self.report.stage is not None or worked_s < _STABLE_AFTER_S)
 
     @property
-    def gist(self) -> str:
+    def description(self) -> str:
         where = f" in {self.report.stage}" if self.report.stage else ""
         verdict = self.report.verdict if self.report.verdict in ("stalled", "crashed") else "not ready in time"
         return f"{verdict}{where} ({self.cause or 'cause unknown'})"
@@ -54,7 +54,7 @@ class GiveUp:
 
 
 @dataclass
-class _Try:
+class _FixAttempt:
     fix: Fix
     against: Failed
 
@@ -68,10 +68,10 @@ class Recovery:
         self._failures: list[Failed] = []
         """Those in a row."""
         self._attempts: list[Attempt] = []
-        self._tries: list[_Try] = []
-        self._trying: _Try | None = None
-        self._untried: list[_Try] = []
-        self._owes_advice = False
+        self._tries: list[_FixAttempt] = []
+        self._trying: _FixAttempt | None = None
+        self._untried: list[_FixAttempt] = []
+        self._is_advice_pending = False
 
     @property
     def fixes(self) -> list[Fix]:
@@ -79,10 +79,10 @@ class Recovery:
         return [each.fix for each in self._tries if each.fix.verified is not False]
 
     def after(self, failed: Failed) -> Retry | GiveUp:
-        if (failed.served_s or 0) >= _SETTLED_S or (failed.served_s is None and not failed.at_start_up):
+        if (failed.served_s or 0) >= _STABLE_AFTER_S or (failed.served_s is None and not failed.at_start_up):
             self._failures, self._attempts, self._trying = [], [], None
         self._failures.append(failed)
-        self._note_attempt(False, failed.gist, failed.evidence.elapsed_s)
+        self._note_attempt(False, failed.description, failed.evidence.elapsed_s)
         withdrawn = self._judge(failed)
         if len(self._failures) > self._limit:
             return self._give_up(f"No restarts are left (--max-restarts {self._limit}).")
@@ -99,13 +99,13 @@ class Recovery:
         return Retry(delay_s, f"{withdrawn}Restart {count}, in {delay_s} s.")
 
     def succeed(self, elapsed_s: float) -> str | None:
-        """The job has got ready, or has ended well. Returns what to tell the user."""
-        if not (self._trying and self._owes_advice):
+        """The job is ready, or has exited with 0. Returns a message for the user."""
+        if not (self._trying and self._is_advice_pending):
             return None
-        self._owes_advice, line = False, self._launcher.command_line(self.fixes)
+        self._is_advice_pending, line = False, self._launcher.command_line(self.fixes)
         if not self._trying.against.at_start_up:
             return f"It is up again, but only time can show whether the remedy helps. To keep it, run:\n  {line}"
-        self._settle(verified=True)
+        self._record_verdict(verified=True)
         self._note_attempt(True, "", elapsed_s)
         return f"Fixed: it failed without the remedy, and works with it. To keep it, run:\n  {line}"
 
@@ -134,25 +134,25 @@ class Recovery:
         if self._trying is None:
             return ""
         before, setting = self._trying.against, self._trying.fix.setting
-        if before.at_start_up and failed.cause != before.cause and _reach(failed) > _reach(before):
-            self._settle(verified=True)
+        if before.at_start_up and failed.cause != before.cause and _stage_index(failed) > _stage_index(before):
+            self._record_verdict(verified=True)
             return f"{setting} helped, and stays. "
-        self._settle(verified=False)
+        self._record_verdict(verified=False)
         return f"{setting} didn't help, and is withdrawn. "
 
-    def _settle(self, verified: bool) -> None:
+    def _record_verdict(self, verified: bool) -> None:
         assert self._trying is not None
         self._trying.fix = replace(self._trying.fix, verified=verified)
         self._trying, self._untried = None, [] if verified else self._untried
 
-    def _choose(self, failed: Failed) -> _Try | None:
+    def _choose(self, failed: Failed) -> _FixAttempt | None:
         """A remedy can bring a failure of its own, so those for the earlier failure come first."""
         usable = map(self._launcher.can_apply, candidates_for(failed.report, failed.evidence))
         tried = {each.fix.setting for each in self._tries}
-        known = [*self._untried, *(_Try(fix, failed) for fix in usable if fix)]
+        known = [*self._untried, *(_FixAttempt(fix, failed) for fix in usable if fix)]
         self._untried = [each for each in known if each.fix.setting not in tried]
         if self._untried:
-            self._trying, self._owes_advice = self._untried.pop(0), True
+            self._trying, self._is_advice_pending = self._untried.pop(0), True
             self._tries.append(self._trying)
         return self._trying
 
@@ -161,7 +161,7 @@ class Recovery:
             return None
         if any(fix_try.fix.verified is False for fix_try in self._tries):
             return "No remedy that stallwatch may try is left."
-        alike = [each for each in self._failures if each.at_start_up and each.gist == failed.gist]
+        alike = [each for each in self._failures if each.at_start_up and each.description == failed.description]
         if len(alike) > 1 and failed.report.verdict == "crashed" and self._options.on_stall == "fix":
             return "It has crashed twice in the same way, and stallwatch knows no remedy that it may try."
         if len(alike) > 1 and failed.report.verdict != "crashed":
@@ -176,8 +176,7 @@ class Recovery:
         return GiveUp(f"{reason} The attempts:{''.join(attempts)}")
 
 
-def _reach(failed: Failed) -> int:
-    """How far it got."""
+def _stage_index(failed: Failed) -> int:
     return STAGES.index(failed.report.stage) if failed.report.stage in STAGES else -1
 
 

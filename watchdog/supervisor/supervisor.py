@@ -12,7 +12,7 @@ from stallwatch.watchdog.model.options import WatchOptions
 from stallwatch.watchdog.output.observer import Observer
 from stallwatch.watchdog.supervisor.context import SupervisorContext
 from stallwatch.watchdog.supervisor.job import Launcher
-from stallwatch.watchdog.supervisor.job_run import EXIT_ENDED_BY_WATCHDOG, Ending, JobRun
+from stallwatch.watchdog.supervisor.job_run import EXIT_ENDED_BY_WATCHDOG, JobResult, JobRun
 from stallwatch.watchdog.supervisor.recovery import Failed, GiveUp, Recovery
 from stallwatch.watchdog.supervisor.signals import Signals
 
@@ -29,11 +29,11 @@ class Supervisor:
         observer: Observer,
         listener: socket.socket | None,
         signals: Iterable[int],
-        noun: str,
+        job_kind: str,
     ) -> None:
         self._launcher = launcher
         self._recovery = Recovery(options, launcher)
-        self._context = SupervisorContext(options, observer, listener, Signals(signals), self._recovery, noun)
+        self._context = SupervisorContext(options, observer, listener, Signals(signals), self._recovery, job_kind)
 
     def run(self, title: str) -> int:
         """Returns the exit status."""
@@ -55,14 +55,14 @@ class Supervisor:
             return self._after(run, ending)
         return ending.status
 
-    def _after(self, run: JobRun, ending: Ending) -> int | None:
+    def _after(self, run: JobRun, ending: JobResult) -> int | None:
         """None for another attempt."""
         context = self._context
         report, evidence = run.incidents.report, run.incidents.evidence
         if not (ending.is_failure and report and evidence):
             if ending.status == 0 and not (run.stop_signal or report):
                 context.note_success(run.progress)
-                context.save(replace(run.report, summary=f"The {context.noun} has ended with status 0."))
+                context.save(replace(run.report, summary=f"The {context.job_kind} has ended with status 0."))
             return ending.status
         if not context.options.restarts:
             return ending.status

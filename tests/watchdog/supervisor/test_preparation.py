@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from stallwatch.watchdog.supervisor.watch.nccl_logs import NcclLogs
+from stallwatch.probes.nccl_logs import NcclLogs
 from support.harm import own_pids, unprivileged
 from support.server import wait_for
 from support.watched import python, run_watch

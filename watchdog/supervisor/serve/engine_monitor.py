@@ -26,9 +26,9 @@ class EngineMonitor(JobMonitor):
         self._reader = Reader()
         self._gpus = GpuActivity(timeouts)
         self._reading: Reading | None = None
-        self._look: Future[bool] | None = None
+        self._sampling: Future[bool] | None = None
 
-    def expect_front(self, pid: int) -> None:
+    def expect_api_server(self, pid: int) -> None:
         self.tracker.expect(pid, "front", None, self.clock.now())
 
     def on_heartbeat(self, pid: int, beat: Heartbeat, now: float) -> None:
@@ -46,18 +46,20 @@ class EngineMonitor(JobMonitor):
             for pid in self.tracker.live_pids():
                 self.tracker.observe(pid, read_counters(pid), now)
             front = self.progress.front
-            # While heartbeats come, there is no need to look further.
-            if front and self._look is None and self.progress.quiet_s >= SAMPLE_INTERVAL_S:
-                self._look = run_in_daemon_thread(lambda: self._has_moved(front) or self._gpus.has_moved(self.progress))
-        if self._look and self._look.done():
-            if not self._look.exception() and self._look.result():
+            # While heartbeats come, there is no need to sample.
+            if front and self._sampling is None and self.progress.quiet_s >= SAMPLE_INTERVAL_S:
+                self._sampling = run_in_daemon_thread(
+                    lambda: self._has_moved(front) or self._gpus.has_moved(self.progress)
+                )
+        if self._sampling and self._sampling.done():
+            if not self._sampling.exception() and self._sampling.result():
                 self.tracker.note_movement(now)
-            self._look = None
+            self._sampling = None
         return self.conclude(now)
 
-    def tell(self, notice: Notice) -> None:
+    def send_notice(self, notice: Notice) -> None:
         front = self.progress.front
-        # A front that is starting or frozen reads nothing, and would later find a queue of stale notices.
+        # An API server that is starting or frozen reads nothing, and would later find a queue of stale notices.
         if front and front.pid and (notice.front_answers or notice.ending):
             lists = {name: notice.status[name][:_MAX_LISTED] for name in ("processes", "culprits")}
             self.channel.tell(front.pid, json.dumps(vars(notice) | {"status": notice.status | lists}).encode())

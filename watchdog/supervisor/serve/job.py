@@ -1,4 +1,4 @@
-"""Our engine's front process under the watchdog: its output, and its end."""
+"""Our engine's API server under the watchdog: its output and its shutdown."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from stallwatch.watchdog.output.background_writer import BackgroundWriter
 from stallwatch.watchdog.output.status import Notice
 from stallwatch.watchdog.output.status_server import url_of
 from stallwatch.watchdog.supervisor.error_boundary import ErrorBoundary
-from stallwatch.watchdog.supervisor.serve.api_server import Front
+from stallwatch.watchdog.supervisor.serve.api_server import ApiServerLink
 from stallwatch.watchdog.supervisor.serve.engine_monitor import EngineMonitor
 from stallwatch.watchdog.supervisor.signals import blocked
 
 _TAIL_LINES = 200
 _MAX_LINE_BYTES = 64 * 1024
-_AFTER_THE_DRAIN_S = 3
+_EXIT_AFTER_DRAIN_S = 3
 _SHORT_GRACE_S = 2
 _BLOCKED_AFTER_S = 1
 
@@ -49,7 +49,7 @@ class ServedJob:
         self.url = url_of(listener)
         self._monitor = EngineMonitor(timeouts)
         self._is_asked_to_stop = False
-        self._grace_s = drain_s + _AFTER_THE_DRAIN_S
+        self._grace_s = drain_s + _EXIT_AFTER_DRAIN_S
         with blocked(signal.SIGINT):  # on Ctrl-C it has to stay until we have taken the evidence
             self._process = children.start_job(
                 command,
@@ -60,7 +60,7 @@ class ServedJob:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
             )
-        self._front = Front(self._monitor, self._process.pid)
+        self._api_server = ApiServerLink(self._monitor, self._process.pid)
         self._tail: deque[str] = deque(maxlen=_TAIL_LINES)
         streams = {1: self._process.stdout, 2: self._process.stderr}
         self._relays = [run_in_daemon_thread(partial(self._relay, s, fd, on_output)) for fd, s in streams.items() if s]
@@ -76,11 +76,11 @@ class ServedJob:
     def examine(self, progress: Progress) -> Callable[[], Evidence]:
         return partial(engine_evidence, progress, list(self._tail.copy()), self._monitor.remote_hosts)
 
-    def tell(self, notice: Notice) -> None:
-        self._monitor.tell(notice)
+    def send_notice(self, notice: Notice) -> None:
+        self._monitor.send_notice(notice)
 
     def forward(self, signal_number: int) -> None:
-        self._is_asked_to_stop = True  # `end` asks the front
+        self._is_asked_to_stop = True  # `end` signals the API server
 
     def ignores(self, signal_number: int) -> bool:
         return False
@@ -91,7 +91,7 @@ class ServedJob:
         return 1 if progress.condition == "dead" else None
 
     def poll_unwatched(self, errors: ErrorBoundary, publish: Callable[[Notice], None]) -> bool:
-        return self._front.poll_unwatched(errors, publish)
+        return self._api_server.poll_unwatched(errors, publish)
 
     def exit_status_unwatched(self) -> int | None:
         code = 0 if self._is_asked_to_stop else self._process.poll()
@@ -101,14 +101,14 @@ class ServedJob:
         self._process.terminate()
         self._process.send_signal(signal.SIGCONT)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(self._grace_s if self._is_well() else _SHORT_GRACE_S)
+            self._process.wait(self._grace_s if self._is_healthy() else _SHORT_GRACE_S)
         survivors = children.kill_all(partial(children.processes_of, self._process))
         wait(self._relays, timeout=1)
         self._monitor.close()
         return survivors
 
-    def _is_well(self) -> bool:
-        return self._monitor.progress.condition == "ready" or self._front.serves_unwatched
+    def _is_healthy(self) -> bool:
+        return self._monitor.progress.condition == "ready" or self._api_server.serves_unwatched
 
     def _relay(self, stream: IO[bytes], fd: int, on_output: Callable[[int, bytes], None]) -> None:
         """A slow reader of our output is waited for. One that has stopped loses lines, and the server goes on."""

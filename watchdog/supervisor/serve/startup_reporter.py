@@ -1,4 +1,4 @@
-"""`serve` without `--watch`: shows the stages and keeps the probe routes honest, from inside the front."""
+"""`serve` without `--watch`: shows the stages and answers the probe routes, from inside the API server."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from stallwatch.watchdog.model.report import report_from_progress
 from stallwatch.watchdog.output.observer import Observer
 from stallwatch.watchdog.output.status import notice_for
 from stallwatch.watchdog.output.status_server import StatusServer, url_of
-from stallwatch.watchdog.supervisor.error_boundary import AFTER_A_FAILED_TURN_S, ErrorBoundary
-from stallwatch.watchdog.supervisor.serve.api_server import Front
+from stallwatch.watchdog.supervisor.error_boundary import RETRY_AFTER_ERROR_S, ErrorBoundary
+from stallwatch.watchdog.supervisor.serve.api_server import ApiServerLink
 from stallwatch.watchdog.supervisor.serve.engine_monitor import EngineMonitor
 
 
@@ -25,12 +25,12 @@ def reporting_startup(listener: socket.socket, observer: Observer) -> Iterator[N
     if outer := os.environ.get(ADDRESS_VARIABLE):
         os.environ[OUTER_ADDRESS_VARIABLE] = outer
     os.environ[ADDRESS_VARIABLE] = reporter.monitor.channel.address
-    thread = threading.Thread(target=reporter.run, name="narrator", daemon=True)
+    thread = threading.Thread(target=reporter.run, name="startup-reporter", daemon=True)
     thread.start()
     try:
         yield
     finally:
-        reporter.over.set()
+        reporter.stopped.set()
         thread.join()
         reporter.status_server.close()
         reporter.monitor.close()
@@ -40,36 +40,36 @@ class _StartupReporter:
     def __init__(self, listener: socket.socket, observer: Observer) -> None:
         self.monitor = EngineMonitor(StallTimeouts())
         self.status_server = StatusServer(listener)
-        self.over = threading.Event()
-        self._front = Front(self.monitor, os.getpid())
+        self.stopped = threading.Event()
+        self._api_server = ApiServerLink(self.monitor, os.getpid())
         self._url = url_of(listener)
         self._observer = observer
         self._errors = ErrorBoundary(observer.error)
         self._was_ready = self._was_stuck = False
-        self._is_guarded = ADDRESS_VARIABLE in os.environ  # by `watch`, which tells the stages and stalls itself
+        self._is_under_watch = ADDRESS_VARIABLE in os.environ  # by `watch`, which shows the stages and stalls itself
 
     def run(self) -> None:
-        while not self.over.is_set():
+        while not self.stopped.is_set():
             with self._errors.contained("follow the job"):
                 self._poll()
                 continue
-            self.over.wait(AFTER_A_FAILED_TURN_S)
-            self._front.poll_unwatched(self._errors, self.status_server.update)
+            self.stopped.wait(RETRY_AFTER_ERROR_S)
+            self._api_server.poll_unwatched(self._errors, self.status_server.update)
 
     def _poll(self) -> None:
         progress = self.monitor.poll()
         report = report_from_progress(progress)
         self.status_server.update(notice := notice_for(progress, report))
-        self.monitor.tell(notice)
+        self.monitor.send_notice(notice)
         if not self._was_ready:
             self._was_ready = progress.condition == "ready"
             with self._errors.contained("show the stages"):
-                if not self._is_guarded:
+                if not self._is_under_watch:
                     self._observer.starting(progress)
                 if self._was_ready:
                     self._observer.ready(progress, self._url)
         is_stuck = progress.condition in ("silent", "stopped")
-        if is_stuck and not (self._was_stuck or self._is_guarded):
+        if is_stuck and not (self._was_stuck or self._is_under_watch):
             self._observer.note(
                 f"No progress for {progress.quiet_s:.0f} s in {progress.stage}. {report.summary} "
                 "With --watch, stallwatch would name the cause."

@@ -13,6 +13,7 @@ from functools import partial
 import psutil
 
 from stallwatch.probes import children, procfs
+from stallwatch.probes.nccl_logs import NcclLogs, warnings_in
 from stallwatch.probes.readiness import ptrace_fault
 from stallwatch.probes.tree import ray_relatives
 from stallwatch.watchdog.collect.command import examine
@@ -32,13 +33,12 @@ from stallwatch.watchdog.supervisor.error_boundary import ErrorBoundary
 from stallwatch.watchdog.supervisor.signals import STOPS, SURVIVED_AFTER_S
 from stallwatch.watchdog.supervisor.watch import preparation
 from stallwatch.watchdog.supervisor.watch.child import CannotRun, Child
-from stallwatch.watchdog.supervisor.watch.nccl_logs import NcclLogs, warnings_in
 
 _OUTPUT = "the job's output"
 _GRACE_S = 10
 _GRACE_WHEN_STUCK_S = 3
 _DRAIN_WHEN_FORCED_S = 2
-_TIDY_EVERY_S = 30
+_CLEANUP_INTERVAL_S = 30
 _PY_SPY_CHECK_S = 3
 _CHECKPOINT_S = 900
 _ENDING_SIGNALS = (*STOPS, signal.SIGHUP)
@@ -78,14 +78,14 @@ class WrappedJob:
             self._monitor.channel.close()
             raise
         self._nccl_logs = NcclLogs(self._folder)
-        self._echoes = BackgroundWriter()
+        self._stderr_writer = BackgroundWriter()
         self._signalled_at: dict[int, float] = {}
         self._lost_output: set[int] = set()
-        self._tidied_at = 0.0
+        self._cleaned_at = 0.0
         self._last_stage: str | None = None
         self._final: Progress | None = None
         self._lost: list[Member] = []
-        self._vetted: set[int] = set()
+        self._verified_pids: set[int] = set()
         self._was_ready = False
         self._monitor.channel.admits = self._admits
 
@@ -103,12 +103,12 @@ class WrappedJob:
             self._final = self._after_exit(code, exit_codes, now)
             return self._final
         progress = monitor.poll(self._read(self._child.read()), exit_codes, now)
-        for pid in self._reused(set(monitor.tracker.pids()) - self._vetted):  # a look is stale when it comes in
+        for pid in self._reused(set(monitor.tracker.pids()) - self._verified_pids):  # a sample is stale when it arrives
             monitor.tracker.forget(pid, now)
-        self._vetted = set(monitor.tracker.pids())
+        self._verified_pids = set(monitor.tracker.pids())
         self._was_ready |= progress.condition == "ready"
-        if now - self._tidied_at >= _TIDY_EVERY_S:
-            self._tidied_at = now
+        if now - self._cleaned_at >= _CLEANUP_INTERVAL_S:
+            self._cleaned_at = now
             preparation.remove_stale_files(self._folder)
         if not self._is_stopping(None):
             self._lost = monitor.exits.so_far(now, still_listens=monitor.serving.service is not None)
@@ -124,8 +124,8 @@ class WrappedJob:
         logs = monitor.log_stream.logs()
         return partial(examine, progress, sample, monitor.last_blocked, logs, monitor.engine)
 
-    def tell(self, notice: Notice) -> None:
-        """It doesn't know of us."""
+    def send_notice(self, notice: Notice) -> None:
+        """A wrapped job has no use for it."""
 
     def forward(self, signal_number: int) -> None:
         now = math.inf if signal_number == signal.SIGTERM else time.monotonic()
@@ -165,28 +165,28 @@ class WrappedJob:
         """What a job leaves running on purpose stays. Ranks that a crash or a stop leaves behind hold GPUs, and go."""
         if by_force:
             self._ask_to_stop()
-        survivors = children.kill_all(self._child.processes if by_force else self._stranded)
+        survivors = children.kill_all(self._child.processes if by_force else self._leftover_ranks)
         deadline = time.monotonic() + _DRAIN_WHEN_FORCED_S
         self._child.drain(lambda: time.monotonic() < deadline if by_force else not is_interrupted())
-        self._echo(self._nccl_logs.read())
-        self._echoes.finish(1)
-        self._echoes.close()
+        self._print_nccl_warnings(self._nccl_logs.read())
+        self._stderr_writer.finish(1)
+        self._stderr_writer.close()
         self._child.close()
         preparation.remove_stale_files(self._folder)
         self._monitor.channel.close(keep_folder=bool(self._child.processes()))
         return survivors
 
     def _pids(self) -> list[int]:
-        """Those to look at. Its Ray workers are among them, but not among those that we may end."""
+        """Those to sample. Its Ray workers are among them, but not among those that we may end."""
         top, own = self._child.process.pid, [each.pid for each in self._child.processes()]
         return sorted([*own, *sorted(ray_relatives(own))], key=lambda pid: pid != top)
 
     def _admits(self, pid: int, beat: Heartbeat) -> bool:
         """A sender from outside the job must not take its readiness away."""
-        return not self._was_ready or pid in self._vetted or children.is_ours(pid)
+        return not self._was_ready or pid in self._verified_pids or children.is_ours(pid)
 
     def _reused(self, pids: set[int]) -> set[int]:
-        """Those that have become a stranger's since the last look."""
+        """Those that an unrelated process has taken since the last sample."""
         channel = self._monitor.channel
         outside = {pid for pid in pids if not (children.is_ours(pid) or channel.is_connected(pid))}
         outside = set(filter(procfs.name_of, outside))
@@ -196,15 +196,15 @@ class WrappedJob:
         events, log_stream, from_nccl = LogEvents(), self._monitor.log_stream, self._nccl_logs.read()
         for stream, data in enumerate(chunks):
             log_stream.take(_OUTPUT, stream, data, events)
-        self._echo(from_nccl)
+        self._print_nccl_warnings(from_nccl)
         self._report_lost_output()
         log_stream.take("NCCL's log", 0, from_nccl, LogEvents())  # it repeats itself while it retries
         return events
 
-    def _echo(self, from_nccl: bytes) -> None:
+    def _print_nccl_warnings(self, from_nccl: bytes) -> None:
         """On stderr, where they can't land in the middle of the job's data."""
         if warnings := warnings_in(from_nccl):
-            self._echoes.add(partial(self._observer.job_output, 2, warnings))
+            self._stderr_writer.add(partial(self._observer.job_output, 2, warnings))
 
     def _report_lost_output(self) -> None:
         """The job's own write has succeeded, so it can't know."""
@@ -250,13 +250,13 @@ class WrappedJob:
             with contextlib.suppress(psutil.Error):
                 process.terminate()
                 process.resume()
-        is_well = self._monitor.progress.condition == "ready" and not self._lost
-        deadline = time.monotonic() + (_GRACE_S if is_well else _GRACE_WHEN_STUCK_S)
+        is_healthy = self._monitor.progress.condition == "ready" and not self._lost
+        deadline = time.monotonic() + (_GRACE_S if is_healthy else _GRACE_WHEN_STUCK_S)
         while self._child.processes() and time.monotonic() < deadline:
             time.sleep(0.05)
             children.reap_orphans()
 
-    def _stranded(self) -> list[psutil.Process]:
+    def _leftover_ranks(self) -> list[psutil.Process]:
         if not (self._lost or self._child.process.returncode or self._is_stopping(None)):
             return []
         members = (each.member for each in self._monitor.sample.processes)
