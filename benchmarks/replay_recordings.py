@@ -15,11 +15,11 @@ from stallwatch.probes.gpus import Gpu, Holder
 from stallwatch.probes.nccl import Setting, parse_flight_recorder, parse_ras
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.stacks import parse_py_spy
-from stallwatch.watchdog.collect.attach import with_stages
 from stallwatch.watchdog.collect.logs import read_log
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.monitor.stages import with_stages
 
 ANY = object()
 # Case to first cause (None: no alarm), culprit rank and stage.

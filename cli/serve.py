@@ -31,6 +31,7 @@ def serve(
     watch: Annotated[bool, option("Options", "--watch", "Run under the watchdog.")] = False,
     stall_after: watching.StallAfter = None,
     act_after: watching.ActAfter = 180,
+    act_on_unknown: watching.ActOnUnknown = None,
     ready_timeout: watching.ReadyTimeout = None,
     on_stall: watching.OnStall = "report",
     max_restarts: watching.MaxRestarts = None,

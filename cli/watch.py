@@ -24,6 +24,7 @@ def watch(
     command: Annotated[list[str], typer.Argument(help="What to run. Put -- before it.", metavar="COMMAND...")],
     stall_after: watching.StallAfter = None,
     act_after: watching.ActAfter = 180,
+    act_on_unknown: watching.ActOnUnknown = None,
     ready_timeout: watching.ReadyTimeout = None,
     on_stall: watching.OnStall = "report",
     max_restarts: watching.MaxRestarts = None,

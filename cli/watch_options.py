@@ -13,7 +13,17 @@ from stallwatch.cli.option import option_with_variable
 if TYPE_CHECKING:
     from stallwatch.watchdog.model.options import WatchOptions
 
-NAMES = ("stall_after", "act_after", "ready_timeout", "on_stall", "report_dir", "then", "max_restarts", "on_report")
+NAMES = (
+    "stall_after",
+    "act_after",
+    "act_on_unknown",
+    "ready_timeout",
+    "on_stall",
+    "report_dir",
+    "then",
+    "max_restarts",
+    "on_report",
+)
 SECTION = "Watchdog (--act-after is also STALLWATCH_ACT_AFTER, and so on)"
 
 StallAfter = Annotated[
@@ -30,6 +40,10 @@ ActAfter = Annotated[
     option_with_variable(
         SECTION, "--act-after SECONDS", "Time without progress until /livez fails and --on-stall acts."
     ),
+]
+ActOnUnknown = Annotated[
+    float | None,
+    option_with_variable(SECTION, "--act-on-unknown SECONDS", "Also act on `unknown` after this long. Default: never."),
 ]
 ReadyTimeout = Annotated[
     float | None,
@@ -70,6 +84,7 @@ def watch_options(context: typer.Context) -> WatchOptions:
     return WatchOptions(
         timeouts=StallTimeouts.parse(given["stall_after"] or ()),
         act_after_s=given["act_after"],
+        act_on_unknown_s=given["act_on_unknown"],
         ready_timeout_s=given["ready_timeout"],
         on_stall=given["on_stall"],
         report_dir=None if given["report_dir"] is None else Path(given["report_dir"]),

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import http.client
+import socket
 import ssl
 from collections.abc import Mapping
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from stallwatch.probes.deadline import Unavailable
 
+UNIX_SCHEME = "http+unix"
+"""The host is then the quoted path of a Unix socket."""
 _MAX_BODY_BYTES = 8 << 20
 
 
@@ -31,12 +34,18 @@ def ask(
     """A GET, or with a body a POST. `verify` may be off where the listener is known by its pid."""
     parts = urlsplit(url)
     host, target = parts.hostname or "", (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
-    connection = http.client.HTTPConnection(host, parts.port or 80, timeout_s)
+    connection = http.client.HTTPConnection(
+        "localhost" if parts.scheme == UNIX_SCHEME else host, parts.port or 80, timeout_s
+    )
     if parts.scheme == "https":
         context = ssl.create_default_context() if verify else ssl._create_unverified_context()
         connection = http.client.HTTPSConnection(host, parts.port or 443, timeout=timeout_s, context=context)
     try:
         with contextlib.closing(connection):
+            if parts.scheme == UNIX_SCHEME:
+                connection.sock = socket.socket(socket.AF_UNIX)
+                connection.sock.settimeout(timeout_s)
+                connection.sock.connect(unquote(parts.netloc))
             connection.request("GET" if body is None else "POST", target, body, dict(headers or {}))
             with connection.getresponse() as response:
                 return response.status, response.read(_MAX_BODY_BYTES)

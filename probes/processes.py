@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import platform
+import os
 import re
 import time
 from dataclasses import dataclass, field
@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from stallwatch.probes import procfs
 from stallwatch.probes.counters import read_counters, stat_fields
 from stallwatch.probes.deadline import Unavailable
+from stallwatch.probes.threads import ThreadState, read_threads, schedule_counts
 
-# Only what bears on hangs is collected: the rest of an environment is none of a bug report's business.
+# Only variables that bear on hangs are collected, since the rest would end up in public bug reports.
 _RELEVANT_VARIABLE = re.compile(
     r"(NCCL|GLOO|CUDA|NVIDIA|TORCH|PYTORCH|TRITON|HF|OMP|MKL|MASTER|STALLWATCH|VLLM|SGLANG|APHRODITE|FLASHINFER)_"
     r"|(?i:(https?|all|no)_proxy$)"
@@ -20,10 +21,6 @@ _RELEVANT_VARIABLE = re.compile(
 )
 _RELEVANT_LIBRARY = re.compile(r"/lib(nccl|rccl|cuda|gomp|iomp5)(-\w+)?\.so")
 _RELEVANT_LIMITS = ("open files", "locked memory", "processes", "address space")
-_CALLS_ON_A_FILE = {
-    "x86_64": {0: "read", 1: "write", 17: "read", 19: "read", 20: "write", 45: "receive", 73: "flock"},
-    "aarch64": {63: "read", 64: "write", 67: "read", 65: "read", 66: "write", 207: "receive", 32: "flock"},
-}
 _CPU_WINDOW_S = 0.4
 _GLOO_THREAD = "gloo_tcp_loop"  # each group has one, which keeps waking whatever the rank does
 
@@ -64,10 +61,14 @@ class ProcessState:
     read_bytes: int | None = None
     written_bytes: int | None = None
     major_faults: int | None = None
+    parent_pid: int | None = None
+    age_s: float = 0
+    threads: list[ThreadState] = field(default_factory=list)
+    """The main thread first."""
 
 
 def inspect_process(pid: int) -> ProcessState:
-    before, calls_before, began = read_counters(pid), _system_calls(pid), time.monotonic()
+    before, counts_before, began = read_counters(pid), schedule_counts(pid), time.monotonic()
     threads_before, wanted_before = _threads(pid), _wanted_cpu_s(pid)
     time.sleep(_CPU_WINDOW_S)
     after, wanted, seconds = read_counters(pid), _wanted_cpu_s(pid), time.monotonic() - began
@@ -77,7 +78,8 @@ def inspect_process(pid: int) -> ProcessState:
     # One glance may catch a timer as it wakes, or a thread pool between two bursts.
     glances = [_count_runnable(threads_before), _count_runnable(threads)]
     on_average = sum(wanted[each] - wanted_before[each] for each in wanted.keys() & wanted_before) / seconds
-    calls = [call for call in _system_calls(pid) if call in calls_before]
+    states = read_threads(pid, counts_before, seconds)
+    blocked = [each for each in states if not each.wakeups_per_s]
     return ProcessState(
         command=procfs.command_of(pid),
         state=after.state,
@@ -90,7 +92,11 @@ def inspect_process(pid: int) -> ProcessState:
         inner_pid=procfs.inner_pid(pid),
         thread_states="".join(sorted({state for _, state in threads})),
         thread_names=sorted({name for name, _ in threads}),
-        blocked_calls=[BlockedCall(name, fd, files.get(fd, ""), thread == pid) for thread, name, fd, _ in calls],
+        blocked_calls=[
+            BlockedCall(each.call, each.fd, files.get(each.fd, ""), each.tid == pid)
+            for each in blocked
+            if each.call and each.fd is not None
+        ],
         limits=_limits(pid),
         num_open_files=len(files) or None,
         libraries=[path for path in procfs.mapped_files(pid) if _RELEVANT_LIBRARY.search(path)],
@@ -98,6 +104,11 @@ def inspect_process(pid: int) -> ProcessState:
         read_bytes=after.read_bytes,
         written_bytes=after.written_bytes,
         major_faults=after.major_faults,
+        parent_pid=int((procfs.status_field(pid, "PPid") or ["0"])[0]) or None,
+        age_s=round(
+            float(procfs.text("/proc/uptime").split()[0]) - after.started_at_tick / os.sysconf("SC_CLK_TCK"), 2
+        ),
+        threads=states,
     )
 
 
@@ -125,18 +136,6 @@ def _wanted_cpu_s(pid: int) -> dict[str, float]:
         for thread in procfs.threads(pid)
         if (times := procfs.text(thread / "schedstat").split()) and procfs.text(thread / "comm").strip() != _GLOO_THREAD
     }
-
-
-def _system_calls(pid: int) -> list[tuple[int, str, int, str]]:
-    """Thread, call, descriptor, and the thread's scheduling counts, which change if it has run since."""
-    names = _CALLS_ON_A_FILE.get(platform.machine(), {})
-    calls = []
-    for thread in procfs.threads(pid):
-        number, _, arguments = procfs.text(thread / "syscall").partition(" ")
-        if number.isdecimal() and int(number) in names:
-            fd = int(arguments.split()[0], 16)
-            calls.append((int(thread.name), names[int(number)], fd, procfs.text(thread / "schedstat")))
-    return calls
 
 
 def _limits(pid: int) -> dict[str, int | None]:

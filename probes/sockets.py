@@ -1,14 +1,16 @@
-"""A process's TCP sockets, with the kernel's count of bytes received.
+"""A process's sockets, with the kernel's byte counts.
 
-No /proc counter includes `recv`, so this is the only way to see a download move from outside.
+No /proc counter includes `recv` or `send`, so this is the only way to see a transfer move from outside.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import socket
 import struct
+import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +27,12 @@ _INET_DIAG_INFO = 2
 _CLONE_NEWNET = 0x40000000
 _STATES = {1: "established", 2: "connecting", 8: "closed by peer", 10: "listening"}
 _HEADER = struct.Struct("=IHHII")
-_DIAG_MESSAGE = struct.Struct("=BBBB2s2s16s16s12x16xI")  # family, state, timer, its count, ports, addresses, inode
+_DIAG_MESSAGE = struct.Struct("=BBBB2s2s16s16s12x4xII4xI")  # family, state, timer, ports, addresses, queues, inode
+_TCP_INFO = struct.Struct("=44xI4xI64xQQ")  # ms since data was sent and received, bytes acknowledged and received
+_UNIX_MESSAGE = struct.Struct("=2xBxI8x")  # state, inode
+_UNIX_NAME, _UNIX_PEER, _UNIX_SHOW_NAME_AND_PEER = 0, 2, 5
+_LISTENING = 10
 _RESEND_TIMER = 1
-_BYTES_RECEIVED_AT = 128
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,21 @@ class Connection:
     local_host: str = ""
     resends: int = 0
     """How often the oldest data that the peer hasn't acknowledged was sent again."""
+    bytes_acked: int | None = None
+    bytes_unread: int = 0
+    """For a listener: the connections that it has not accepted yet."""
+    bytes_unsent: int = 0
+    since_sent_s: float | None = None
+    since_received_s: float | None = None
+
+    @property
+    def file(self) -> str:
+        return f"socket:[{self.inode}]"
+
+    @property
+    def peer_port(self) -> int:
+        port = self.peer.rpartition(":")[2]
+        return int(port) if port.isdecimal() else 0
 
 
 def tcp_sockets(pids: Collection[int]) -> dict[int, list[Connection]]:
@@ -51,8 +71,33 @@ def tcp_sockets(pids: Collection[int]) -> dict[int, list[Connection]]:
         if namespace not in by_namespace:
             by_namespace[namespace] = _all_sockets(pid)
         files = set(procfs.open_files(pid).values())
-        found[pid] = [each for each in by_namespace[namespace] if f"socket:[{each.inode}]" in files]
+        found[pid] = [each for each in by_namespace[namespace] if each.file in files]
     return found
+
+
+def peer_inodes(pid: int, files: Collection[str]) -> dict[str, tuple[str, bool]]:
+    """For each `socket:[N]` whose other end is on this host: that end, and whether it is still only the listener."""
+    if not any(file.startswith("socket:") for file in files):
+        return {}
+    tcp = _all_sockets(pid)
+    ends = {(_address(each.local_host, each.local_port), each.peer_port): each.inode for each in tcp if each.inode}
+    listeners = {each.local_port: each.inode for each in tcp if each.state == "listening"}
+    pairs = {inode: peer for inode, _, peer in _unix_sockets(pid)}
+    for each in tcp:
+        is_local = each.peer.startswith(("127.", "[::1]", _address(each.local_host, 0)[:-1]))
+        if each.state != "listening" and is_local:
+            pairs[each.inode] = ends.get((each.peer, each.local_port)) or listeners.get(each.peer_port, 0)
+    return {
+        file: (f"socket:[{peer}]", peer in listeners.values())
+        for inode, peer in pairs.items()
+        if peer and (file := f"socket:[{inode}]") in files
+    }
+
+
+def unix_listeners(pid: int) -> list[str]:
+    """The paths of the Unix sockets that it listens on."""
+    files = set(procfs.open_files(pid).values())
+    return [path for inode, path, _ in _unix_sockets(pid) if path and f"socket:[{inode}]" in files]
 
 
 def is_own_address(host: str) -> bool:
@@ -80,13 +125,23 @@ def socket_beside(pid: int, family: int, kind: int, protocol: int = 0) -> socket
 
 
 def _all_sockets(pid: int) -> list[Connection]:
-    with (
-        contextlib.suppress(OSError),
-        socket_beside(pid, socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link,
-    ):
-        link.settimeout(1)
-        return [each for family in (socket.AF_INET, socket.AF_INET6) for each in _dump(link, family)]
+    states = sum(1 << state for state in _STATES)
+    requests = [
+        struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), states)
+        for family in (socket.AF_INET, socket.AF_INET6)
+    ]
+    with contextlib.suppress(OSError):
+        return list(map(_parse, _sock_diag(pid, requests)))
     return [*_listed_in_proc(pid, "tcp"), *_listed_in_proc(pid, "tcp6")]
+
+
+def _unix_sockets(pid: int) -> Iterator[tuple[int, str, int]]:
+    """The inode of each, its path if it listens, and its peer's inode."""
+    with contextlib.suppress(OSError):
+        for message in _sock_diag(pid, [struct.pack("=B3xi4xI8x", socket.AF_UNIX, -1, _UNIX_SHOW_NAME_AND_PEER)]):
+            (state, inode), attributes = _UNIX_MESSAGE.unpack_from(message), _attributes(message, _UNIX_MESSAGE.size)
+            name = attributes.get(_UNIX_NAME, b"").partition(b"\0")[0] if state == _LISTENING else b""
+            yield inode, os.fsdecode(name), int.from_bytes(attributes.get(_UNIX_PEER, b""), sys.byteorder)
 
 
 def _listed_in_proc(pid: int, table: str) -> Iterator[Connection]:
@@ -103,37 +158,55 @@ def _from_hex(address: str) -> tuple[str, int]:
     return _host(packed), int(port, 16)
 
 
-def _dump(link: socket.socket, family: int) -> Iterator[Connection]:
-    states = sum(1 << state for state in _STATES)
-    request = struct.pack("=BBBxI48x", family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), states)
-    link.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
-    while True:
-        data, at = link.recv(1 << 16), 0
-        while at < len(data):
-            length, kind, *_ = _HEADER.unpack_from(data, at)
-            if kind == _NLMSG_ERROR and family == socket.AF_INET:
+def _sock_diag(pid: int, requests: list[bytes]) -> Iterator[bytes]:
+    """Only the first request must be supported: a kernel may lack IPv6."""
+    with socket_beside(pid, socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as link:
+        link.settimeout(1)
+        for request in requests:
+            link.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, 0, 0) + request)
+            kind, data = None, memoryview(b"")
+            while kind not in (_NLMSG_DONE, _NLMSG_ERROR):
+                data = data or memoryview(link.recv(1 << 16))
+                length, kind, *_ = _HEADER.unpack_from(data)
+                if kind == _SOCK_DIAG_BY_FAMILY:
+                    yield bytes(data[_HEADER.size : length])
+                data = data[_aligned(length) :]
+            if kind == _NLMSG_ERROR and request is requests[0]:
                 raise OSError("request refused")
-            if kind in (_NLMSG_DONE, _NLMSG_ERROR):  # a kernel may lack IPv6
-                return
-            yield _parse(data[at + _HEADER.size : at + length])
-            at += _aligned(length)
+
+
+def _attributes(message: bytes, at: int) -> dict[int, bytes]:
+    found = {}
+    while at < len(message):
+        length, kind = struct.unpack_from("=HH", message, at)
+        found[kind] = message[at + 4 : at + length]
+        at += _aligned(max(length, 4))
+    return found
 
 
 def _parse(message: bytes) -> Connection:
-    family, state, timer, count, local_port, port, *addresses, inode = _DIAG_MESSAGE.unpack_from(message)
-    local_host, host = (_host(each[:4] if family == socket.AF_INET else each) for each in addresses)
-    peer = _address(host, int.from_bytes(port, "big"))
-    received, at = None, _DIAG_MESSAGE.size
-    while at < len(message):
-        length, kind = struct.unpack_from("=HH", message, at)
-        if kind == _INET_DIAG_INFO and length >= 4 + _BYTES_RECEIVED_AT + 8:
-            (received,) = struct.unpack_from("=Q", message, at + 4 + _BYTES_RECEIVED_AT)
-        at += _aligned(max(length, 4))
-    own_port, resends = int.from_bytes(local_port, "big"), count if timer == _RESEND_TIMER else 0
-    return Connection(inode, peer, _STATES.get(state, str(state)), received, own_port, local_host, resends)
+    family, state, timer, count, local_port, port, *hosts, unread, unsent, inode = _DIAG_MESSAGE.unpack_from(message)
+    local_host, host = (_host(each[:4] if family == socket.AF_INET else each) for each in hosts)
+    info = _attributes(message, _DIAG_MESSAGE.size).get(_INET_DIAG_INFO, b"")
+    sent_ms, received_ms, acked, received = _TCP_INFO.unpack_from(info) if len(info) >= _TCP_INFO.size else [None] * 4
+    return Connection(
+        inode,
+        _address(host, int.from_bytes(port, "big")),
+        _STATES.get(state, str(state)),
+        received,
+        int.from_bytes(local_port, "big"),
+        local_host,
+        resends=count if timer == _RESEND_TIMER else 0,
+        bytes_acked=acked,
+        bytes_unread=unread,
+        bytes_unsent=0 if state == _LISTENING else unsent,
+        since_sent_s=sent_ms and sent_ms / 1e3,
+        since_received_s=received_ms and received_ms / 1e3,
+    )
 
 
 def _host(packed: bytes) -> str:
+    packed = packed.removeprefix(bytes(10) + b"\xff\xff")  # IPv4, as a dual-stack socket shows it
     return socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed)
 
 

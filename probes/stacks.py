@@ -14,7 +14,7 @@ import socket
 import sysconfig
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from stallwatch.probes import procfs, stack_dumper
 from stallwatch.probes.counters import read_counters
@@ -36,6 +36,9 @@ class Frame:
     function: str
     file: str
     line: int
+    source: str = field(default="", compare=False)
+    inside_with: list[str] = field(default_factory=list, compare=False)
+    """The context managers, such as locks, whose `with` blocks enclose the line."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,19 @@ class ThreadStack:
     """Innermost first."""
     tid: int | None = None
     """The kernel's id of the thread, in our pid namespace."""
+    is_task: bool = False
+    """A suspended asyncio task, which has no thread of its own."""
+    count: int = 1
+    """How many threads with this very stack it stands for."""
 
 
 def read_stacks(pid: int, timeout_s: float) -> list[ThreadStack]:
     """The main thread comes first. Where py-spy fails, the process's `stack_dumper` thread is asked, if it has one."""
     deadline, dumper = time.monotonic() + timeout_s, stack_dumper.find_thread(pid)
     try:
-        return _ask_py_spy(pid, timeout_s - _DUMPER_MIN_S if dumper else timeout_s)
+        threads = _ask_py_spy(pid, timeout_s - _DUMPER_MIN_S if dumper else timeout_s)
+        tids = _outer_tids(pid) if procfs.inner_pid(pid) != pid else {}
+        return [replace(each, tid=tids.get(str(each.tid), each.tid)) for each in threads] if tids else threads
     except Unavailable as error:
         reason = f"py-spy: {error}" + next((fix for sign, fix in _REMEDIES.items() if re.search(sign, str(error))), "")
     counters = read_counters(pid)
@@ -108,6 +117,11 @@ def _ask_py_spy(pid: int, timeout_s: float) -> list[ThreadStack]:
     return _dump(pid, "--nonblocking", deadline - time.monotonic())
 
 
+def signal_thread(pid: int, tid: int, number: int) -> None:
+    if ctypes.CDLL(None).syscall(_TGKILL_SYSCALLS[os.uname().machine], pid, tid, int(number)):
+        raise ProcessLookupError
+
+
 def _ask_dumper(pid: int, tid: int, deadline: float) -> str:
     def remaining_s() -> float:
         if (seconds := deadline - time.monotonic()) <= 0:
@@ -118,8 +132,7 @@ def _ask_dumper(pid: int, tid: int, deadline: float) -> str:
         while not _bind(listener, stack_dumper.reply_address(procfs.inner_pid(pid))):  # someone else is asking
             time.sleep(min(0.02, remaining_s()))
         listener.listen()
-        if ctypes.CDLL(None).syscall(_TGKILL_SYSCALLS[os.uname().machine], pid, tid, int(signal.SIGURG)):
-            raise ProcessLookupError
+        signal_thread(pid, tid, signal.SIGURG)
         listener.settimeout(remaining_s())
         connection, _ = listener.accept()
     with connection:

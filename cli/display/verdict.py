@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
@@ -10,7 +11,7 @@ from rich.text import Text
 
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.report import Fix, Report
-from stallwatch.watchdog.output.sections import headline, host_facts, proof_of, stack_groups
+from stallwatch.watchdog.output.sections import facts_of, headline, host_facts, proof_of, stack_groups
 
 _WIDTH_IN_A_PIPE = 120
 _MAX_LINES = 22  # with the bundle's line and the prompt, an 80 by 24 terminal
@@ -54,7 +55,7 @@ def fix_text(fix: Fix) -> Text:
     return Text.assemble((proof_of(fix), style), plain(fix.summary), " ", plain(fix.setting, style))
 
 
-def labelled(sections: dict[str, list[Text]]) -> Table:
+def labelled(sections: Mapping[str, Sequence[RenderableType]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True, min_width=len("  Bundle"))
     table.add_column(overflow="fold")
@@ -75,11 +76,14 @@ def verdict_screen(report: Report, evidence: Evidence) -> RenderableType:
     return screen
 
 
-def _sections(report: Report, evidence: Evidence, detail: int) -> dict[str, list[Text]]:
-    sections = {"What": [plain(report.summary)]}
+def _sections(report: Report, evidence: Evidence, detail: int) -> Mapping[str, Sequence[RenderableType]]:
+    sections: dict[str, Sequence[RenderableType]] = {
+        "What": [plain(report.summary_without_chain)],
+        "Waits": _chain(report, 6 + 2 * detail),
+    }
     if report.findings:
         best, *others = report.findings
-        news = [fact for fact in best.evidence if not _repeats(fact, report.summary)]
+        news = [fact for fact in facts_of(best, report) if not _repeats(fact, report.summary)]
         facts = ["\n".join(fact.splitlines()[-_MAX_FACT_LINES:])[:400] for fact in news[:detail]]
         fixes = best.fixes[: detail + 1]
         sections |= {
@@ -93,7 +97,9 @@ def _sections(report: Report, evidence: Evidence, detail: int) -> dict[str, list
     is_well = evidence.source != "watch" and report.verdict in ("ready", "progressing")
     sections["Stacks"] = [
         line
-        for group in ([] if is_well else stack_groups(report, evidence)[: max(detail, 2)])
+        for group in (
+            [] if is_well or (report.wait_chain and detail < 3) else stack_groups(report, evidence)[: max(detail, 2)]
+        )
         for line in (plain(group.title), *(plain(f"  {frame}", "dim") for frame in group.outline[: max(detail, 1)]))
     ]
     if evidence.source == "host":
@@ -101,6 +107,18 @@ def _sections(report: Report, evidence: Evidence, detail: int) -> dict[str, list
     lacking = [why for name, why in evidence.gaps.items() if name.startswith(("stacks", "log "))]
     sections["Lacks"] = [plain(lacking[0])] if lacking else []
     return sections
+
+
+def _chain(report: Report, max_steps: int) -> list[RenderableType]:
+    """A step that wraps stays indented."""
+    rows = []
+    for step in report.wait_chain[:max_steps]:
+        row = Table.grid()
+        row.add_column(no_wrap=True)
+        row.add_column(overflow="fold")
+        row.add_row(step.indent, plain(step.text) + plain(f"  [{step.note}]" * bool(step.note), "dim"))
+        rows.append(row)
+    return [*rows]
 
 
 def _repeats(fact: str, summary: str) -> bool:

@@ -10,7 +10,8 @@ from stallwatch.cli.display.verdict import plain, wide_console
 from stallwatch.cli.errors import refuse
 from stallwatch.probes.deadline import Unavailable
 from stallwatch.probes.procfs import command_of
-from stallwatch.watchdog.collect.attach import attach_to_job, describe_host
+from stallwatch.watchdog.collect.attach import attach_to_job
+from stallwatch.watchdog.collect.live import describe_host
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.monitor.roles import find_inference_jobs
 from stallwatch.watchdog.output.sections import attempt_line

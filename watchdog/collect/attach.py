@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from dataclasses import replace
 from functools import partial
@@ -15,19 +14,22 @@ from stallwatch.probes.deadline import ProbeGroup, Unavailable, run_in_daemon_th
 from stallwatch.probes.nccl import debug_log_path
 from stallwatch.probes.stacks import Frame, read_stacks
 from stallwatch.probes.tree import Node
+from stallwatch.watchdog.collect.live import collect_evidence
 from stallwatch.watchdog.collect.logs import collective_counts, read_end_of
-from stallwatch.watchdog.collect.probes import gather, run_intrusive_probes
 from stallwatch.watchdog.diagnosis.causes import vocabulary
+from stallwatch.watchdog.engines import PROFILES
 from stallwatch.watchdog.engines.frames import stage_in
-from stallwatch.watchdog.engines.profile import Wait
+from stallwatch.watchdog.engines.profile import GENERIC
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
-from stallwatch.watchdog.model.progress import STAGES, Condition, Member
-from stallwatch.watchdog.monitor.activity import Reader, Reading, movements
-from stallwatch.watchdog.monitor.roles import engine_of, find_job, identify, is_a_watchdog, local_world_size
-from stallwatch.watchdog.redaction.redact import redact_for
+from stallwatch.watchdog.model.progress import UNHEALTHY, Condition, Member, Progress, Service
+from stallwatch.watchdog.monitor.activity import ActivityMeter, Reading, movements
+from stallwatch.watchdog.monitor.blocked import blocked_threads
+from stallwatch.watchdog.monitor.endpoints import is_idle_headless_node, unix_endpoints
+from stallwatch.watchdog.monitor.requests import open_requests
+from stallwatch.watchdog.monitor.roles import engine_of, find_job, identify, is_a_watchdog
+from stallwatch.watchdog.monitor.sampler import Sample
 from stallwatch.watchdog.wait_graph.processes import (
-    FOR_PEERS,
     IDLE,
     is_busy,
     relevant_frames,
@@ -37,71 +39,66 @@ from stallwatch.watchdog.wait_graph.processes import (
 )
 
 _GATHER_S = 3.0
-_DEEPER_S = 2.0
 _SMALL_PROBE_S = 0.5
 _SAMPLES = 5
+_MAX_SAMPLED = 16
 
 
 def attach_to_job(pid: int, window_s: float) -> Evidence:
     """Raises `Unavailable` if there is no such process."""
     nodes = find_job(pid)
     members = identify(nodes)
-    read = partial(Reader().read, members, with_other_compilers=True)
+    read = partial(ActivityMeter().read, members, with_other_compilers=True)
     before = read()
-    sampling = {
-        m.pid: run_in_daemon_thread(partial(_sample, m, window_s)) for m in members if m.pid and m.role != "helper"
-    }
+    sampled = [each for each in members if each.pid and each.role != "helper"][:_MAX_SAMPLED]
+    sampling = {m.pid: run_in_daemon_thread(partial(_sample, m, window_s)) for m in sampled}
     time.sleep(window_s)
     after = read()
     seconds = after.at - before.at
-    evidence = gather([seen for member in members if (seen := _as_seen(member, before, after))], _GATHER_S)
     samples = {pid: future.result() for pid, future in sampling.items() if future.done() and not future.exception()}
-    processes = [replace(each, earlier_stacks=samples.get(each.member.pid or 0, [])) for each in evidence.processes]
-    evidence = replace(
-        evidence, source="pid", engine=engine_of(nodes), processes=processes, elapsed_s=round(seconds, 1)
-    )
+    sample = Sample(nodes, [Process(each, earlier_stacks=samples.get(each.pid or 0, [])) for each in members])
     watchdogs = {node.pid for node in nodes if is_a_watchdog(node)}
-    moved = [each for each in movements(evidence, before, after) if each.pid not in watchdogs]
-    evidence = with_absent_ranks(replace(evidence, movements=moved), nodes)
-    condition = condition_of(evidence)
-    evidence = replace(evidence, condition=condition, quiet_s=0 if evidence.movements else evidence.elapsed_s)
-    if condition in ("silent", "dead", "stopped"):
-        evidence = _with_logs(evidence)
-    if condition == "silent":
-        evidence = run_intrusive_probes(evidence, _DEEPER_S)
-    return redact_for(with_stages(evidence), *(node.environment for node in nodes))
+
+    def judge(evidence: Evidence) -> Evidence:
+        moved = [each for each in movements(evidence, before, after) if each.pid not in watchdogs]
+        evidence = replace(evidence, source="pid", movements=moved, quiet_s=0 if moved else evidence.elapsed_s)
+        evidence = replace(evidence, service=_service_of(evidence, nodes, after))
+        evidence = replace(evidence, condition=_condition_of(evidence))
+        return _with_logs(evidence) if evidence.condition in UNHEALTHY else evidence
+
+    seen = [each for member in members if (each := _as_seen(member, before, after))]
+    progress = Progress("silent", None, seconds, seconds, seen, [])
+    return collect_evidence(
+        progress, engine=engine_of(nodes), sample=sample, deadline_s=_GATHER_S, is_intrusive=True, refine=judge
+    )
 
 
-def describe_host() -> Evidence:
-    return redact_for(replace(gather([], _GATHER_S, vantage_pid=os.getpid()), source="host"))
+def _service_of(evidence: Evidence, nodes: list[Node], reading: Reading) -> Service | None:
+    """Nothing is sent to it, so it is taken to answer."""
+    processes = [replace(each, sockets=reading.sockets.get(each.member.pid or 0)) for each in evidence.processes]
+    sample, profile = Sample(nodes, processes), PROFILES.get(evidence.engine or "", GENERIC)
+    takers = [each.member.pid or 0 for each in processes if takes_requests(each, evidence)]
+    ports = [own.local_port for each, own in sample.listeners if each.member.pid in takers]
+    if not ((takers and (sample.listeners or unix_endpoints(sample))) or is_idle_headless_node(sample, profile)):
+        return None
+    requests = [] if evidence.engine else [each for port in ports for each in open_requests(processes, port)]
+    ages = [each.since_received_s or 0 for each in requests if (each.since_received_s or 0) >= evidence.elapsed_s]
+    return Service([*takers, nodes[0].pid][0], True, bool(ages), len(ages), max(ages, default=0))
 
 
-def condition_of(evidence: Evidence) -> Condition:
-    members = [process.member for process in evidence.processes]
-    if any(member.stopped_s is not None for member in members):
+def _condition_of(evidence: Evidence) -> Condition:
+    """A dead process makes a silent job a crashed one later."""
+    service = evidence.service
+    if any(process.member.stopped_s is not None for process in evidence.processes):
         return "stopped"
-    listens = any(each.state == "listening" for process in evidence.processes for each in process.sockets or [])
-    is_server = listens and any(takes_requests(process, evidence) for process in evidence.processes)
     if evidence.movements:
         is_starting = any(stage_in(relevant_frames(each)) not in (None, "serving") for each in evidence.processes)
-        return "ready" if is_server and not is_starting else "starting"
-    if any(member.is_dead for member in members):
-        return "dead"
-    return "ready" if is_server and all(_is_idle(process, evidence) for process in evidence.processes) else "silent"
-
-
-def with_stages(evidence: Evidence) -> Evidence:
-    """Each process's stage as its stack shows it. The job's is that of the ranks that wait, or else the earliest."""
-    processes = []
-    for each in evidence.processes:
-        shown = stage_in(each.native_frames) or stage_in(relevant_frames(each))
-        processes.append(replace(each, member=replace(each.member, stage=shown)))
-    waiters = [each for each in processes if each.member.stage and wait_of(each, evidence) in FOR_PEERS]
-    stages = [each.member.stage for each in waiters or processes if each.member.stage]
-    kinds = {movement.kind for movement in evidence.movements}
-    by_movement = next((stage for stage in ("download", "compile") if stage in kinds), None)
-    stage = min(stages, key=STAGES.index, default=by_movement or evidence.stage)
-    return replace(evidence, processes=processes, stage="serving" if evidence.condition == "ready" else stage)
+        return "ready" if service and not is_starting else "starting"
+    if service is None or service.has_requests or any(each.member.is_dead for each in evidence.processes):
+        return "silent"
+    blocked = blocked_threads([each for each in evidence.processes if each.member.role != "helper"])
+    is_idle = all(_is_idle(process, evidence) for process in evidence.processes)
+    return "ready" if is_idle and not (blocked.ends or blocked.handlers) else "silent"
 
 
 def _is_idle(process: Process, evidence: Evidence) -> bool:
@@ -140,22 +137,6 @@ def _as_seen(member: Member, before: Reading, after: Reading) -> Member | None:
     if old and old.is_stopped and new.is_stopped and old.cpu_s == new.cpu_s:
         return replace(member, stopped_s=after.at - before.at)
     return member
-
-
-def with_absent_ranks(evidence: Evidence, nodes: list[Node]) -> Evidence:
-    """An absent rank never came if the others are still at the rendezvous. If they are past it, it has died."""
-    present = {process.member.rank for process in evidence.workers}
-    absent = [rank for rank in range(local_world_size(nodes) or 0) if rank not in present]
-    if None in present or not absent or evidence.movements:
-        return evidence
-    processes, waits = list(evidence.processes), {wait_of(process, evidence) for process in evidence.workers}
-    corpses = [each for each in processes if each.member.is_dead and each.member.rank is None]
-    if len(corpses) == len(absent) == 1:  # a zombie's environment can't be read
-        named = replace(corpses[0].member, role="rank", rank=absent[0])
-        processes[processes.index(corpses[0])] = Process(named)
-    elif not waits.isdisjoint(FOR_PEERS):
-        processes += [Process(Member(None, "rank", rank, is_dead=Wait.RENDEZVOUS not in waits)) for rank in absent]
-    return replace(evidence, processes=processes)
 
 
 def _with_logs(evidence: Evidence) -> Evidence:

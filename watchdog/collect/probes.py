@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,55 +16,36 @@ from stallwatch.probes.gpus import read_gpus
 from stallwatch.probes.host import inspect_host
 from stallwatch.probes.hub_cache import read_hub_cache
 from stallwatch.probes.isolated import isolated
+from stallwatch.probes.peers import Peer, find_peers
 from stallwatch.probes.processes import inspect_process, relevant_environment
 from stallwatch.probes.sockets import Connection, tcp_sockets
-from stallwatch.probes.stacks import Frame, read_native_stack, read_stacks
+from stallwatch.probes.source import with_source
+from stallwatch.probes.stacks import read_stacks
 from stallwatch.probes.storage import read_storage
-from stallwatch.watchdog.collect.logs import read_text
-from stallwatch.watchdog.engines.profile import Wait
+from stallwatch.probes.tree import describe
+from stallwatch.watchdog.collect.threads import fold_threads
 from stallwatch.watchdog.model.evidence import Evidence, Process
-from stallwatch.watchdog.model.progress import Member, Progress
+from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.monitor.activity import hub_location
 from stallwatch.watchdog.monitor.own_gpus import without_other_gpus
-from stallwatch.watchdog.redaction.redact import redact_for
-from stallwatch.watchdog.wait_graph.processes import uses_nccl, wait_of
+from stallwatch.watchdog.wait_graph.processes import awaited_files
+from stallwatch.watchdog.wait_graph.threads import BLOCKED, State, threads_of
 
 Result = TypeVar("Result")
-# With the 2 s that prove a stop, a verdict is out within 5 s; and within 3 s of a SIGTERM.
-WATCH_DEADLINE_S = 2.0
-_MAX_NATIVE_DUMPS = 2
+_MAX_STACK_DUMPS = 32
+_MAX_OUTSIDE = 4
+_FOLLOW_UP_S = 0.8
 _MAX_SOCKETS = 50
-
-
-def gather_watched(progress: Progress, output_tail: list[str]) -> Evidence:
-    failure = progress.failure
-    texts = {
-        "the engine's report": f"{failure.traceback}\n{failure.message}" if failure else "",
-        "the server's output": "\n".join(output_tail),
-    }
-    logs = {source: read_text(text) for source, text in texts.items() if text}
-    return redact_for(replace(gather_progress(progress), engine="stallwatch", logs=logs))
-
-
-def gather_progress(progress: Progress, timeout_s: float = WATCH_DEADLINE_S) -> Evidence:
-    """Not yet redacted. Once the job is gone, its host and cgroup are seen as we see them."""
-    is_gone = not any(each.role != "helper" and procfs.command_of(each.pid or 0) for each in progress.members)
-    return replace(
-        gather(progress.members, timeout_s, vantage_pid=os.getpid() if is_gone else None),
-        condition=progress.condition,
-        stage=progress.stage,
-        elapsed_s=round(progress.elapsed_s, 1),
-        quiet_s=round(progress.quiet_s, 1),
-        timeline=progress.timeline,
-        failure=progress.failure,
-    )
 
 
 def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = None) -> Evidence:
     """The facts alone; the caller says what state the job is in. The host is seen as `vantage_pid` sees it."""
     probes, for_child_s = ProbeGroup(timeout_s), timeout_s - 0.1
     living = [member for member in members if member.pid and not member.is_dead and procfs.name_of(member.pid)]
-    collectors = [_start_on(member, probes, for_child_s) for member in members]
+    dumped = _to_dump(living)
+    collectors = [_start_on(member, probes, for_child_s * (member.pid in dumped)) for member in members]
+    if num_skipped := sum(each.role != "helper" for each in living) - len(dumped):
+        probes.gaps[f"{num_skipped} more stacks"] = "in a large job, only some processes' stacks are read"
     pid = vantage_pid or next((member.pid for member in reversed(living) if member.role != "helper"), None)
     cache, repos = hub_location(living)
 
@@ -90,62 +72,60 @@ def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = No
         gpus=gpus() or [],
         gaps=probes.gaps,
     )
+    evidence = _with_peers(evidence)
     return without_other_gpus(evidence, procfs.environment_of(pid)) if members and pid else evidence
 
 
-def run_intrusive_probes(evidence: Evidence, timeout_s: float) -> Evidence:
-    """The probes that a job can notice. They are for when it has stopped making progress."""
-    probes, for_child_s = ProbeGroup(timeout_s), timeout_s - 0.1
-    natives = {
-        process.member.pid: probes.start(
-            f"native stack of {process.name}", partial(read_native_stack, process.member.pid or 0, for_child_s)
+def _to_dump(members: list[Member]) -> set[int | None]:
+    """In a large job, those that differ from the rest in the kernel come first."""
+    pids = [each.pid for each in members if each.role != "helper"]
+    if len(pids) <= _MAX_STACK_DUMPS:
+        return set(pids)
+    stopped = {each.pid for each in members if each.stopped_s is not None}
+    channels = {pid: procfs.text(f"/proc/{pid}/wchan") for pid in pids}
+    counts = Counter(channels.values())
+    pids.sort(key=lambda pid: (pid not in stopped, counts[channels[pid]]))
+    return set(pids[: _MAX_STACK_DUMPS // 4 if stopped else _MAX_STACK_DUMPS])
+
+
+def _with_peers(evidence: Evidence) -> Evidence:
+    """Adds the source lines, and who is at the other end of each wait. Those outside the job are read too."""
+    probes = ProbeGroup(_FOLLOW_UP_S)
+    live = [each for each in evidence.processes if each.state]
+    sources = {
+        each.member.pid: probes.start(
+            f"source of {each.name}", partial(with_source, each.member.pid or 0, each.threads)
         )
-        for process in _safe_to_pause(evidence)[:_MAX_NATIVE_DUMPS]
+        for each in live
+        if each.threads
     }
-    users = [each for each in evidence.workers if uses_nccl(each)]
-    askings = [
-        probes.start(f"Flight Recorder of {each.name}", partial(_ask_recorder, each, for_child_s)) for each in users
+    strangers = set(procfs.pids()) - {os.getpid()}
+    peers = probes.start("peers", partial(find_peers, awaited_files(live), strangers))() or {}
+    processes = [
+        replace(each, peers=peers.get(pid or 0, []), threads=(pid in sources and sources[pid]()) or each.threads)
+        for each in evidence.processes
+        for pid in [each.member.pid]
     ]
-    ras = probes.start("NCCL RAS", partial(_ask_ras, users, for_child_s)) if users else lambda: None
-    frames = {pid: collect() or [] for pid, collect in natives.items()}
-    status = ras() or ""
-    return replace(
-        evidence,
-        processes=[replace(each, native_frames=frames.get(each.member.pid, [])) for each in evidence.processes],
-        collectives=[*evidence.collectives, *(c for ask in askings for c in ask() or []), *nccl.parse_ras(status)],
-        logs=evidence.logs | ({"NCCL RAS": read_text(status)} if status else {}),
-        gaps=evidence.gaps | probes.gaps,
-    )
+    evidence = replace(evidence, processes=processes, gaps=evidence.gaps | probes.gaps)
+    own = {each.member.pid for each in processes}
+    awaited = [peer.pid for each in processes for peer in each.peers if peer.pid not in own and _is_awaited(peer, each)]
+    probes = ProbeGroup(2 * _FOLLOW_UP_S)
+    outside = [probes.start("", partial(_outside_process, pid)) for pid in list(dict.fromkeys(awaited))[:_MAX_OUTSIDE]]
+    return replace(evidence, outside=[each for collect in outside if (each := collect())])
 
 
-def _safe_to_pause(evidence: Evidence) -> list[Process]:
-    """One process for each stack that C frames could say more about.
-
-    A pause never ends on a thread in state D, and would upset a stop or a debugger. It also cuts a blocked
-    write short, and unbuffered Python then drops the rest of the text.
-    """
-    chosen: dict[tuple[Frame, ...], Process] = {}
-    for process in evidence.workers or evidence.processes:
-        state = process.state
-        if not (state and process.threads) or wait_of(process, evidence) not in (None, Wait.COLLECTIVE, Wait.DEVICE):
-            continue
-        is_writing = any(call.name == "write" for call in state.blocked_calls) or "write" in (state.wait_channel or "")
-        if set(state.thread_states) <= set("RS") and not (state.tracer_pid or is_writing):
-            chosen.setdefault(tuple(process.main_frames), process)
-    return list(chosen.values())
+def _is_awaited(peer: Peer, process: Process) -> bool:
+    threads = threads_of(process, Evidence("silent", None, []))
+    blocked = [each for each in threads if each.state in BLOCKED and each.state is not State.COLLECTIVE]
+    is_polled = peer.relation == "locks" and any(each.state is State.FILE_LOCK for each in blocked)
+    return is_polled or (peer.relation != "listens" and any(peer.file in each.files for each in blocked))
 
 
-def _ask_recorder(process: Process, timeout_s: float) -> list[nccl.CollectiveCount]:
-    pid, rank = process.member.pid, process.member.rank
-    environment = process.state.environment if process.state else {}
-    environment = environment | {name: setting.value for name, setting in process.nccl_settings.items()}
-    return nccl.read_flight_recorder(pid, rank, environment, timeout_s) if pid and rank is not None else []
-
-
-def _ask_ras(users: list[Process], timeout_s: float) -> str:
-    ports = [each.local_port for user in users for each in user.sockets or [] if each.state == "listening"]
-    pids = [user.member.pid for user in users if user.member.pid]
-    return nccl.ask_ras(pids, users[0].variable("NCCL_RAS_ADDR"), ports, timeout_s)
+def _outside_process(pid: int) -> Process:
+    """Without its environment, which is no part of this job."""
+    probes = ProbeGroup(2 * _FOLLOW_UP_S - 0.1)
+    stacks = probes.start("", lambda: with_source(pid, read_stacks(pid, 1)) if describe(pid).is_python else [])
+    return fold_threads(Process(Member(pid, "outside"), replace(inspect_process(pid), environment={}), stacks() or []))
 
 
 def _with_sockets(process: Process, sockets: list[Connection] | None) -> Process:
@@ -169,12 +149,8 @@ def _start_on(member: Member, probes: ProbeGroup, timeout_s: float) -> Callable[
     state = probes.start(f"state of {name}", lambda: inspect_process(pid))
     # Apart from the state, since ~/.nccl.conf may be on the very mount that hangs the job.
     settings = probes.start(f"NCCL settings of {name}", lambda: _nccl_settings(pid, member.facts))
-    threads = (
-        probes.start(f"stacks of {name}", lambda: read_stacks(pid, timeout_s))
-        if member.role != "helper"
-        else lambda: None
-    )
-    return lambda: Process(member, state(), threads() or [], settings() or {})
+    threads = probes.start(f"stacks of {name}", lambda: read_stacks(pid, timeout_s)) if timeout_s else lambda: None
+    return lambda: fold_threads(Process(member, state(), threads() or [], settings() or {}))
 
 
 def _nccl_settings(pid: int, facts: Mapping[str, str]) -> dict[str, nccl.Setting]:

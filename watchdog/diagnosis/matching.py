@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from stallwatch.watchdog.diagnosis.causes import CATALOGUE, OF_ONE_HOST
+from stallwatch.watchdog.diagnosis.causes import CATALOGUE, OF_ONE_HOST, waits
 from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, sentence
 from stallwatch.watchdog.engines.profile import WORKERS
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
@@ -73,6 +73,11 @@ def find_candidates(evidence: Evidence, log: ParsedLog) -> tuple[list[Candidate]
         if not (each.cause.is_symptom or each.match.is_by_form)
     ):
         found = [each for each in found if not each.match.is_by_form]
+    if not roots.isdisjoint(("confirmed", "likely")):
+        found = [each for each in found if each.cause.id not in waits.GENERAL]
+    specific = [each for each in found if each.cause is not waits.thread_blocked]
+    if any(each.match.confidence != "possible" or each.cause.is_symptom for each in specific):
+        found = specific
     return sorted(found, key=lambda each: each.order)[:_MAX_FINDINGS], broken_rules
 
 

@@ -117,6 +117,10 @@ class EngineProfile:
     stage_frames: Mapping[str, Sequence[FramePattern]] = field(default_factory=dict)
     request_frames: Sequence[FramePattern] = ()
     """The process is working on a request."""
+    loop_frames: Sequence[FramePattern] = ()
+    """The loops in which its processes take work, once they have started."""
+    headless_flags: Sequence[str] = ()
+    """With one of these it runs only workers, for a server on another node."""
     idle_frames: Sequence[FramePattern] = ()
     """The scheduler has nothing to run."""
 

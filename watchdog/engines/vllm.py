@@ -122,6 +122,8 @@ PROFILE = EngineProfile(
         "serving": [anywhere("", "execute_model", "run_busy_loop")],
     },
     request_frames=[anywhere("/vllm/", *STEP_FUNCTIONS), anywhere("/engine/", *STEP_FUNCTIONS)],
+    loop_frames=[anywhere("/vllm/", "worker_busy_loop", "run_busy_loop")],
+    headless_flags=["--headless"],
     idle_frames=[anywhere("", "_process_input_queue")],
     default_port=8000,
     in_flight=("vllm:num_requests_running", "vllm:num_requests_waiting"),

@@ -10,11 +10,12 @@ from stallwatch.probes.gpus import Gpu
 from stallwatch.probes.host import Host
 from stallwatch.probes.hub_cache import HubCache
 from stallwatch.probes.nccl import CollectiveCount, Setting
+from stallwatch.probes.peers import Peer
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.probes.storage import FileSystem, Storage
-from stallwatch.watchdog.model.progress import Condition, Failure, Member, Span, name_of
+from stallwatch.watchdog.model.progress import Condition, Failure, Member, Service, Span, name_of
 from stallwatch.watchdog.model.report import Attempt, Check, Finding, ProcessId
 
 FORMAT = 1
@@ -33,6 +34,8 @@ class Process:
     earlier_stacks: list[list[Frame]] = field(default_factory=list)
     """The main thread, in the seconds before."""
     native_frames: list[Frame] = field(default_factory=list)
+    peers: list[Peer] = field(default_factory=list)
+    """The processes at the other end of what its threads wait on."""
 
     @property
     def name(self) -> str:
@@ -52,7 +55,7 @@ class Process:
 class Movement:
     """Progress that was seen from outside."""
 
-    kind: Literal["download", "reads", "writes", "memory", "compile", "peers", "stacks", "gpu"]
+    kind: Literal["download", "upload", "reads", "writes", "memory", "compile", "peers", "stacks", "gpu", "output"]
     pid: int | None = None
     bytes_per_s: float | None = None
 
@@ -106,6 +109,9 @@ class Evidence:
     """Where a check across hosts knows better than this host's evidence."""
     sites: list[Site] = field(default_factory=list)
     """If there are any, they hold the facts of the machines, from `host` to `gpus`."""
+    service: Service | None = None
+    outside: list[Process] = field(default_factory=list)
+    """Processes that are no part of the job, and that it waits for."""
 
     def with_facts_of(self, site: Site) -> Evidence:
         return replace(

@@ -51,12 +51,15 @@ class WatchOptions:
     max_restarts: int | None = None
     on_report: str | None = None
     termination_log: Path | None = None
+    act_on_unknown_s: float | None = None
 
     def __post_init__(self) -> None:
         if self.act_after_s != 0:
             _seconds("--act-after", self.act_after_s)
         if self.ready_timeout_s is not None:
             _seconds("--ready-timeout", self.ready_timeout_s)
+        if self.act_on_unknown_s is not None:
+            _seconds("--act-on-unknown", self.act_on_unknown_s)
         if self.on_stall not in ON_STALL:
             raise OptionError(f"--on-stall is {self.on_stall!r}. Use one of {', '.join(ON_STALL)}.")
         if self.max_restarts is not None and self.max_restarts < 0:

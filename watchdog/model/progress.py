@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -92,6 +93,22 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Service:
+    """A server that has got ready, as it was last seen."""
+
+    pid: int
+    answers: bool
+    has_requests: bool
+    num_open_requests: int = 0
+    """Counted on its sockets, and only where it has no metrics."""
+    oldest_request_s: float = 0
+
+    @property
+    def is_work_due(self) -> bool:
+        return self.has_requests or not self.answers
+
+
+@dataclass(frozen=True)
 class Progress:
     condition: Condition
     stage: str | None
@@ -105,6 +122,7 @@ class Progress:
     """It has had a request."""
     silent_hosts: dict[str, float] = field(default_factory=dict)
     """Those that have stopped answering, and for how many seconds."""
+    service: Service | None = None
 
     @property
     def front(self) -> Member | None:
@@ -117,11 +135,21 @@ class Progress:
 def seconds_by_stage(timeline: list[Span], now_s: float | None = None) -> dict[str, float]:
     """Each stage as long as its slowest process took. Those still open count only if `now_s` is given."""
     seconds: dict[str, dict[str, float]] = {stage: {} for stage in STAGES}
-    for span in timeline:
+    counted_until: dict[tuple[str, str], float] = {}  # processes without a rank share a label, and may overlap
+    for span in sorted(timeline, key=lambda each: each.start_s):
         if (end_s := now_s if span.end_s is None else span.end_s) is not None:
+            start_s = max(span.start_s, counted_until.get((span.stage, span.label), 0))
+            counted_until[span.stage, span.label] = end_s = max(end_s, start_s)
             by_process = seconds.setdefault(span.stage, {})
-            by_process[span.label] = by_process.get(span.label, 0) + end_s - span.start_s
+            by_process[span.label] = by_process.get(span.label, 0) + end_s - start_s
     return {stage: max(by_process.values()) for stage, by_process in seconds.items() if by_process}
+
+
+def earliest_stage(stages: Iterable[str | None]) -> str | None:
+    """A job is in the stage of whichever process is furthest behind."""
+    return min(
+        filter(None, stages), key=lambda each: STAGES.index(each) if each in STAGES else len(STAGES), default=None
+    )
 
 
 def label_of(role: str, rank: int | None) -> str:

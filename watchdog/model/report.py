@@ -82,6 +82,8 @@ class ProcessId:
     dp: int | None = None
     pp: int | None = None
     tp: int | None = None
+    thread: str | None = None
+    """For a culprit, unless it is the main thread."""
 
     @classmethod
     def of(cls, member: Member, host: str | None) -> ProcessId:
@@ -112,6 +114,33 @@ class EarlierRun:
     error: str | None
 
 
+@dataclass(frozen=True)
+class WaitStep:
+    """One line of the wait chain. It is what the nearest line above with a smaller depth waits for."""
+
+    depth: int
+    text: str
+    pid: int | None = None
+    thread: str | None = None
+    file: str | None = None
+    line: int | None = None
+    fact: str = ""
+    """What links it to that line."""
+    is_guess: bool = False
+
+    @property
+    def indent(self) -> str:
+        return "  " * (self.depth - 1) + "└ " * (self.depth > 0)
+
+    @property
+    def note(self) -> str:
+        return " ".join(filter(None, ["probably" * self.is_guess, self.fact]))
+
+
+def chain_lines(steps: list[WaitStep]) -> list[str]:
+    return [step.indent + step.text + f"  [{step.note}]" * bool(step.note) for step in steps]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Report:
     schema: int = SCHEMA
@@ -134,6 +163,12 @@ class Report:
     root_error: ErrorReport | None = None
     earlier_runs: list[EarlierRun] = field(default_factory=list)
     """In a log with restarts. The rest of the report is about the last run."""
+    wait_chain: list[WaitStep] = field(default_factory=list)
+    """`summary` ends with the same, as text."""
+
+    @property
+    def summary_without_chain(self) -> str:
+        return self.summary.removesuffix("\n".join(chain_lines(self.wait_chain))).rstrip()
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2) + "\n"

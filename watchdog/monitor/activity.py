@@ -1,4 +1,4 @@
-"""Tells from two readings of a job, some seconds apart, whether it moved. It needs no heartbeats."""
+"""The one judge of whether a job moved between two readings. It needs no heartbeats, and can do without stacks."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from stallwatch.probes.counters import Counters, compiler_cpu_s, read_counters, 
 from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.probes.hub_cache import HubCache, cache_folder, partial_files_of, read_hub_cache
 from stallwatch.probes.sockets import Connection, tcp_sockets
+from stallwatch.probes.source import is_users
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.engines.frames import stage_in, wait_in
 from stallwatch.watchdog.engines.profile import Wait
@@ -29,12 +30,13 @@ from stallwatch.watchdog.wait_graph.processes import (
     uses_nccl,
     waits_of_its_threads,
 )
+from stallwatch.watchdog.wait_graph.threads import threads_of
 
 Key = TypeVar("Key")
 _READ_BYTES = 16 * 1024  # more than polling a store amounts to
 _WRITTEN_BYTES = 256 * 1024  # more than "still waiting" lines amount to
 _MEMORY_BYTES = 4 << 20
-_MORE_THAN_KEEPALIVES_BYTES = 32 * 1024
+_KEEPALIVE_BYTES = 32 * 1024  # more than handshakes, keepalives and health checks amount to
 _HUB_CACHE_S = 0.5
 _FETCHERS = re.compile(r"(\S*/)?(aria2c|curl|git-lfs|git-remote-https?|rclone|rsync|s5cmd|wget)( |$)")
 
@@ -62,21 +64,31 @@ class Reading:
         return {path: self.partial_files[path] for path in paths if path in self.partial_files}
 
 
-class Reader:
+class ActivityMeter:
     def __init__(self) -> None:
+        self._last: Reading | None = None
         self._cache: Future[HubCache] | None = None
 
+    def measure(self, processes: list[Process]) -> list[Movement]:
+        """Since the call before."""
+        members = [each.member for each in processes]
+        downloads = any(each.stage == "download" and "hub_repo_folder" in each.facts for each in members)
+        before, after = self._last, self.read(members, with_hub_cache=downloads) if members else None
+        self._last = after
+        return movements(Evidence("starting", None, processes), before, after) if before and after else []
+
     def read(self, members: list[Member], with_hub_cache: bool = True, with_other_compilers: bool = False) -> Reading:
-        """The first member is the top of the job."""
+        """The first member is the top of the job, unless it is one of several ranks."""
         pids = [member.pid for member in members if member.pid]
         cache = self._hub_cache(members) if with_hub_cache else HubCache([], {})
+        tops = pids if members[0].is_worker else pids[:1]
         holders = tuple({lock.holder_pid for lock in cache.locks} - set(pids))
         return Reading(
             at=time.monotonic(),
             counters={pid: counters for pid in pids if (counters := read_counters(pid))},
             sockets=tcp_sockets([*pids, *holders]),
             positions={pid: read_positions(pid) for pid in pids},
-            compilers=compiler_cpu_s(pids[0]),
+            compilers={key: cpu_s for top in tops for key, cpu_s in compiler_cpu_s(top).items()},
             lock_holders_compilers=compiler_cpu_s(None) if with_other_compilers else {},
             lock_holders=holders,
             partial_files=cache.partial_files,
@@ -97,13 +109,31 @@ def movements(evidence: Evidence, before: Reading, after: Reading) -> list[Movem
     waits = {wait_in(relevant_frames(process)) for process in evidence.processes}
     # Whoever holds a lock that the job waits for works for the job too.
     another_builds = _worked(before.lock_holders_compilers, after.lock_holders_compilers)
-    if compiled(before, after) or (another_builds and any(map(_waits_for_a_build, evidence.processes))):
+    if _worked(before.compilers, after.compilers) or (
+        another_builds and any(map(_waits_for_a_build, evidence.processes))
+    ):
         found.append(Movement("compile"))
-    waits_for_a_lock = _waits_in_any_thread(evidence, Wait.FILE_LOCK)
-    fetched = downloaded_bytes(before, after) if waits_for_a_lock else _rise(before.own_files, after.own_files)
-    if fetched and not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)):
+    says_it_downloads = any(each.member.stage == "download" for each in evidence.processes)
+    fetched = _rise(before.own_files, after.own_files)
+    if says_it_downloads or _waits_in_any_thread(evidence, Wait.FILE_LOCK):
+        received = sum(_transferred(before, after, pid)[0] for pid in after.lock_holders)
+        fetched = received or _rise(before.partial_files, after.partial_files)
+    if fetched and (says_it_downloads or not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB))):
         found.append(Movement("download", None, fetched / (after.at - before.at)))
     return found
+
+
+def bytes_read(old: Counters, new: Counters, advanced: float = 0) -> float | None:
+    """None unless it is more than polling. `advanced` is how far the positions in its open files have moved."""
+    read, has_paged_in = new.bytes_read_since(old), new.major_faults > old.major_faults
+    if not (advanced or has_paged_in or read >= _READ_BYTES):
+        return None
+    return max(read, advanced, new.resident_bytes - old.resident_bytes if has_paged_in else 0)
+
+
+def has_grown(old: Counters, new: Counters, from_bytes: int) -> bool:
+    """CPU time is no part of any of this: the ranks that spin are the ones that wait."""
+    return new.resident_bytes - from_bytes >= _MEMORY_BYTES and new.has_touched_pages_since(old)
 
 
 def _waits_for_a_build(process: Process) -> bool:
@@ -113,16 +143,6 @@ def _waits_for_a_build(process: Process) -> bool:
 
 def _waits_in_any_thread(evidence: Evidence, wait: Wait) -> bool:
     return any(wait_in(thread.frames) is wait for process in evidence.processes for thread in process.threads)
-
-
-def compiled(before: Reading, after: Reading) -> bool:
-    return _worked(before.compilers, after.compilers)
-
-
-def downloaded_bytes(before: Reading, after: Reading, *pids: int) -> float:
-    """By these processes, and by whoever holds a lock in the hub cache."""
-    received = sum(_received(before, after, pid) for pid in (*pids, *after.lock_holders))
-    return received or _rise(before.partial_files, after.partial_files)
 
 
 def _worked(before: Mapping[int, float], after: Mapping[int, float]) -> bool:
@@ -138,35 +158,56 @@ def _of_process(process: Process, evidence: Evidence, before: Reading, after: Re
     waits = {wait_in(frames) for frames in (*samples, relevant_frames(process))} if samples else set()
     if Wait.REQUESTS in waits and not process.member.is_worker:
         sockets = after.sockets.get(pid)
-        if process.member.role != "process" or sockets is None or any(own.state == "listening" for own in sockets):
-            return  # an HTTP front stirs for every health check, also in front of a hung engine
-        waits = {Wait.HTTP}  # an event loop that serves nobody is a client's
+        serves = process.member.role != "process" or sockets is None or any(own.state == "listening" for own in sockets)
+        if serves and not any(each.handles_a_request for each in threads_of(process, evidence)):
+            return  # a server wakes for every health check, also in front of a hung engine
+        waits = {Wait.HTTP}  # it is a client, or one of its handlers may be
     waits |= waits_of_its_threads(process) & {None, Wait.HTTP}
-    fetches = pid in after.downloaders or (process.state and _FETCHERS.match(process.state.command))
-    received = _received(before, after, pid, process.variable("MASTER_PORT"))
-    if received and (fetches or not waits.isdisjoint((Wait.HUB, Wait.HTTP))):
-        yield Movement("download", pid, received / seconds)
-    elif process.member.is_worker and Wait.RENDEZVOUS not in waits:  # there, ranks poll the store
-        if received > (_MORE_THAN_KEEPALIVES_BYTES if uses_nccl(process) else 0):
-            yield Movement("peers", pid, received / seconds)
-    elif received > _MORE_THAN_KEEPALIVES_BYTES:
-        yield Movement("download", pid, received / seconds)
+    yield from _transfers(process, waits, before, after)
 
     if waits and waits <= {*FOR_PEERS, *IDLE} and not _moves_between(samples):
         if any(gpu.memory_busy_percent for gpu in gpus_of(process, evidence)) and not waits <= set(IDLE):
             yield Movement("gpu", pid)
         return  # what a waiting process reads and writes is polling
-    read = new.bytes_read_since(old)
     advanced = _rise(before.positions.get(pid, {}), after.positions.get(pid, {}))
-    if advanced or read >= _READ_BYTES or new.major_faults > old.major_faults:
-        paged_in = new.resident_bytes - old.resident_bytes if new.major_faults > old.major_faults else 0
-        yield Movement("reads", pid, max(read, advanced, paged_in) / seconds)
+    if (read := bytes_read(old, new, advanced)) is not None:
+        yield Movement("reads", pid, read / seconds)
     if (written := (new.written_bytes or 0) - (old.written_bytes or 0)) >= _WRITTEN_BYTES:
         yield Movement("writes", pid, written / seconds)
-    if (grown := new.resident_bytes - old.resident_bytes) >= _MEMORY_BYTES and new.has_touched_pages_since(old):
-        yield Movement("memory", pid, grown / seconds)
-    if _moves_between(samples) and new.cpu_s > old.cpu_s:
+    if has_grown(old, new, old.resident_bytes):
+        yield Movement("memory", pid, (new.resident_bytes - old.resident_bytes) / seconds)
+    if _moves_between(samples) and new.cpu_s > old.cpu_s and not _loops_while_peers_wait(process, evidence):
         yield Movement("stacks", pid)
+
+
+def _transfers(process: Process, waits: set[Wait | None], before: Reading, after: Reading) -> Iterator[Movement]:
+    member, seconds = process.member, after.at - before.at
+    pid = member.pid or 0
+    received, sent = _transferred(before, after, pid, process.variable("MASTER_PORT"), not member.is_worker)
+    fetches = (
+        pid in after.downloaders
+        or member.stage == "download"
+        or _FETCHERS.match(process.state.command if process.state else "")
+    )
+    is_a_client = fetches or not waits.isdisjoint((Wait.HUB, Wait.HTTP))
+    has_backlog = any(each.bytes_unsent for each in after.sockets.get(pid, []))
+    if member.is_worker and not is_a_client:
+        is_polling = Wait.RENDEZVOUS in waits or member.stage == "rendezvous"  # there, ranks poll the store
+        is_exact = process.state and not uses_nccl(process)  # else the store's or RAS's traffic is mixed in
+        if not is_polling and (received > (0 if is_exact else _KEEPALIVE_BYTES) or sent > _KEEPALIVE_BYTES):
+            yield Movement("peers", pid, max(received, sent) / seconds)
+    elif sent > max(received, 0 if has_backlog else _KEEPALIVE_BYTES):
+        yield Movement("upload", pid, sent / seconds)
+    elif received > (0 if is_a_client else _KEEPALIVE_BYTES):
+        yield Movement("download", pid, received / seconds)
+
+
+def _loops_while_peers_wait(process: Process, evidence: Evidence) -> bool:
+    """A stack that changes can't tell an evaluation from an endless loop, and the other ranks are paying for it."""
+    others = ([*each.earlier_stacks, each.main_frames] for each in evidence.workers if each is not process)
+    are_waiting = any(all(wait_in(frames) in FOR_PEERS for frames in samples) for samples in others)
+    frames = process.main_frames
+    return are_waiting and any(map(is_users, frames)) and stage_in(frames) is None and wait_in(frames) is None
 
 
 def place_of(frames: list[Frame]) -> Wait | tuple[str, ...]:
@@ -179,20 +220,27 @@ def _moves_between(samples: list[list[Frame]]) -> bool:
     return len(places) > (2 if places & {*IDLE, Wait.FILE_LOCK, Wait.HUB} else 1)
 
 
-def _received(before: Reading, after: Reading, pid: int, store_port: str | None = None) -> int:
-    """On connections that lasted. A retry's new connection brings a handshake and nothing more."""
+def _transferred(
+    before: Reading, after: Reading, pid: int, store_port: str | None = None, without_clients: bool = False
+) -> tuple[int, int]:
+    """Bytes received, and bytes that peers acknowledged. A retry's new connection brings only a handshake."""
+    sockets = after.sockets.get(pid, [])
+    served = {each.local_port for each in sockets if each.state == "listening" and without_clients}
+    earlier = {each.inode: each for each in before.sockets.get(pid, [])}
+    received = sent = 0
+    for each in sockets:
+        if store_port in (str(each.local_port), str(each.peer_port)):
+            continue
+        old = earlier.get(each.inode)
+        least = _KEEPALIVE_BYTES if each.local_port in served else 0
+        received += _new_bytes(old.bytes_received if old else None, each.bytes_received, least)
+        sent += _new_bytes(old.bytes_acked if old else None, each.bytes_acked, least)
+    return received, sent
 
-    def counts(reading: Reading) -> dict[int, int]:
-        return {
-            each.inode: each.bytes_received
-            for each in reading.sockets.get(pid, [])
-            if each.bytes_received and store_port not in (str(each.local_port), each.peer.rpartition(":")[2])
-        }
 
-    old, new = counts(before), counts(after)
-    return int(_rise(old, new)) + sum(
-        n for inode, n in new.items() if inode not in old and n > _MORE_THAN_KEEPALIVES_BYTES
-    )
+def _new_bytes(old: int | None, new: int | None, least: int) -> int:
+    count = (new or 0) - (old or 0)
+    return count if count > (least if old else _KEEPALIVE_BYTES) else 0
 
 
 def _rise(before: Mapping[Key, float], after: Mapping[Key, float]) -> float:

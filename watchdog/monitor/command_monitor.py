@@ -12,8 +12,9 @@ from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.watchdog.engines import PROFILES
 from stallwatch.watchdog.engines.profile import GENERIC, EngineProfile
 from stallwatch.watchdog.logs.phrases import Vocabulary
+from stallwatch.watchdog.model.evidence import Movement
 from stallwatch.watchdog.model.options import StallTimeouts
-from stallwatch.watchdog.model.progress import Member, Progress
+from stallwatch.watchdog.model.progress import Member, Progress, Service
 from stallwatch.watchdog.monitor.exits import ExitTracker
 from stallwatch.watchdog.monitor.job_monitor import JobMonitor
 from stallwatch.watchdog.monitor.log_stream import LogEvents, LogStream
@@ -22,7 +23,6 @@ from stallwatch.watchdog.monitor.roles import engine_of
 from stallwatch.watchdog.monitor.sampler import ProcessSampler, Sample
 from stallwatch.watchdog.monitor.service import ServiceMonitor
 from stallwatch.watchdog.monitor.stages import StageResolver
-from stallwatch.watchdog.monitor.tracker import Service
 
 # Stacks cost a py-spy run for each process, so they are taken often only while nothing else moves.
 _STACKS_WHILE_STARTING_S = 2
@@ -52,6 +52,7 @@ class CommandMonitor(JobMonitor):
         self._surveyed_at = self._sampled_at = -1e9
         self._tracked: dict[int, Member] = {}
         self._service: Service | None = None
+        self._unreached: list[Movement] = []
         self._servers: set[int] = set()
         """Those that it got ready with. A client that comes later may have inherited a RANK, and is free to end."""
 
@@ -135,7 +136,14 @@ class CommandMonitor(JobMonitor):
         return survey
 
     def _take_in(self, sample: Sample, now: float) -> None:
-        self.sample = sample
+        was_blocked, self.sample = self.sample.blocked.ends, sample
+        is_still_blocked = bool(was_blocked) and was_blocked == sample.blocked.ends
+        if self._unreached and not is_still_blocked:  # the blocked threads have run, so that may have been their work
+            self._unreached = []
+            self.tracker.note_movement(now)
+        if is_still_blocked and sample.blocked.is_deadlock and sample.movements:
+            self._unreached, sample = sample.movements, replace(sample, movements=[])
+        self.sample = replace(sample, unreached_movements=self._unreached)
         if sample.is_blocked:
             self.last_blocked = sample
         self._named_engine = engine_of(sample.nodes) or self._named_engine
@@ -156,7 +164,10 @@ class CommandMonitor(JobMonitor):
         else:
             for mark in events.marks:
                 self._stages.on_marker(mark)
+            blocked = self.sample.blocked
             moved = events.counts_on or (events.chatters and not self.sample.is_blocked)
+            if moved and blocked.ends and (blocked.is_deadlock or not events.counts_on):
+                moved, self._unreached = False, [Movement("output")]
         if moved:
             self.tracker.note_movement(now)
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from urllib.parse import urlsplit
+from pathlib import Path
+from urllib.parse import quote, urlsplit
 
-from stallwatch.probes.http import url_for
-from stallwatch.probes.sockets import is_own_address
-from stallwatch.watchdog.engines.frames import wait_in
+from stallwatch.probes import procfs
+from stallwatch.probes.http import UNIX_SCHEME, url_for
+from stallwatch.probes.sockets import is_own_address, unix_listeners
+from stallwatch.watchdog.engines.frames import runs_a_request, wait_in
 from stallwatch.watchdog.engines.profile import EngineProfile, Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.wait_graph.processes import takes_requests
+from stallwatch.watchdog.wait_graph.processes import IDLE, takes_requests
 
+_UNIX_SOCKET_FLAG = re.compile(r"(?:--uds[= ]|--unix-socket[= ]|unix:)'?([^\s']+)")
 _PORT_FLAG = re.compile(r"\s(?:--port[= ]|-p )(\d{1,5})\b")
 
 
@@ -42,7 +45,29 @@ def find_endpoints(sample: Sample, profile: EngineProfile, logged_ports: Collect
         own.local_port: Endpoint(url_for(own.local_host, own.local_port, scheme), own.local_port, each.member.pid or 0)
         for each, own in reversed(chosen)  # forked children inherit their parent's listener
     }
-    return list(endpoints.values())
+    return [*unix_endpoints(sample), *endpoints.values()]
+
+
+def unix_endpoints(sample: Sample) -> list[Endpoint]:
+    """Only a socket that a command line names: libraries listen on others for their own ends."""
+    named = {Path(path).name for node in sample.nodes for path in _UNIX_SOCKET_FLAG.findall(node.command)}
+    listening = ((node.pid, path) for node in sample.nodes if named for path in unix_listeners(node.pid))
+    found = [(pid, str(procfs.inside(pid, path))) for pid, path in listening if Path(path).name in named]
+    return [Endpoint(f"{UNIX_SCHEME}://{quote(path, safe='')}", 0, pid) for pid, path in found[:1]]
+
+
+def is_headless(sample: Sample, profile: EngineProfile) -> bool:
+    """Such a node has workers for a server on another host, and no port of its own."""
+    return any(flag in node.command.split() for node in sample.nodes for flag in profile.headless_flags)
+
+
+def is_idle_headless_node(sample: Sample, profile: EngineProfile) -> bool:
+    stacks = [
+        each.main_frames for each in sample.processes if each.member.is_worker or each.member.role == "engine core"
+    ]
+    in_their_loops = all(any(pattern.matches(frames) for pattern in profile.loop_frames) for frames in stacks)
+    are_waiting = all(wait_in(frames) in IDLE and not runs_a_request(frames) for frames in stacks)
+    return is_headless(sample, profile) and bool(stacks) and in_their_loops and are_waiting
 
 
 def named_endpoint(sample: Sample, ready_url: str) -> list[Endpoint]:
@@ -65,6 +90,17 @@ def _is_a_server(process: Process, sample: Sample) -> bool:
     if any(node.has_collective_threads for node in sample.nodes if node.pid == process.member.pid):
         return False
     evidence = Evidence("starting", None, sample.processes)
+    if process.member.role == "helper" and _serves_a_python_parent(process, sample):
+        return False
     if evidence.workers:
         return wait_in(process.main_frames) is Wait.REQUESTS
     return takes_requests(process, evidence)
+
+
+def _serves_a_python_parent(process: Process, sample: Sample) -> bool:
+    """As Ray's own servers do. A script that starts a server on purpose names its port."""
+    nodes = {node.pid: node for node in sample.nodes}
+    node = nodes.get(process.member.pid or 0)
+    while node and not node.is_python:
+        node = nodes.get(node.parent_pid or 0)
+    return node is not None

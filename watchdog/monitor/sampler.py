@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,26 +12,39 @@ from pathlib import Path
 from stallwatch.probes import procfs
 from stallwatch.probes.deadline import ProbeGroup
 from stallwatch.probes.gpus import ACTIVITY, read_gpus
+from stallwatch.probes.peers import find_peers
 from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection, tcp_sockets
+from stallwatch.probes.source import with_source
 from stallwatch.probes.stacks import ThreadStack, read_stacks
+from stallwatch.probes.threads import read_threads, schedule_counts
 from stallwatch.probes.tree import Node, describe
 from stallwatch.watchdog.engines.frames import wait_in
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Movement, Process
 from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.model.rank import RankId
-from stallwatch.watchdog.monitor.activity import Reader, Reading, movements, place_of
+from stallwatch.watchdog.monitor.activity import ActivityMeter, Reading, movements, place_of
+from stallwatch.watchdog.monitor.blocked import Blocked, blocked_threads
 from stallwatch.watchdog.monitor.own_gpus import jobs_gpus
 from stallwatch.watchdog.monitor.roles import identify
 from stallwatch.watchdog.monitor.short_commands import ShortCommands
-from stallwatch.watchdog.wait_graph.processes import BLOCKING, IDLE, relevant_frames, waits_of_its_threads
+from stallwatch.watchdog.wait_graph.processes import (
+    BLOCKING,
+    IDLE,
+    awaited_files,
+    relevant_frames,
+    waits_of_its_threads,
+)
 
 _PROBE_S = 3.0
 _MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders
 _RECENT_SAMPLES = 8
 _VARIED_PLACES = 4
 _MAX_PLACES = 1000
+_RAY_DAEMON = re.compile(
+    r"/ray/(core/src|_private/(log_monitor|runtime_env)|autoscaler|dashboard)|^ray::(IDLE|\w+Agent$)"
+)
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
 
@@ -48,6 +62,9 @@ class Sample:
     """See `ShortCommands`."""
     children: frozenset[int] = frozenset()
     """Of its processes, zombies too."""
+    blocked: Blocked = field(default_factory=Blocked)
+    unreached_movements: list[Movement] = field(default_factory=list)
+    """Signs of life from threads that no chain of waits leads to. They are no progress."""
 
     @property
     def listeners(self) -> list[tuple[Process, Connection]]:
@@ -61,7 +78,7 @@ class Sample:
         """All that has to be known of a server that is well. A whole look costs ten times as much."""
         sockets = tcp_sockets({each.member.pid or 0 for each, _ in self.listeners})
         processes = [replace(each, sockets=sockets.get(each.member.pid or 0)) for each in self.processes]
-        return Sample(self.nodes, processes, children=self.children)
+        return Sample(self.nodes, processes, children=self.children, blocked=self.blocked.still())
 
     def has_grown(self) -> bool:
         return not procfs.children_of(node.pid for node in self.nodes) <= self.children
@@ -74,14 +91,15 @@ class Sample:
 
     @cached_property
     def bystanders(self) -> set[int]:
-        """The shells around an engine. What their commands read counts as theirs, a loop of `curl /health` too."""
+        """Ray's daemons, which never rest, and the shells around an engine, which may run `curl /health` in a loop."""
         has_an_engine = any(each.member.is_worker or each.member.role == "engine core" for each in self.processes)
         below_python: set[int] = set()
         for node in self.nodes:
             if node.is_python or node.parent_pid in below_python:
                 below_python.add(node.pid)
         shells = {node.pid for node in self.nodes if Path(node.command.partition(" ")[0]).name in _SHELLS}
-        return shells - below_python if has_an_engine or self.is_blocked else set()
+        daemons = {node.pid for node in self.nodes if _RAY_DAEMON.search(node.command)}
+        return daemons | (shells - below_python if has_an_engine or self.is_blocked else set())
 
 
 @dataclass
@@ -106,7 +124,8 @@ class ProcessSampler:
     """`look` may block, so give it a thread."""
 
     def __init__(self) -> None:
-        self._reader = Reader()
+        self._meter = ActivityMeter()
+        self._blocked = Blocked()
         self._reading: Reading | None = None
         self._trails: dict[int, _Trail] = {}
         self._ports: set[int] = set()
@@ -118,7 +137,7 @@ class ProcessSampler:
             return Sample()
         members, children = identify(nodes, ranks), procfs.children_of(pids)
         waits = {wait_in(thread.frames) for trail in self._trails.values() for thread in trail.threads}
-        after = self._reader.read(
+        after = self._meter.read(
             members,
             with_hub_cache=not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)),
             with_other_compilers=not waits.isdisjoint((Wait.FILE_LOCK, Wait.BUILD_LOCK)),
@@ -131,6 +150,7 @@ class ProcessSampler:
         explorers: set[int] = set()
         if with_stacks:
             processes, explorers = self._with_stacks(processes, nodes)
+        self._blocked = _blocked_among(processes) if with_stacks else self._blocked.still()
         found: list[Movement] = []
         if before:
             found = movements(Evidence("starting", None, processes), before, after)
@@ -141,7 +161,8 @@ class ProcessSampler:
             found.append(Movement("gpu"))
         seconds = after.at - before.at if before else 0
         finishes = self._short_commands.goes_on(after.counters, seconds)
-        return Sample(nodes, processes, found, seconds, with_stacks, frozenset(after.downloaders), finishes, children)
+        downloaders = frozenset(after.downloaders)
+        return Sample(nodes, processes, found, seconds, with_stacks, downloaders, finishes, children, self._blocked)
 
     def _process(self, node: Node, member: Member, before: Reading | None, after: Reading) -> Process:
         old, new = before.counters.get(node.pid) if before else None, after.counters.get(node.pid)
@@ -152,6 +173,8 @@ class ProcessSampler:
             cpu_percent=100 * (new.cpu_s - old.cpu_s) / (after.at - before.at) if before and old and new else 100,
             environment=node.environment,
             thread_names=node.thread_names,
+            parent_pid=node.parent_pid,
+            inner_pid=node.pid,
         )
         return Process(member, state, self._trails[node.pid].threads, sockets=after.sockets.get(node.pid))
 
@@ -173,6 +196,25 @@ class ProcessSampler:
             earlier = [relevant_frames(process)] if threads and process.threads else []
             sampled.append(replace(process, threads=threads, earlier_stacks=earlier))
         return sampled, explorers
+
+
+def _blocked_among(processes: list[Process]) -> Blocked:
+    live = [each for each in processes if each.state]
+    if len(live) > _MAX_SAMPLED:
+        return Blocked()
+
+    def with_threads(process: Process) -> Process:
+        pid, state = process.member.pid or 0, process.state
+        assert state is not None
+        threads = read_threads(pid, schedule_counts(pid), 1)
+        return replace(process, state=replace(state, threads=threads), threads=with_source(pid, process.threads))
+
+    def read() -> Blocked:
+        detailed = list(map(with_threads, live))
+        peers = find_peers(awaited_files(detailed), [each.member.pid or 0 for each in live])
+        return blocked_threads([replace(each, peers=peers[each.member.pid or 0]) for each in detailed])
+
+    return ProbeGroup(_PROBE_S).start("", read)() or Blocked()
 
 
 def _gpus_work(nodes: list[Node]) -> bool:

@@ -7,11 +7,18 @@ from collections.abc import Callable, Collection
 from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.engines.profile import GENERIC, EngineProfile
 from stallwatch.watchdog.model.options import WrapOptions
-from stallwatch.watchdog.monitor.endpoints import count_clients, find_endpoints, named_endpoint
+from stallwatch.watchdog.model.progress import Service
+from stallwatch.watchdog.monitor.endpoints import (
+    count_clients,
+    find_endpoints,
+    is_headless,
+    is_idle_headless_node,
+    named_endpoint,
+)
 from stallwatch.watchdog.monitor.health import Canary, Health, HealthProbe, api_key_of
 from stallwatch.watchdog.monitor.log_stream import LogEvents
+from stallwatch.watchdog.monitor.requests import OwedWork, open_requests
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.monitor.tracker import Service
 from stallwatch.watchdog.wait_graph.processes import awaits_requests, works_on_a_request
 
 
@@ -28,6 +35,7 @@ class ServiceMonitor:
         self._canary = Canary(every_s=timeout_s / 4) if options.canary else None
         self._health: Health | None = None
         self._profile = GENERIC
+        self._owed = OwedWork()
         self._said: set[str] = set()
 
     def ask(self, sample: Sample, profile: EngineProfile, logged_ports: Collection[int]) -> None:
@@ -48,19 +56,35 @@ class ServiceMonitor:
     def judge(self, sample: Sample) -> bool:
         """Returns whether there was progress."""
         if (health := self._health) is None:
-            self.service = None
-            return bool(sample.movements)
-        has_worked, self.url = health.has_worked, health.endpoint.url
+            return self._judge_without_a_port(sample)
+        has_worked, self.url = health.has_worked, health.endpoint.url if health.endpoint.port else None
         has_clients = count_clients(sample, health.endpoint) > 0
         is_due = self._owes_tokens(health, sample, has_clients)
-        self.has_served |= has_worked or is_due or self._canary is not None
+        self.has_served |= has_worked or is_due or self._canary is not None or not self._sees_tokens  # or it may have
         if self._canary:
             has_worked |= self._canary.tend(health.endpoint, api_key_of(sample.nodes, self._profile), has_worked)
             is_due |= self._canary.is_out
-        self.service = Service(health.endpoint.pid, health.answers, is_due)
+        requests = []
+        if not (self._sees_tokens or self._profile.default_port or is_due):
+            requests = open_requests(sample.processes, health.endpoint.port)
+            owed = {*((each.inode, each.bytes_received) for each in requests), *sample.blocked.handlers}
+            has_worked |= self._owed.has_advanced(frozenset(owed | sample.blocked.ends))
+            is_due = bool(owed or sample.blocked.ends)
+        oldest_s = requests[0].since_received_s or 0 if requests else 0
+        num_open = len(requests) or len(sample.blocked.handlers) * (not self._sees_tokens)
+        self.service = Service(health.endpoint.pid, health.answers, is_due, num_open, oldest_s)
         self.needs_stacks = not has_worked and (self.service.is_work_due or has_clients or bool(health.in_flight))
         self._mention_blind_spots(health)
         return has_worked or _compiles(sample) or (not self._sees_tokens and bool(sample.movements))
+
+    def _judge_without_a_port(self, sample: Sample) -> bool:
+        """A headless node is ready once its workers wait in their loops, and owes work whenever they don't."""
+        is_idle = is_idle_headless_node(sample, self._profile)
+        is_up = is_idle or (self.service is not None and is_headless(sample, self._profile))
+        self.service = Service(sample.nodes[0].pid, True, not is_idle) if is_up else None
+        self.needs_stacks = is_up and not (is_idle or sample.movements)
+        self.has_served |= is_up
+        return bool(sample.movements)
 
     def on_log_events(self, events: LogEvents) -> bool:
         self.has_served |= events.serves

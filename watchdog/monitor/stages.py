@@ -7,9 +7,10 @@ from dataclasses import replace
 from stallwatch.watchdog.engines.frames import stage_in, wait_in
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import Entry
-from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.model.progress import Member, earliest_stage
 from stallwatch.watchdog.monitor.sampler import Sample
-from stallwatch.watchdog.wait_graph.processes import relevant_frames
+from stallwatch.watchdog.wait_graph.processes import FOR_PEERS, relevant_frames, wait_of
 
 _EARLY = (None, "spawn", "import")
 _OF_ONE_PROCESS = (
@@ -18,6 +19,20 @@ _OF_ONE_PROCESS = (
     "rendezvous",
 )  # later, collectives keep the ranks together, and one speaks for all
 _ALSO_FOR_CACHED_FILES = ("Fetching ... files ... it/s",)
+
+
+def with_stages(evidence: Evidence) -> Evidence:
+    """From one sample, with no history. The job's stage is that of the ranks that wait, or else the earliest."""
+    processes = [replace(each, member=replace(each.member, stage=stage_of(each))) for each in evidence.processes]
+    waiters = [each for each in processes if each.member.stage and wait_of(each, evidence) in FOR_PEERS]
+    by_movement = next((stage for stage in ("download", "compile") if evidence.movement(stage)), None)
+    stage = earliest_stage(each.member.stage for each in waiters or processes) or by_movement or evidence.stage
+    is_up = evidence.condition == "ready" or (evidence.service is not None and not stage)
+    return replace(evidence, processes=processes, stage="serving" if is_up else stage)
+
+
+def stage_of(process: Process) -> str | None:
+    return stage_in(process.native_frames) or stage_in(relevant_frames(process))
 
 
 class StageResolver:
@@ -56,7 +71,7 @@ class StageResolver:
             if process.threads and not sample.has_fresh_stacks:
                 shown = self._seen.get(pid)
             else:
-                shown = self._believable(pid, stage_in(relevant_frames(process)))
+                shown = self._believable(pid, stage_of(process))
             if pid in sample.downloaders or (wait_in(relevant_frames(process)) is Wait.HTTP and pid in receivers):
                 shown = "download"
             elif compiles and shown is None and pid in self._doers():

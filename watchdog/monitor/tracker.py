@@ -7,30 +7,24 @@ from dataclasses import dataclass, field, replace
 
 from stallwatch.probes.counters import Counters
 from stallwatch.watchdog.model.options import StallTimeouts
-from stallwatch.watchdog.model.progress import STAGES, Condition, Failure, Member, Progress, Span
+from stallwatch.watchdog.model.progress import (
+    Condition,
+    Failure,
+    Member,
+    Progress,
+    Service,
+    Span,
+    earliest_stage,
+)
+from stallwatch.watchdog.monitor.activity import bytes_read, has_grown
 from stallwatch.watchdog.monitor.messages import Heartbeat, StageCount
 
 STOP_PROOF_S = 2.0  # a shorter stop may be a profiler taking a sample
 DEATH_GRACE_S = 1.0  # for the front to say how a rank ended, or that it was meant to
 UNRESPONSIVE_S = 5.0
 HOST_SILENCE_S = 5.0
-_READ_STEP_BYTES = 64 * 1024  # more than polling a store or reading a log line amounts to
-_MEMORY_STEP_BYTES = 4 << 20
 _RATE_SAMPLES = 50
 _MAX_SPANS = 10_000
-
-
-@dataclass(frozen=True)
-class Service:
-    """A wrapped server that has got ready, as it was last seen."""
-
-    pid: int
-    answers: bool
-    has_requests: bool
-
-    @property
-    def is_work_due(self) -> bool:
-        return self.has_requests or not self.answers
 
 
 @dataclass
@@ -186,7 +180,16 @@ class Tracker:
             condition = "ready" if self._is_up() else "starting"
         timeline = list(self._timeline)
         return Progress(
-            condition, stage, now, quiet_s, members, timeline, self._failure, self._has_served, silent_hosts
+            condition,
+            stage,
+            now,
+            quiet_s,
+            members,
+            timeline,
+            self._failure,
+            self._has_served,
+            silent_hosts,
+            self._service_at(members),
         )
 
     def _process(self, pid: int, host: str | None, now: float) -> _Process:
@@ -201,6 +204,12 @@ class Tracker:
         front = self._front()
         return self._service is not None or (front is not None and front.beat.answers_http)
 
+    def _service_at(self, members: list[Member]) -> Service | None:
+        front = self._front()
+        if self._service or not (front and front.beat.answers_http):
+            return self._service
+        return Service(front.pid, any(each.is_responsive for each in members), front.beat.has_requests)
+
     def _silence_s(self, now: float) -> float:
         if self._service:
             return now - self._moved_at if self._service.is_work_due else 0
@@ -213,14 +222,12 @@ class Tracker:
         return now - self._moved_at if front.beat.has_requests else 0
 
     def _job_stage(self, members: list[Member]) -> str | None:
-        """The stage of whoever is furthest behind."""
-        stages = [member.stage for member in members if member.stage]
         if self._is_up():
             return "serving"
-        if not stages:
-            is_between_stages = self._timeline and self._front()  # other jobs may do work that is no stage
-            return self._timeline[-1].stage if is_between_stages else None
-        return min(stages, key=lambda stage: STAGES.index(stage) if stage in STAGES else len(STAGES))
+        is_between_stages = self._timeline and self._front()  # other jobs may do work that is no stage
+        return earliest_stage(each.stage for each in members) or (
+            self._timeline[-1].stage if is_between_stages else None
+        )
 
     def _member(self, process: _Process, now: float) -> Member:
         beat, current = process.beat, process.current or StageCount("")
@@ -268,10 +275,9 @@ class Tracker:
 
     @staticmethod
     def _did_io(process: _Process, before: Counters, after: Counters) -> bool:
-        """CPU time is no part of this: the ranks that spin are the ones that wait."""
         if not after.has_touched_pages_since(before):
             process.resident_mark += max(after.resident_bytes - before.resident_bytes, 0)
-        grew = after.resident_bytes >= process.resident_mark + _MEMORY_STEP_BYTES
+        grew = has_grown(before, after, process.resident_mark)
         if grew:
             process.resident_mark = after.resident_bytes
-        return grew or after.bytes_read_since(before) >= _READ_STEP_BYTES or after.major_faults > before.major_faults
+        return grew or bytes_read(before, after) is not None

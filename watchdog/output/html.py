@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from html import escape
 
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.model.progress import STAGES, Span
+from stallwatch.watchdog.model.progress import STAGES, Span, seconds_by_stage
 from stallwatch.watchdog.model.report import Finding, Report
 from stallwatch.watchdog.output.sections import (
     Table,
+    facts_of,
     headline,
     last_lines,
     proof_of,
@@ -17,6 +19,7 @@ from stallwatch.watchdog.output.sections import (
     trial_tables,
 )
 
+_CHARACTERS_PER_TRACK = 110
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --alarm: #d33; }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; }
@@ -29,18 +32,30 @@ pre { padding: .7rem; overflow-x: auto; } code { padding: .1rem .3rem; }
 li { white-space: pre-wrap; overflow-wrap: anywhere; }
 table { border-collapse: collapse; }
 th, td { text-align: left; padding: .2rem 1.4rem .2rem 0; border-bottom: 1px solid var(--line); }
+.chain div { margin: .35rem 0 0 calc(var(--depth) * 1.6rem); padding: .3rem .7rem; position: relative;
+             border: 1px solid var(--line); border-radius: 6px; width: fit-content; overflow-wrap: anywhere; }
+.chain .nested::before { content: ""; position: absolute; left: -1rem; top: -.4rem; width: .9rem; height: 1.3rem;
+                         border: solid #888; border-width: 0 0 2px 2px; }
+.chain .guess::before { border-style: dashed; }
+.chain .culprit { border: 2px solid var(--alarm); }
+.chain small { opacity: .7; margin-left: .6rem; }
 .lane { display: flex; align-items: center; margin: .2rem 0; }
-.lane b { width: 5rem; font-weight: normal; }
+.lane b { width: 7rem; font-weight: normal; }
 .track { position: relative; flex: 1; height: 1.5rem; background: #8881; }
 .span { position: absolute; height: 100%; min-width: 2px; overflow: hidden; color: #000; font-size: 12px;
         line-height: 1.5rem; text-indent: .3rem; white-space: nowrap; }
-.axis { display: flex; justify-content: space-between; margin-left: 5rem; font-size: 12px; opacity: .7; }
+.axis { position: relative; height: 1.5rem; margin-left: 7rem; font-size: 12px; border-top: 1px solid #888; }
+.axis span { position: absolute; border-left: 1px solid #888; padding: .2rem 0 0 .2rem; white-space: nowrap; }
+.legend { font-size: 13px; } .legend span { margin-right: 1rem; white-space: nowrap; display: inline-block; }
+.legend i { display: inline-block; width: .8rem; height: .8rem; margin-right: .3rem; }
 """
 
 
 def render_html(report: Report, evidence: Evidence) -> str:
     title = escape(headline(report))
-    parts = [f'<h1 class="{report.verdict}">{title}</h1>', f"<p>{escape(report.summary)}</p>"]
+    parts = [f'<h1 class="{report.verdict}">{title}</h1>', f"<p>{escape(report.summary_without_chain)}</p>"]
+    if report.wait_chain:
+        parts.append(_chain(report))
     if report.next_step:
         parts.append(f"<p><b>Next:</b> {_prose(report.next_step)}</p>")
     parts += [_finding(finding, report) for finding in report.findings]
@@ -64,7 +79,7 @@ def render_html(report: Report, evidence: Evidence) -> str:
 
 
 def _finding(finding: Finding, report: Report) -> str:
-    facts = "".join(f"<li>{escape(fact)}</li>" for fact in finding.evidence)
+    facts = "".join(f"<li>{escape(fact)}</li>" for fact in facts_of(finding, report))
     fixes = "".join(
         f"<li>{_prose(proof_of(fix) + fix.summary)}"
         + (f" <code>{escape(fix.setting)}</code>" if fix.setting else "")
@@ -81,21 +96,46 @@ def _prose(text: str) -> str:
     return "".join(f"<code>{part}</code>" if place % 2 else part for place, part in enumerate(parts))
 
 
+def _chain(report: Report) -> str:
+    culprits = {(each.pid, each.thread or "MainThread") for each in report.culprits}
+    boxes = []
+    for step in report.wait_chain:
+        flags = {"nested": step.depth, "guess": step.is_guess, "culprit": (step.pid, step.thread) in culprits}
+        where, _, source = step.text.partition("): ")
+        text = f"{escape(where)}): <code>{escape(source)}</code>" if source else escape(where)
+        classes = " ".join(name for name, is_set in flags.items() if is_set)
+        boxes.append(
+            f'<div class="{classes}" style="--depth:{step.depth}">{text}<small>{escape(step.note)}</small></div>'
+        )
+    return f'<h2>Who waits for whom</h2><section class="chain">{"".join(boxes)}</section>'
+
+
 def _timeline(spans: list[Span], elapsed_s: float) -> str:
     end_s = max(elapsed_s, 0.1, *(span.end_s or span.start_s for span in spans))
     lanes: dict[str, list[str]] = {}
     for span in spans:
         length_s = (end_s if span.end_s is None else span.end_s) - span.start_s
-        hue = 150 + 67 * STAGES.index(span.stage) if span.stage in STAGES else 0
-        style = f"left:{span.start_s / end_s:.2%};width:{length_s / end_s:.2%};background:hsl({hue} 60% 75%)"
-        name = escape(span.stage)
-        bar = f'<div class="span" style="{style}" title="{name}, {length_s:.1f} s">{name}</div>'
+        style = f"left:{span.start_s / end_s:.2%};width:{length_s / end_s:.2%};background:{_colour(span.stage)}"
+        name, fits = escape(span.stage), length_s / end_s * _CHARACTERS_PER_TRACK >= len(span.stage) + 1
+        bar = f'<div class="span" style="{style}" title="{name}, {length_s:.1f} s">{name * fits}</div>'
         lanes.setdefault(span.label, []).append(bar)
-    rows = (
+    rows = "".join(
         f'<div class="lane"><b>{escape(label)}</b><div class="track">{"".join(bars)}</div></div>'
         for label, bars in lanes.items()
     )
-    return "".join(rows) + f'<div class="axis"><span>0 s</span><span>{end_s:.1f} s</span></div>'
+    scale = 10 ** math.floor(math.log10(end_s / 2))
+    step_s = next(each * scale for each in (0.5, 1, 2, 5) if end_s / (each * scale) <= 8)
+    ticks = (n * step_s for n in range(math.ceil(0.96 * end_s / step_s)))
+    axis = "".join(f'<span style="left:{at / end_s:.2%}">{at:g} s</span>' for at in ticks)
+    legend = "".join(
+        f'<span><i style="background:{_colour(stage)}"></i>{escape(stage)} {seconds:.1f} s</span>'
+        for stage, seconds in seconds_by_stage(spans, end_s).items()
+    )
+    return f'{rows}<div class="axis">{axis}</div><p class="legend">{legend}</p>'
+
+
+def _colour(stage: str) -> str:
+    return f"hsl({150 + 67 * STAGES.index(stage) if stage in STAGES else 0} 60% 75%)"
 
 
 def _table(table: Table) -> str:

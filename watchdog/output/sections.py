@@ -8,11 +8,15 @@ from dataclasses import dataclass, replace
 from stallwatch.probes.cgroup import Cgroup
 from stallwatch.probes.host import Host
 from stallwatch.probes.stacks import Frame
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.differences import differences_in
 from stallwatch.watchdog.model.evidence import Evidence, Process, Site
 from stallwatch.watchdog.model.progress import label_of, name_of
-from stallwatch.watchdog.model.report import Attempt, Fix, Report
-from stallwatch.watchdog.wait_graph.processes import IDLE, describe_frame, relevant_frames, wait_of
+from stallwatch.watchdog.model.report import Attempt, Finding, Fix, ProcessId, Report, chain_lines
+from stallwatch.watchdog.wait_graph.collectives import Collective, collective_of
+from stallwatch.watchdog.wait_graph.processes import describe_frame
+from stallwatch.watchdog.wait_graph.steps import describe_line, thread_name
+from stallwatch.watchdog.wait_graph.threads import State, Thread, threads_of
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,24 @@ class Table:
 def headline(report: Report) -> str:
     where = f" in {report.stage}" if report.stage else ""
     spans_hosts = len({each.host for each in report.processes}) > 1
-    named = [name_of(label_of(c.role, c.rank), c.pid, c.host if spans_hosts else None) for c in report.culprits]
+    named = [name_of(_label_of(c), c.pid, c.host if spans_hosts else None) for c in report.culprits]
     culprits = ", ".join(named[:3]) + (f" and {len(named) - 3} more" if len(named) > 3 else "")
     if report.checks:
         return "CHECK PASSED" if report.verdict == "ready" else f"CHECK FAILED{where}"
     return f"{report.verdict.upper()}{where}" + (f": {culprits}" if culprits else "")
+
+
+def _label_of(culprit: ProcessId) -> str:
+    label = label_of("process" if culprit.role == "helper" else culprit.role, culprit.rank)
+    if culprit.thread is None:
+        return label
+    return f'thread "{culprit.thread}"' + f" of {label}" * (culprit.role != "process")
+
+
+def facts_of(finding: Finding, report: Report) -> list[str]:
+    """Without the wait chain, which is shown once, at the top."""
+    chain = "\n".join(chain_lines(report.wait_chain))
+    return [fact for fact in finding.evidence if fact != chain]
 
 
 def proof_of(fix: Fix) -> str:
@@ -79,37 +96,45 @@ def trial_tables(report: Report) -> list[Table]:
 
 
 def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:
-    """Processes with the same stack share a group. Culprits stand alone and first, then the smallest groups."""
+    """Threads with the same stack share a group. Culprits come first, then the chain; idle threads are left out."""
     culprits = {(each.pid, each.rank, each.host if evidence.sites else None) for each in report.culprits}
-    has_workers = bool(evidence.workers)
-    groups: dict[tuple[bool, tuple[Frame, ...]], list[Process]] = {}
-    for process in evidence.processes:
-        is_culprit = (process.member.pid, process.member.rank, process.member.host) in culprits
-        is_bystander = has_workers and not process.member.is_worker and not is_culprit
-        only_waits = (is_bystander and wait_of(process, evidence) in IDLE) or (
-            process.member.role == "front" and evidence.failure
-        )
-        if (frames := relevant_frames(process)) and not only_waits:
-            groups.setdefault((not is_culprit, tuple(frames)), []).append(process)
-    ordered = sorted(groups.items(), key=lambda group: (group[0][0], len(group[1])))
+    on_a_chain = {(step.pid, step.thread) for step in report.wait_chain}
+    groups: dict[tuple[bool, tuple[Frame, ...]], list[Thread]] = {}
+    for process in (*evidence.processes, *evidence.outside):
+        member = process.member
+        is_culprit = (member.pid, member.rank, member.host) in culprits
+        is_relevant = is_culprit or member.rank is not None or not (evidence.workers or on_a_chain)
+        for thread in threads_of(process, evidence):
+            is_on_a_chain = (member.pid, thread.name) in on_a_chain
+            is_shown = is_on_a_chain or not thread.is_idle or (thread.is_main and is_relevant)
+            if thread.frames and is_shown and not (member.role == "front" and evidence.failure):
+                groups.setdefault((not is_culprit, tuple(thread.frames)), []).append(thread)
+
+    def is_off_the_chain(threads: list[Thread]) -> bool:
+        return on_a_chain.isdisjoint((each.process.member.pid, each.name) for each in threads)
+
+    ordered = sorted(groups.items(), key=lambda group: (group[0][0], is_off_the_chain(group[1]), len(group[1])))
     return [
         StackGroup(
-            _group_title(processes, evidence),
-            [describe_frame(frame) for frame in frames],
+            _group_title(threads),
+            list(map(describe_line, frames)),
             [describe_frame(next(run)) for _, run in itertools.groupby(frames, lambda frame: frame.file)],
         )
-        for (_, frames), processes in ordered
+        for (_, frames), threads in ordered
     ]
 
 
-def _group_title(processes: list[Process], evidence: Evidence) -> str:
-    labels = ", ".join(each.name if each.member.rank is None else each.member.label for each in processes[:8])
-    if len(processes) > 8:
-        labels += f" and {len(processes) - 8} more"
-    if processes[0].member.stopped_s is not None:
+def _group_title(threads: list[Thread]) -> str:
+    def label(thread: Thread) -> str:
+        member = thread.process.member
+        return member.label if thread.is_main and member.rank is not None else thread_name(thread)
+
+    shown, first = threads[: 8 if threads[0].is_main else 1], threads[0]
+    num_more = sum(each.count for each in threads) - len(shown)
+    labels = ", ".join(map(label, shown)) + f" and {num_more} more" * (num_more > 0)
+    if first.state is State.STOPPED:
         return f"{labels}, stopped"
-    wait = wait_of(processes[0], evidence)
-    return f"{labels}, waiting {wait.value}" if wait else labels
+    return f"{labels}, waiting {first.wait.value}" if first.wait and first.wait is not Wait.PARKED else labels
 
 
 def last_lines(evidence: Evidence) -> dict[str, list[str]]:
@@ -147,12 +172,13 @@ def tables(evidence: Evidence) -> list[Table]:
             ["Process", "Stage", "State", "CPU", "Waits in"],
             [_process_row(process) for process in evidence.processes],
         ),
+        _collectives_table(evidence),
         _gpu_table(evidence),
         _settings_table(evidence),
         Table("Host", ["Item", "Value"], [list(item) for item in host_facts(evidence).items()]),
         Table("Differences between hosts", ["Difference"], [[each] for each in differences_in(evidence)]),
         *(table for site, own in evidence.by_site() for table in _site_tables(site, own)),
-        Table("Could not be had", ["Fact", "Reason"], [list(item) for item in evidence.gaps.items()]),
+        Table("Unavailable", ["Fact", "Reason"], [list(item) for item in evidence.gaps.items()]),
     ]
     return [table for table in found if table.rows]
 
@@ -172,6 +198,25 @@ def _process_row(process: Process) -> list[str]:
         return [process.name, stage, "dead" if process.member.is_dead else "-", "-", "-"]
     call = next((f"{each.name} on {each.file}" for each in state.blocked_calls if each.on_main_thread), None)
     return [process.name, stage, state.state, f"{state.cpu_percent:.0f}%", _cell(call or state.wait_channel)]
+
+
+def _collectives_table(evidence: Evidence) -> Table:
+    """The counts come from the Flight Recorder, RAS or a log, and the operations and call sites from stacks."""
+    mains = {each.member.rank: threads_of(each, evidence)[0] for each in evidence.workers if each.threads}
+    in_one = any(each.state is State.COLLECTIVE for each in mains.values())
+    rows = []
+    for rank in sorted(
+        {*(mains if in_one else ()), *(each.rank for each in evidence.collectives)}, key=lambda n: n or 0
+    ):
+        thread = mains.get(rank)
+        call = collective_of(thread) if thread else Collective(None, None)
+        operation = "none" if thread and thread.state is not State.COLLECTIVE else call.operation
+        site = describe_line(call.call_site) if call.call_site else None
+        counts = [each for each in evidence.collectives if each.rank == rank]
+        cells: list[tuple[object, ...]] = [(c.group, operation or c.last_operation, c.started) for c in counts]
+        for own in cells or [(None, operation, None)]:
+            rows.append(list(map(_cell, ["others" if rank == -1 else rank, *own, site])))
+    return Table("Collectives", ["Rank", "Group", "Operation", "Sequence number", "Call site"], rows)
 
 
 def _gpu_table(evidence: Evidence) -> Table:

@@ -31,7 +31,15 @@ class Notice:
 def notice_for(
     progress: Progress, report: Report, action_due: bool = False, ending: bool = False, tally: Counts | None = None
 ) -> Notice:
-    can_serve = progress.condition == "ready" and any(each.is_responsive for each in progress.members) and not ending
+    # A long request or a long poll is no reason to take a server that answers out of service.
+    may_be_well = (
+        report.verdict == "unknown" and progress.service is not None and progress.service.num_open_requests > 0
+    )
+    can_serve = (
+        (progress.condition == "ready" or may_be_well)
+        and any(each.is_responsive for each in progress.members)
+        and not ending
+    )
     culprit_ranks = [culprit.rank for culprit in report.culprits]
     cause = report.findings[0].cause if report.findings else None
     status = {

@@ -189,9 +189,11 @@ class JobRun:
         report = self.incidents.report
         if self.progress.condition == "dead":
             return True
-        is_sure = report is not None and report.verdict in ("stalled", "crashed")
+        verdict, options = report.verdict if report else None, self._options
+        limits = {"stalled": options.act_after_s, "crashed": options.act_after_s, "unknown": options.act_on_unknown_s}
+        limit_s = limits.get(verdict or "")
         watched_s = time.monotonic() - self._failed_at  # a poll that failed may have missed progress
-        return is_sure and min(self.progress.quiet_s, watched_s) >= self._options.act_after_s
+        return limit_s is not None and min(self.progress.quiet_s, watched_s) >= limit_s
 
     def _publish(self, ending: bool = False) -> None:
         notice = self._context.notice(self.progress, self.report, self._is_action_due(), ending)

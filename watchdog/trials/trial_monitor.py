@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import time
 from dataclasses import replace
+from functools import partial
 
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import ProbeGroup
-from stallwatch.probes.sockets import tcp_sockets
-from stallwatch.watchdog.collect.probes import gather_progress, run_intrusive_probes
+from stallwatch.watchdog.collect.live import collect_evidence
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
-from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import UNHEALTHY, Progress
+from stallwatch.watchdog.monitor.activity import ActivityMeter
 from stallwatch.watchdog.monitor.tracker import Tracker
-from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.trials.children import Children
 from stallwatch.watchdog.trials.events import Events
 from stallwatch.watchdog.trials.trial import OtherNodes, Outcome, Trial, TrialContext
@@ -25,7 +25,6 @@ _GATHER_S = 8
 _DEEPER_S = 3
 _LOOK_AGAIN_S = 3
 _BUSY_TIMEOUT_S = 60  # no step computes for this long, so by then a busy process is spinning
-_MORE_THAN_KEEPALIVES_BYTES = 16 * 1024
 
 
 class TrialMonitor:
@@ -41,7 +40,7 @@ class TrialMonitor:
         )
         self._began = time.monotonic()
         self._looked_at = self._diagnosed_at = -math.inf
-        self._received_bytes = 0
+        self._activity = ActivityMeter()
 
     def until_over(self, other_nodes: OtherNodes | None) -> Outcome:
         while True:
@@ -74,10 +73,8 @@ class TrialMonitor:
             self._looked_at, pids = now, self._tracker.live_pids()
             for pid in pids:
                 self._tracker.observe(pid, read_counters(pid), now)
-            sockets = ProbeGroup(_LOOK_EVERY_S).start("", lambda: tcp_sockets(pids))() or {}
-            received = sum(each.bytes_received or 0 for own in sockets.values() for each in own)
-            if abs(received - self._received_bytes) >= _MORE_THAN_KEEPALIVES_BYTES:
-                self._received_bytes = received
+            ranks = [Process(self._tracker.member(pid, now)) for pid in pids]
+            if ProbeGroup(_LOOK_EVERY_S).start("", partial(self._activity.measure, ranks))():
                 self._tracker.note_movement(now)
         return self._tracker.progress(now)
 
@@ -97,7 +94,7 @@ class TrialMonitor:
         if not (is_stuck or progress.condition == "dead"):
             return None
         if progress.condition == "silent" and self._context.deadline.left_s > _DEEPER_S:
-            evidence = redact_for(run_intrusive_probes(evidence, _DEEPER_S), self._context.environment)
+            evidence = self._evidence(progress, is_intrusive=True)
         return self._outcome(False, "", evidence)
 
     def _is_someone_starting(self) -> bool:
@@ -105,10 +102,15 @@ class TrialMonitor:
         strangers = {each.pid for each in self._children.family()} - set(self._tracker.live_pids())
         return any(counters and counters.state == "R" for counters in map(read_counters, strangers))
 
-    def _evidence(self, progress: Progress) -> Evidence:
-        found = gather_progress(progress, min(max(self._context.deadline.left_s, 1.5), _GATHER_S))
-        found = replace(found, engine=self._context.engine, logs=self._children.logs())
-        return redact_for(found, self._context.environment)
+    def _evidence(self, progress: Progress, is_intrusive: bool = False) -> Evidence:
+        return collect_evidence(
+            progress,
+            engine=self._context.engine,
+            logs=self._children.logs(),
+            environments=[self._context.environment],
+            deadline_s=min(max(self._context.deadline.left_s, 1.5), _GATHER_S),
+            is_intrusive=is_intrusive,
+        )
 
     def _outcome(self, passed: bool | None, summary: str, evidence: Evidence | None = None) -> Outcome:
         report, results = diagnose(evidence) if evidence else None, self._events.results

@@ -6,16 +6,15 @@ shows a wait that we know, or code that may be computing.
 
 from __future__ import annotations
 
-import re
-
 from stallwatch.probes.gpus import Gpu
+from stallwatch.probes.source import is_users
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.engines.frames import is_idle_scheduler, runs_a_request, wait_in
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
 
 _BUSY_CPU_PERCENT = 10
-_STANDARD_LIBRARY = re.compile(r"^<frozen|/python3\.\d+/(?!site-packages|dist-packages)")
+_INSIDE_DISTRIBUTED = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")
 
 
 FOR_PEERS = (Wait.COLLECTIVE, Wait.RENDEZVOUS, Wait.DEVICE)
@@ -40,7 +39,18 @@ def wait_of(process: Process, evidence: Evidence) -> Wait | None:
         wait = None
     if wait is None and is_busy(process) and _gpu_only_spins(process, evidence):
         return Wait.DEVICE  # behind a hung kernel the launch queue fills up, and then any operator blocks
-    return wait
+    return wait or (Wait.COLLECTIVE if _sleeps_inside_distributed(process) else None)
+
+
+def _sleeps_inside_distributed(process: Process) -> bool:
+    """DDP, FSDP and functional collectives wait for their peers in C++, under frames that name no collective."""
+    state, top = process.state, process.main_frames[:1]
+    is_asleep = state is not None and not is_busy(process) and "futex" in (state.wait_channel or "")
+    return (
+        is_asleep
+        and process.member.is_worker
+        and any(part in each.file for each in top for part in _INSIDE_DISTRIBUTED)
+    )
 
 
 def waits_of_its_threads(process: Process) -> set[Wait | None]:
@@ -86,30 +96,17 @@ def takes_requests(process: Process, evidence: Evidence) -> bool:
     return any(wait_in(frames) is Wait.REQUESTS for frames in stacks)
 
 
-def unexplained(evidence: Evidence) -> list[Process]:
-    """The processes that are in no wait that we know. A helper, such as a shell, counts only while it is busy."""
-    return [
-        process
-        for process in evidence.processes
-        if not (process.member.is_responsive or process.member.is_dead or process.member.pid is None)
-        and (process.member.role != "helper" or is_busy(process))
-        and wait_of(process, evidence) is None
-    ]
-
-
-def whereabouts(process: Process) -> str:
-    frames = relevant_frames(process)
-    if _computes_in_a_thread(process):
-        frames = next(each.frames for each in process.threads[1:] if each.frames and not wait_in(each.frames))
-    doing = "is busy" if is_busy(process) else "sleeps" if process.state else "is"
-    if not frames:
-        return f"{doing} in code that could not be read"
-    caller = next((frame for frame in frames if not _STANDARD_LIBRARY.search(frame.file)), frames[0])
-    return f"{doing} in {describe_frame(frames[0])}" + (f", under {describe_frame(caller)}" * (caller is not frames[0]))
+def awaited_files(processes: list[Process]) -> dict[int, set[str]]:
+    return {
+        each.member.pid or 0: {file for thread in each.state.threads for file in thread.files}
+        for each in processes
+        if each.state
+    }
 
 
 def describe_frame(frame: Frame) -> str:
-    return f"{frame.function} ({'/'.join(frame.file.split('/')[-2:])}{f':{frame.line}' if frame.line else ''})"
+    file = "/".join(frame.file.split("/")[-1 if is_users(frame) else -2 :])
+    return f"{frame.function} ({file}{f':{frame.line}' if frame.line else ''})"
 
 
 def gpus_of(process: Process, evidence: Evidence) -> list[Gpu]:

@@ -12,7 +12,7 @@ import pytest
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import Unavailable, python_module
 from stallwatch.watchdog.collect.hosts.client import AgentClient
-from stallwatch.watchdog.collect.hosts.updates import Pulse, UpdateReader, UpdateWriter
+from stallwatch.watchdog.collect.hosts.updates import Update, UpdateReader, UpdateWriter
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE, authenticated
 from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.monitor.messages import Heartbeat, Outpost, StageCount
@@ -62,7 +62,7 @@ def test_heartbeats_arrive_as_they_were_though_most_travel_as_two_counts():
     ]
     counters, writer, reader = {7: read_counters(os.getpid()), 8: None}, UpdateWriter(), UpdateReader()
     messages = [json.loads(writer.write([(7, each), (7, each)], counters, False)) for each in sent]
-    assert list(map(reader.read, messages)) == [Pulse([(7, each)], list(counters.items()), False) for each in sent]
+    assert list(map(reader.read, messages)) == [Update([(7, each)], list(counters.items()), False) for each in sent]
     assert messages[2]["beats"] == [[7, [2, 4]]]
 
 

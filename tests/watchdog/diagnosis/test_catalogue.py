@@ -9,11 +9,12 @@ from stallwatch.probes.host import Host
 from stallwatch.probes.hub_cache import HeldLock, HubCache
 from stallwatch.probes.nccl import CollectiveCount
 from stallwatch.probes.sockets import Connection
+from stallwatch.probes.stacks import ThreadStack
 from stallwatch.probes.storage import FileSystem, Storage
 from stallwatch.watchdog.diagnosis.causes import CATALOGUE
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.model.evidence import Evidence, Movement, Site
-from stallwatch.watchdog.model.progress import Failure
+from stallwatch.watchdog.model.progress import Failure, Member, Service
 from stallwatch.watchdog.output.catalogue import catalogue_page
 from support.evidence import (
     FIXTURES,
@@ -21,6 +22,7 @@ from support.evidence import (
     IN_ALL_REDUCE,
     IN_HUB,
     IN_LOCK,
+    IN_OWN_CODE,
     from_log,
     gpu,
     log_cases,
@@ -54,7 +56,40 @@ def with_disk(purpose, free_bytes):
     return silent("download", storage=Storage([FileSystem(purpose, "/a", "tmpfs", "rw", 1 << 40, free_bytes)], {}))
 
 
+def alone(*stack, source="", others=(), **more):
+    """A job of one process that is no rank."""
+    main = process(None, stack, wchan="futex_wait")
+    frames = [replace(main.main_frames[0], source=source), *main.main_frames[1:]]
+    threads = [ThreadStack("MainThread", frames), *(process(None, each).threads[0] for each in others)]
+    return silent(None, replace(main, member=Member(99, "process"), threads=threads), **more)
+
+
+def with_pool_worker(*stack):
+    parent = alone("wait /lib/python3.12/threading.py", "wait /lib/python3.12/multiprocessing/pool.py")
+    worker = process(None, [*stack, "worker /lib/python3.12/multiprocessing/pool.py"], wchan="futex_wait")
+    return replace(parent, processes=[*parent.processes, replace(worker, member=Member(100, "process"))])
+
+
+def spinning_server(answers):
+    return silent("serving", replace(process(None, cpu=100), member=Member(99)), service=Service(99, answers, True))
+
+
+IN_RAY = "get_objects /site-packages/ray/_private/worker.py"
+NO_NODE = {"output": ["Error: No available node types can fulfill resource request {'CPU': 64.0}."]}
 FIRING_AND_NEAR_MISS = {
+    "deadlock": (alone(*IN_OWN_CODE, source="with lock:"), alone(*IN_OWN_CODE, source="signal.pause()")),
+    "event-loop-blocked": (spinning_server(answers=False), spinning_server(answers=True)),
+    "file-lock-held": (alone(IN_LOCK[0], *IN_OWN_CODE), alone(*IN_LOCK)),
+    "pool-worker-died": (
+        with_pool_worker("get /lib/python3.12/multiprocessing/queues.py"),
+        with_pool_worker(*IN_OWN_CODE),
+    ),
+    "ray-task-unschedulable": (alone(IN_RAY, logs=NO_NODE), alone(IN_RAY)),
+    "blocked-at-exit": tuple(
+        alone(f"{function} /lib/python3.12/threading.py", others=[IN_OWN_CODE]) for function in ("_shutdown", "join")
+    ),
+    "peer-unresponsive": (alone("getresponse /lib/python3.12/http/client.py", *IN_OWN_CODE), alone(*IN_HUB)),
+    "thread-blocked": (alone(*IN_OWN_CODE), alone(*IN_ALL_REDUCE)),
     "process-stopped": (
         Evidence("stopped", "serving", [WAITING, process(1, IN_ALL_REDUCE, stopped_s=3)]),
         silent("serving", WAITING, process(1)),

@@ -86,11 +86,11 @@ def test_mapped_weights_that_trickle_in_through_read_ahead_are_reads(step, rates
     assert [each.bytes_per_s for each in found if each.kind == "reads"] == rates
 
 
-def test_a_command_that_computes_is_looked_at_however_many_shells_come_before_it(tmp_path):
+def test_a_command_that_computes_is_looked_at_however_many_shells_come_before_it():
     idle = Process(Member(os.getppid(), "helper"), ProcessState("sh", "S"))
     busy = Process(Member(os.getpid(), "helper"), ProcessState("solver", "R", cpu_percent=100))
     look = Sample([], [*[idle] * 20, busy])
-    evidence = examine(Progress("starting", None, 0, 0, [], []), look, Sample(), {}, None, tmp_path)
+    evidence = examine(Progress("starting", None, 0, 0, [], []), look, Sample(), {}, None)
     assert os.getpid() in [each.member.pid for each in evidence.processes]
 
 

@@ -19,15 +19,16 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from stallwatch.probes import procfs
-from stallwatch.probes.counters import compiler_cpu_s, read_counters
+from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.watchdog.collect.hosts.updates import UPDATE_INTERVAL_S, UpdateWriter
-from stallwatch.watchdog.collect.probes import WATCH_DEADLINE_S, gather
+from stallwatch.watchdog.collect.live import collect_evidence
 from stallwatch.watchdog.heartbeat import authenticated
-from stallwatch.watchdog.model.progress import Member
+from stallwatch.watchdog.model.evidence import Process
+from stallwatch.watchdog.model.progress import Member, Progress
+from stallwatch.watchdog.monitor.activity import ActivityMeter
 from stallwatch.watchdog.monitor.channel import Channel
 from stallwatch.watchdog.monitor.messages import Heartbeat
-from stallwatch.watchdog.redaction.redact import redact_for
 
 _TURN_S = 0.1
 _MAX_BACKLOG = 1000
@@ -46,7 +47,7 @@ class Agent:
         self._latest: dict[int, Heartbeat] = {}
         self._turning_points: list[tuple[int, Heartbeat]] = []
         self._writer = UpdateWriter()
-        self._compilers: dict[int, float] = {}
+        self._activity = ActivityMeter()
 
     def relay(self) -> None:
         """Changes of stage go at once. Of the other heartbeats, each of which is a whole state, only the last."""
@@ -68,8 +69,8 @@ class Agent:
     def _pulse(self) -> None:
         beats, self._turning_points = [*self._turning_points, *self._latest.items()], []
         starting = [pid for pid, beat in self._latest.items() if set(_stage_names(beat)) & set(_MAY_COMPILE)]
-        before, self._compilers = self._compilers, {k: v for pid in starting for k, v in compiler_cpu_s(pid).items()}
-        has_compiled = bool(self._compilers) and self._compilers != before
+        moved = self._activity.measure([Process(Member(pid, "rank")) for pid in starting])
+        has_compiled = any(each.kind == "compile" for each in moved)
         counters = {pid: read_counters(pid) for pid in self._latest}
         self._send(lambda: self._writer.write(beats, counters, has_compiled))
 
@@ -85,8 +86,8 @@ class Agent:
     def _look(self, number: int) -> None:
         members = [Member(pid, beat.role, beat.rank, facts=beat.facts) for pid, beat in self._latest.copy().items()]
         living = [member for member in members if procfs.command_of(member.pid or 0)]
-        evidence = gather(living, WATCH_DEADLINE_S, vantage_pid=None if living else os.getpid())
-        evidence = redact_for(evidence, *(procfs.environment_of(member.pid or 0) for member in living))
+        environments = [procfs.environment_of(member.pid or 0) for member in living]
+        evidence = collect_evidence(Progress("unseen", None, 0, 0, living, []), environments=environments)
         self._send(lambda: json.dumps({"look": number, "evidence": dataclasses.asdict(evidence)}).encode())
 
     def _send(self, message: Callable[[], bytes]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stallwatch.watchdog.model.evidence import Evidence, Process, Site
-from stallwatch.watchdog.model.progress import STAGES, Condition
+from stallwatch.watchdog.model.progress import STAGES, Condition, earliest_stage
 
 _WORST_FIRST: tuple[Condition, ...] = ("dead", "stopped", "silent", "starting", "ready", "stopping", "unseen")
 _LOST_A_PEER = ("Connection closed by peer", "Connection reset by peer", "remote process exited")
@@ -23,6 +23,7 @@ def placed(evidence: Evidence, name: str, address: str | None = None) -> Evidenc
         evidence.with_facts_of(Site(name)),
         sites=[Site(name, address, *facts)],
         processes=[replace(each, member=replace(each.member, host=name)) for each in evidence.processes],
+        outside=[replace(each, member=replace(each.member, host=name)) for each in evidence.outside],
         logs={f"{source} on {name}": lines for source, lines in evidence.logs.items()},
         gaps={f"{fact} on {name}": reason for fact, reason in evidence.gaps.items()},
     )
@@ -38,6 +39,7 @@ def joined(whole: Evidence, parts: Sequence[Evidence]) -> Evidence:
         whole.with_facts_of(Site("")),
         sites=list(sites.values()),
         processes=sorted((each for part in parts for each in part.processes), key=_by_rank),
+        outside=[each for part in parts for each in part.outside],
         collectives=list(dict.fromkeys(count for part in parts for count in part.collectives)),
         logs={source: lines for part in parts for source, lines in part.logs.items()},
         gaps={fact: reason for part in parts for fact, reason in part.gaps.items()},
@@ -65,7 +67,7 @@ def merge_bundles(bundles: dict[str, Evidence]) -> Evidence:
     whole = replace(
         parts[0],
         condition="starting" if waits_for_work else parts[0].condition,
-        stage=min(stages, key=STAGES.index, default=parts[0].stage),
+        stage=earliest_stage(stages) or parts[0].stage,
         source="watch" if all(part.source == "watch" for part in parts) else "pid",
         engine=next((part.engine for part in parts if part.engine), None),
         quiet_s=min(part.quiet_s for part in parts),

@@ -8,13 +8,13 @@ from dataclasses import replace
 from stallwatch.probes.deadline import ProbeGroup
 from stallwatch.watchdog.collect.hosts.client import AgentClient
 from stallwatch.watchdog.collect.hosts.merging import placed
-from stallwatch.watchdog.collect.probes import WATCH_DEADLINE_S
+from stallwatch.watchdog.collect.live import DEADLINE_S
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Progress
 from stallwatch.watchdog.monitor.messages import Heartbeat
 from stallwatch.watchdog.monitor.tracker import Tracker
 
-_JOURNEY_S = 0.8
+_ROUND_TRIP_S = 0.8
 
 
 class RemoteHosts:
@@ -45,7 +45,7 @@ class RemoteHosts:
 
     def start_looking(self, progress: Progress) -> Callable[[], list[Evidence]]:
         """The result waits for each host's evidence, but only so long."""
-        probes = ProbeGroup(WATCH_DEADLINE_S + _JOURNEY_S)
+        probes = ProbeGroup(DEADLINE_S + _ROUND_TRIP_S)
         asked = [client for client in self.clients if client.outpost.name not in progress.silent_hosts]
         looks = {client: probes.start(client.outpost.name, client.look) for client in asked}
 

@@ -21,6 +21,7 @@ from stallwatch.watchdog.diagnosis.causes import (
     rdma,
     rendezvous,
     serving,
+    waits,
     weights,
 )
 from stallwatch.watchdog.diagnosis.causes.cause import Cause
@@ -44,6 +45,7 @@ _MODULES = (
     limits,
     compilation,
     environment,
+    waits,
     serving,
     configuration,
     installation,

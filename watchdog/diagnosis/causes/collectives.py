@@ -5,35 +5,40 @@ from __future__ import annotations
 from stallwatch.probes.nccl import CollectiveCount
 from stallwatch.watchdog.diagnosis.causes.cause import ONE_GPU, Cause, Match, likely, names, possible, sentence, try_it
 from stallwatch.watchdog.diagnosis.causes.remedy import EAGER, LOCAL_DISK, NEWER_NCCL, RESTART, Remedy
-from stallwatch.watchdog.engines.profile import Wait, short_name
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member
-from stallwatch.watchdog.wait_graph.processes import FOR_PEERS, is_busy, wait_of, whereabouts
+from stallwatch.watchdog.wait_graph.collectives import by_collective
+from stallwatch.watchdog.wait_graph.graph import graph_of
+from stallwatch.watchdog.wait_graph.processes import FOR_PEERS, wait_of
+from stallwatch.watchdog.wait_graph.steps import whereabouts
+from stallwatch.watchdog.wait_graph.threads import State, threads_of
 
 _TIMEOUT = "Watchdog caught collective operation timeout"
 GAVE_UP_WAITING = (_TIMEOUT, "Timed out waiting ... operation to complete")
-_POINT_TO_POINT = {"send", "recv", "isend", "irecv", "init_process_group", "_new_process_group_helper"}
 
 
 def _elsewhere(evidence: Evidence, log: ParsedLog) -> Match | None:
-    """Some ranks' stacks show a wait for peers and the others' don't, or one rank has started fewer collectives."""
+    """Some ranks wait for their peers and the others don't, or one rank has started fewer collectives."""
     if not evidence.may_be_stuck:
         return None
-    waits = [(rank, wait_of(rank, evidence)) for rank in evidence.workers if rank.threads]
-    waiting = [(rank, wait) for rank, wait in waits if wait in FOR_PEERS]
-    outside = [rank for rank, wait in waits if wait not in FOR_PEERS]
-    if not waiting:  # between collectives, ranks wait for each other's messages
-        waiting = [(rank, wait) for rank, wait in waits if wait is Wait.MESSAGE]
-        outside = [rank for rank, wait in waits if wait is not Wait.MESSAGE]
-    if not (waiting and outside):
-        return None if waits else _behind(evidence)
-    waiters, how = [rank for rank, _ in waiting], waiting[0][1]
-    assert how is not None
-    are_waiting = f"{names(waiters)} {'waits' if len(waiters) == 1 else 'wait'} {how.value}"
-    facts = [f"{are_waiting} (stack).", *(f"{rank.name} {whereabouts(rank)} (stack)." for rank in outside[:4])]
-    summary = f"{sentence(outside[0].name)} {whereabouts(outside[0])}, while {are_waiting}."
-    return Match("possible" if any(map(is_busy, outside)) else "confirmed", facts, summary, outside)
+    graph = graph_of(evidence)
+    if not graph.ranks:
+        return _behind(evidence)
+    # Between collectives, ranks wait for each other's messages.
+    waiting = [each for each in graph.ranks if each.state is State.COLLECTIVE] or [
+        each for each in graph.ranks if each.wait is Wait.MESSAGE
+    ]
+    absent = [each for each in graph.ranks if each not in waiting]
+    if not (waiting and absent and waiting[0].wait):
+        return None
+    waiters = names([each.process for each in waiting])
+    are_waiting = f"{waiters} {'waits' if len(waiting) == 1 else 'wait'} {waiting[0].wait.value}"
+    facts = [f"{are_waiting} (stack).", *(lagging.evidence if (lagging := _behind(evidence)) else ())]
+    summary = f"{sentence(absent[0].process.name)} {whereabouts(absent[0])}, while {are_waiting}."
+    is_unsure = graph.doubt or any(each.state is State.BUSY for each in absent)
+    return Match("possible" if is_unsure else "confirmed", facts, summary, [each.process for each in absent])
 
 
 def _by_group(evidence: Evidence) -> list[list[CollectiveCount]]:
@@ -50,7 +55,8 @@ def _behind(evidence: Evidence) -> Match | None:
             known = {rank.member.rank: rank for rank in evidence.workers}
             culprits = [known.get(each.rank) or Process(Member(None, "rank", each.rank)) for each in laggards]
             facts = [
-                f"Rank {each.rank} has started {each.started} collectives, and its peers {most} ({each.source})."
+                f"Rank {each.rank} is {most - each.started} behind: it has started {each.started} collectives, "
+                f"and its peers {most} ({each.source})."
                 for each in laggards[:4]
             ]
             return Match(
@@ -80,22 +86,18 @@ rank_stuck_elsewhere = Cause(
 
 def _mismatch(evidence: Evidence, log: ParsedLog) -> Match | None:
     """Every rank waits for its peers, in different collectives or after earlier ones worked."""
-    ranks = [rank for rank in evidence.workers if rank.threads]
-    if (
-        not evidence.may_be_stuck
-        or len(ranks) < 2
-        or any(wait_of(rank, evidence) not in (Wait.COLLECTIVE, Wait.DEVICE) for rank in ranks)
-    ):
+    ranks = graph_of(evidence).ranks if evidence.may_be_stuck else []
+    if len(ranks) < 2 or any(rank.wait not in (Wait.COLLECTIVE, Wait.DEVICE) for rank in ranks):
         return None
-    calls: dict[str, list[Process]] = {}
-    for rank in ranks:
-        if "distributed_c10d" in (top := rank.main_frames[0]).file and short_name(top) not in _POINT_TO_POINT:
-            calls.setdefault(short_name(top), []).append(rank)
-    if len(calls) > 1:
-        facts = [f"{names(callers)} is in {call} (stack)." for call, callers in calls.items()]
-        fewest, *others = sorted(calls.values(), key=len)
-        summary = f"The ranks are in different collectives: {' and '.join(calls)}."
-        return Match("confirmed", facts, summary, fewest if len(fewest) < len(others[0]) else ())
+    if groups := by_collective(ranks):
+        facts = [f"{names([each.process for each in own])}: {call} (stack)." for call, own in groups.items()]
+        operations = list(dict.fromkeys(call.operation or "a wait for the GPU" for call in groups))
+        summary = f"The ranks are in different collectives: {' and '.join(operations)}."
+        if len(operations) == 1:
+            summary = f"The ranks have reached {operations[0]} from different lines."
+        is_certain = len(operations) > 1 and all(call.operation for call in groups)
+        facts += lagging.evidence if (lagging := _behind(evidence)) else []
+        return Match("confirmed" if is_certain else "likely", facts, summary, graph_of(evidence).culprit_processes)
     for counts in _by_group(evidence):
         if len({count.last_operation for count in counts}) > 1 and len({count.started for count in counts}) == 1:
             return Match(
@@ -171,7 +173,8 @@ def slower_than_its_peers(evidence: Evidence, log: ParsedLog) -> Match | None:
     ]
     if evidence.condition != "dead" or not (slow and (timeouts := log.find(*GAVE_UP_WAITING))):
         return None
-    facts = [f"The log says {timeouts[0].quote}.", f"Just before, {slow[0].name} {whereabouts(slow[0])}, and moved."]
+    where = whereabouts(threads_of(slow[0], evidence)[0])
+    facts = [f"The log says {timeouts[0].quote}.", f"Just before, {slow[0].name} {where}, and made progress."]
     return Match("confirmed", facts, f"{sentence(names(slow))} was still at work when its peers gave up waiting.", slow)
 
 

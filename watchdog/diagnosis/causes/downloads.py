@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from stallwatch.watchdog.diagnosis.causes.cause import (
     Cause,
     Match,
@@ -28,6 +30,7 @@ _CHECK_THE_ROUTE = Remedy(
 )
 _A_DOWNLOAD_MAY_FOLLOW = ("download", "Starting to load model", "Loading model from scratch", "Load weight begin")
 _OTHER_DOWNLOADERS = ("/tiktoken", "/openai_harmony/", "/flashinfer/", "/nltk/")
+_MORE_THAN_REQUESTS_BYTES = 64 * 1024
 _BACKING_OFF = "_http_backoff_base"
 _RATE_LIMITED = ("Rate limited. Waiting ... before retry", "HTTP Error 429 thrown while requesting")
 _NETWORK_MOUNTS = ("nfs", "lustre", "cifs", "smb", "fuse", "9p")
@@ -76,6 +79,20 @@ def _in_any_thread(evidence: Evidence, wait: Wait) -> list[Process]:
     ]
 
 
+def _is_uploading(process: Process) -> bool:
+    return any(
+        (each.bytes_acked or 0) > (each.bytes_received or 0) + _MORE_THAN_REQUESTS_BYTES
+        for each in process.sockets or []
+    )
+
+
+def _is_downloading(process: Process, evidence: Evidence) -> bool:
+    """Any other HTTP call may be to an API, and has nothing to do with the hub."""
+    in_a_downloader = any(part in frame.file for frame in process.main_frames for part in _OTHER_DOWNLOADERS)
+    names_it = any(re.search("download|retrieve", frame.function) for frame in process.main_frames)
+    return in_a_downloader or names_it or evidence.source == "log" or evidence.stage not in (None, "serving")
+
+
 def _stalled(evidence: Evidence, log: ParsedLog) -> Match | None:
     """A thread waits in the hub client or for an HTTP body, and its connection is open and silent."""
     failure = evidence.failure
@@ -84,7 +101,8 @@ def _stalled(evidence: Evidence, log: ParsedLog) -> Match | None:
         facts, summary = [f"The engine reported: {failure.message}"], "The hub went silent, and its client gave up."
         return Match("confirmed", facts, summary, gave_up, [_CHECK_THE_ROUTE, PRE_DOWNLOAD]) if gave_up else None
     at_hub = _in_any_thread(evidence, Wait.HUB)
-    waiters = at_hub or waiting(evidence, Wait.HTTP)
+    waiters = at_hub or [each for each in waiting(evidence, Wait.HTTP) if _is_downloading(each, evidence)]
+    waiters = [each for each in waiters if not _is_uploading(each)]
     if not waiters or _rate_limited(evidence, log):
         return None
     member, sockets = waiters[0].member, waiters[0].sockets

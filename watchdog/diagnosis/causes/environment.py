@@ -72,7 +72,8 @@ def _blocked_on(evidence: Evidence, name: str, fds: tuple[int, ...]) -> list[tup
 
 def _prompting(evidence: Evidence, log: ParsedLog) -> Match | None:
     """The main thread is blocked reading standard input, or stands in a known prompt."""
-    if readers := _blocked_on(evidence, "read", (0,)):
+    readers = [(process, file) for process, file in _blocked_on(evidence, "read", (0,)) if _may_prompt(process, file)]
+    if readers:
         process, file = readers[0]
         return Match(
             "confirmed", [f"{process.name} is blocked reading its standard input, {file} (/proc)."], culprits=[process]
@@ -83,6 +84,14 @@ def _prompting(evidence: Evidence, log: ParsedLog) -> Match | None:
         if evidence.may_be_stuck and not _PROMPTS.isdisjoint(map(short_name, each.main_frames[:3]))
     ]
     return Match("likely", [f"{names(askers)} stands in a prompt (stack)."], culprits=askers) if askers else None
+
+
+def _may_prompt(process: Process, file: str) -> bool:
+    """A filter reads its standard input too, but from a pipe that the job feeds, or without asking anything."""
+    line = process.main_frames[0].source if process.main_frames else ""
+    asks = "input(" in line or not _PROMPTS.isdisjoint(map(short_name, process.main_frames[:3]))
+    is_fed = any(peer.file == file and peer.relation == "writes" for peer in process.peers) and bool(process.threads)
+    return asks or file.startswith("/dev/") or not (line or (is_fed and process.main_frames[0].file != "<string>"))
 
 
 stdin_prompt = Cause(

@@ -25,7 +25,9 @@ from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.model.rank import RankId
 from stallwatch.watchdog.model.report import Action, Confidence
-from stallwatch.watchdog.wait_graph.processes import is_busy, unexplained, whereabouts
+from stallwatch.watchdog.wait_graph.graph import graph_of
+from stallwatch.watchdog.wait_graph.steps import whereabouts
+from stallwatch.watchdog.wait_graph.threads import State, Thread
 
 READ_THE_WHOLE_LOG = (
     "Give the whole log, from the first traceback on and of every rank, to `stallwatch diagnose --log`."
@@ -192,10 +194,10 @@ def _fork_deadlock(evidence: Evidence, log: ParsedLog) -> Match | None:
     """A forked child that sleeps on a futex, outside any known wait, with flat CPU time."""
     if not evidence.may_be_stuck:
         return None
-    stuck = [each for each in unexplained(evidence) if _is_forked(each, evidence) and _sleeps_on_a_lock(each)]
-    if not stuck:
+    threads = [own[0] for own in graph_of(evidence).edges.job if _waits_for_a_lost_thread(own, evidence)]
+    if not (stuck := [each.process for each in threads]):
         return None
-    facts = [f"{process.name} was forked, {whereabouts(process)}, and shows no CPU use." for process in stuck]
+    facts = [f"{each.process.name} was forked, {whereabouts(each)}, and uses no CPU." for each in threads]
     channels = {process.state.wait_channel for process in stuck if process.state and process.state.wait_channel}
     facts += [f"It waits in the kernel's {channel} (/proc)." for channel in sorted(channels)]
     summary = f"{sentence(names(stuck))} was forked, and waits on a lock that no thread of its own will release."
@@ -218,9 +220,14 @@ def _is_forked(process: Process, evidence: Evidence) -> bool:
     return is_lone and any(each.state and state and each.state.command == state.command for each in earlier)
 
 
-def _sleeps_on_a_lock(process: Process) -> bool:
-    """Where the wait channel is hidden, sleep is all that can be seen."""
-    return not is_busy(process) and "futex" in ((process.state and process.state.wait_channel) or "futex")
+def _waits_for_a_lost_thread(threads: list[Thread], evidence: Evidence) -> bool:
+    """Only threads are lost in a fork, so a wait between processes is something else."""
+    main, state = threads[0], threads[0].process.state
+    is_in_process = main.wait is None and not any("/multiprocessing/" in frame.file for frame in main.frames[:1])
+    is_hidden = main.state is State.SLEEP and main.call is None and not (state and state.wait_channel)
+    is_alone = all(each.is_idle for each in threads[1:]) and not main.is_idle
+    on_a_futex = main.state in (State.MUTEX, State.EVENT) or is_hidden or main.state is State.UNREADABLE
+    return on_a_futex and is_in_process and is_alone and _is_forked(main.process, evidence)
 
 
 fork_thread_deadlock = Cause(

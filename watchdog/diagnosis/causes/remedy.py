@@ -52,7 +52,7 @@ def p2p_up_to(level: str) -> Remedy:
 
 
 # Remedies that several causes share, or that trials use.
-RESTART = Remedy("Restart the job. Open requests are lost.")
+RESTART = Remedy("Restart the job. Work in flight is lost.")
 NO_P2P = Remedy("Turn peer-to-peer off. It works at once, and collectives slow down.", "NCCL_P2P_DISABLE=1", "no-p2p")
 EAGER = Remedy("Run without CUDA graphs. Decoding slows down.", id="eager")
 NO_RAY = Remedy("On one node, run without Ray.", id="no-ray")

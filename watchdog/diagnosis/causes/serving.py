@@ -10,7 +10,7 @@ from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, Remedy
 from stallwatch.watchdog.engines.profile import WORKERS, anywhere
 from stallwatch.watchdog.logs.parsed_log import ParsedLog, Throughput
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.wait_graph.processes import is_busy, unexplained, whereabouts
+from stallwatch.watchdog.wait_graph.graph import graph_of
 
 _IMPORT_BANNERS = (
     "This TensorFlow binary is optimized",
@@ -42,15 +42,14 @@ def _step_stall(evidence: Evidence, log: ParsedLog) -> Match | None:
         return None
     if rank_stuck_elsewhere.inspect and rank_stuck_elsewhere.inspect(evidence, log):
         return None
-    suspects = unexplained(evidence)
-    facts = [
-        f"No step has advanced for {evidence.quiet_s:.0f} s.",
-        *(f"{each.name} {whereabouts(each)} (stack)." for each in suspects),
-    ]
-    where = f"; {suspects[0].name} {whereabouts(suspects[0])}" if suspects else ""
-    summary = f"The engine has not answered for {evidence.quiet_s:.0f} s{where}."
-    remedies = [Remedy("Read the stacks in the bundle: they say what the step waits for."), RESTART]
-    return Match("possible" if any(map(is_busy, suspects)) else "likely", facts, summary, suspects, remedies)
+    graph, service = graph_of(evidence), evidence.service
+    if service and not service.has_requests and service.answers:
+        return None
+    is_mute = service is not None and not service.answers
+    summary = f"{'The server has not answered' if is_mute else 'No request has advanced'} for {evidence.quiet_s:.0f} s"
+    facts = [f"{summary} ({'its port' if is_mute else 'monitoring'})."]
+    remedies = [Remedy("Start at the last line of the chain: it shows what the requests wait for."), RESTART]
+    return Match("possible" if graph.doubt else "likely", facts, f"{summary}.", graph.culprit_processes, remedies)
 
 
 engine_step_stall = Cause(

@@ -8,9 +8,10 @@ from concurrent.futures import Future
 from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.watchdog.collect.hosts.remote_hosts import RemoteHosts
+from stallwatch.watchdog.model.evidence import Process
 from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.progress import Member, Progress
-from stallwatch.watchdog.monitor.activity import Reader, Reading, compiled, downloaded_bytes
+from stallwatch.watchdog.monitor.activity import ActivityMeter
 from stallwatch.watchdog.monitor.gpu_activity import GpuActivity
 from stallwatch.watchdog.monitor.job_monitor import SAMPLE_INTERVAL_S, JobMonitor
 from stallwatch.watchdog.monitor.messages import Heartbeat
@@ -23,9 +24,8 @@ class EngineMonitor(JobMonitor):
     def __init__(self, timeouts: StallTimeouts) -> None:
         super().__init__(timeouts)
         self.remote_hosts = RemoteHosts(self.tracker)
-        self._reader = Reader()
+        self._activity = ActivityMeter()
         self._gpus = GpuActivity(timeouts)
-        self._reading: Reading | None = None
         self._sampling: Future[bool] | None = None
 
     def expect_api_server(self, pid: int) -> None:
@@ -65,9 +65,6 @@ class EngineMonitor(JobMonitor):
             self.channel.tell(front.pid, json.dumps(vars(notice) | {"status": notice.status | lists}).encode())
 
     def _has_moved(self, front: Member) -> bool:
-        downloads = front.stage == "download" and "hub_repo_folder" in front.facts
-        before, after = self._reading, self._reader.read([front], with_hub_cache=downloads)
-        self._reading = after
-        if before is None:
-            return False
-        return compiled(before, after) or (downloads and downloaded_bytes(before, after, front.pid or 0) > 0)
+        """Its ranks' other work shows in heartbeats, and its clients' traffic is no progress."""
+        kinds = ("compile", "download") if front.stage == "download" else ("compile",)
+        return any(each.kind in kinds for each in self._activity.measure([Process(front)]))

@@ -13,6 +13,7 @@ _ADDED = "STALLWATCH_ADDED"
 """What `_export` has set, so that a child which inherits it can take it out again."""
 _OLD_TORCHES = tuple(f"torch-2.{minor}." for minor in range(9))
 _RECORDED_COLLECTIVES = "2000"
+_MAX_TASKS = 1000
 
 
 def install() -> None:
@@ -60,7 +61,7 @@ def _allow_tracing(settings: "dict[str, str]") -> None:
 
 
 class _Hook:
-    """An import finder that finds nothing. It notices torch, by when a script has made its own settings."""
+    """An import finder that finds nothing. It notices asyncio, and torch, by when a script has made its settings."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -70,6 +71,27 @@ class _Hook:
         if name == "torch" and self._exported is None:
             self._exported = {}
             self._update()
+        if name == "asyncio":
+            self._offer_tasks()
+
+    def _offer_tasks(self) -> None:
+        """A Python handler runs between two bytecodes, so unlike faulthandler it can't crash the process."""
+        signals = __import__("_signal")
+        try:
+            if signals.getsignal(signals.SIGURG) == signals.SIG_DFL:
+                signals.signal(signals.SIGURG, self._dump_tasks)
+                signals.siginterrupt(signals.SIGURG, False)
+        except Exception:  # this is not the main thread
+            pass
+
+    def _dump_tasks(self, *_: object) -> None:
+        try:
+            import json
+
+            with open(f"{self._folder}/tasks-{os.getpid()}", "w") as file:
+                json.dump(_suspended_tasks(), file)
+        except Exception:
+            pass
 
     def after_fork(self) -> None:
         self._update()
@@ -94,6 +116,21 @@ class _Hook:
             self._exported = {_ADDED: listed, **variables}
             for name, value in self._exported.items():
                 os.putenv(name, value)
+
+
+def _suspended_tasks() -> "list[dict[str, object]]":
+    """As `ThreadStack` records, of every event loop."""
+    tasks = sys.modules["asyncio.tasks"]
+    known = getattr(tasks, "_all_tasks", None) or getattr(tasks, "_scheduled_tasks", None) or tasks.all_tasks()
+    dumps: list[dict[str, object]] = []
+    for task in list(known)[:_MAX_TASKS]:
+        frames, awaited = [], task.get_coro()
+        while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+            frames.append({"function": frame.f_code.co_name, "file": frame.f_code.co_filename, "line": frame.f_lineno})
+            awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
+        if frames and not getattr(task.get_coro(), "cr_running", False):
+            dumps.append({"name": task.get_name(), "frames": frames[::-1], "is_task": True})
+    return dumps
 
 
 def _torch_variables(folder: str, settings: "dict[str, str]") -> "dict[str, str]":

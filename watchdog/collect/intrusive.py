@@ -1,0 +1,101 @@
+"""The probes that a job can notice. They run only once it has stopped making progress."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from stallwatch.probes import nccl
+from stallwatch.probes.async_tasks import read_tasks
+from stallwatch.probes.deadline import ProbeGroup
+from stallwatch.probes.source import with_source
+from stallwatch.probes.stacks import Frame, ThreadStack, read_native_stack
+from stallwatch.watchdog.collect.logs import read_text
+from stallwatch.watchdog.collect.threads import fold_stacks
+from stallwatch.watchdog.engines.frames import wait_in
+from stallwatch.watchdog.engines.profile import Wait
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.wait_graph.processes import uses_nccl, wait_of
+from stallwatch.watchdog.wait_graph.threads import BLOCKED, State, threads_of
+
+_MAX_NATIVE_DUMPS = 2
+_MAX_TASK_DUMPS = 8
+
+
+def run_intrusive_probes(evidence: Evidence, timeout_s: float) -> Evidence:
+    probes, for_child_s = ProbeGroup(timeout_s), timeout_s - 0.1
+    natives = {
+        process.member.pid: probes.start(
+            f"native stack of {process.name}", partial(read_native_stack, process.member.pid or 0, for_child_s)
+        )
+        for process in _safe_to_pause(evidence)[:_MAX_NATIVE_DUMPS]
+    }
+    tasks = {
+        each.member.pid: probes.start(f"asyncio tasks of {each.name}", partial(_tasks_of, each, for_child_s / 2))
+        for each in list(filter(_has_an_idle_event_loop, evidence.processes))[:_MAX_TASK_DUMPS]
+    }
+    users = [each for each in evidence.workers if uses_nccl(each)]
+    askings = [
+        probes.start(f"Flight Recorder of {each.name}", partial(_ask_recorder, each, for_child_s)) for each in users
+    ]
+    ras = probes.start("NCCL RAS", partial(_ask_ras, users, for_child_s)) if users else lambda: None
+    frames = {pid: collect() or [] for pid, collect in natives.items()}
+    suspended = {pid: collect() or [] for pid, collect in tasks.items()}
+    status = ras() or ""
+    return replace(
+        evidence,
+        processes=[
+            replace(each, native_frames=frames.get(pid, []), threads=[*each.threads, *suspended.get(pid, [])])
+            for each in evidence.processes
+            for pid in [each.member.pid]
+        ],
+        collectives=[*evidence.collectives, *(c for ask in askings for c in ask() or []), *nccl.parse_ras(status)],
+        logs=evidence.logs | ({"NCCL RAS": read_text(status)} if status else {}),
+        gaps=evidence.gaps | probes.gaps,
+    )
+
+
+def _has_an_idle_event_loop(process: Process) -> bool:
+    loops = (each.frames for each in process.threads if wait_in(each.frames) is Wait.REQUESTS)
+    has_one = any("/asyncio/" in frame.file or "/uvloop/" in frame.file for frames in loops for frame in frames[:3])
+    return has_one and wait_in(process.main_frames) in (Wait.REQUESTS, Wait.PARKED)
+
+
+def _tasks_of(process: Process, timeout_s: float) -> list[ThreadStack]:
+    pid = process.member.pid or 0
+    return with_source(pid, fold_stacks(read_tasks(pid, timeout_s)))
+
+
+def _safe_to_pause(evidence: Evidence) -> list[Process]:
+    """One process for each stack that C frames could say more about.
+
+    A pause never ends on a thread in state D, and would upset a stop or a debugger. It also cuts a blocked
+    write short, and unbuffered Python then drops the rest of the text.
+    """
+    chosen: dict[tuple[Frame, ...], Process] = {}
+    for process in evidence.workers or evidence.processes:
+        state = process.state
+        if not (state and process.threads) or wait_of(process, evidence) not in (None, Wait.COLLECTIVE, Wait.DEVICE):
+            continue
+        threads = threads_of(process, evidence)
+        if any(
+            each.handles_a_request or (each.state in BLOCKED and each.state is not State.COLLECTIVE) for each in threads
+        ):
+            continue  # its wait is known already, and a pause would look as if the thread had run
+        is_writing = any(call.name == "write" for call in state.blocked_calls) or "write" in (state.wait_channel or "")
+        if set(state.thread_states) <= set("RS") and not (state.tracer_pid or is_writing):
+            chosen.setdefault(tuple(process.main_frames), process)
+    return list(chosen.values())
+
+
+def _ask_recorder(process: Process, timeout_s: float) -> list[nccl.CollectiveCount]:
+    pid, rank = process.member.pid, process.member.rank
+    environment = process.state.environment if process.state else {}
+    environment = environment | {name: setting.value for name, setting in process.nccl_settings.items()}
+    return nccl.read_flight_recorder(pid, rank, environment, timeout_s) if pid and rank is not None else []
+
+
+def _ask_ras(users: list[Process], timeout_s: float) -> str:
+    ports = [each.local_port for user in users for each in user.sockets or [] if each.state == "listening"]
+    pids = [user.member.pid for user in users if user.member.pid]
+    return nccl.ask_ras(pids, users[0].variable("NCCL_RAS_ADDR"), ports, timeout_s)

@@ -1,0 +1,242 @@
+"""Names for what the wait graph finds. The graph gives the verdict and the culprit; these add only a remedy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from stallwatch.watchdog.diagnosis.causes.cause import Cause, Match, sentence
+from stallwatch.watchdog.diagnosis.causes.remedy import RESTART, Remedy
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.report import Confidence
+from stallwatch.watchdog.wait_graph.graph import WaitGraph, graph_of
+from stallwatch.watchdog.wait_graph.steps import name_in, ray_demand
+from stallwatch.watchdog.wait_graph.threads import State
+
+_REPLACED_AFTER_S = 0.2
+
+
+def _on_the_graph(rule: Callable[[WaitGraph], Match | None]) -> Callable[[Evidence, ParsedLog], Match | None]:
+    @functools.wraps(rule)
+    def inspect(evidence: Evidence, log: ParsedLog) -> Match | None:
+        return rule(graph) if evidence.condition == "silent" and (graph := graph_of(evidence)).chain else None
+
+    return inspect
+
+
+def _match(graph: WaitGraph, summary: str, is_certain: bool = False) -> Match:
+    confidence: Confidence = "possible" if graph.doubt else "confirmed" if is_certain else "likely"
+    return Match(confidence, [], sentence(summary))
+
+
+@_on_the_graph
+def _deadlock(graph: WaitGraph) -> Match | None:
+    """The wait graph has a cycle, or ends at a lock that no running thread holds."""
+    end = graph.chain[-1]
+    if any(node.thread.is_exiting for node in graph.cycle):
+        return None
+    if back := end.cycle:
+        count = sum(thread.count for node in graph.cycle for thread in node.threads)
+        who = f"{count} threads wait for each other" if count > 1 else f"{name_in(graph, end.thread)} waits for itself"
+        return _match(graph, f"{who}.", not (back.is_guess or any(node.is_guess for node in graph.cycle[1:])))
+    if end.thread.state is State.MUTEX:
+        return _match(graph, f"{name_in(graph, end.thread)} waits for a lock that is not being released.")
+    return None
+
+
+deadlock = Cause(
+    "deadlock",
+    "Threads or processes wait for each other in a cycle, or for a lock that was never released.",
+    [
+        Remedy(
+            "Break the cycle at one of the lines shown: take locks in one order, and wait for nothing under a lock."
+        ),
+        RESTART,
+    ],
+    ["fork-thread-deadlock", "file-lock-held", "thread-blocked"],
+    note="A handler that calls its own server is such a cycle too, as is a parent that ignores a child's pipe.",
+    verdict="stalled",
+    action="restart",
+    inspect=_deadlock,
+    is_symptom=True,
+)
+
+
+@_on_the_graph
+def _event_loop_blocked(graph: WaitGraph) -> Match | None:
+    """A server that used to answer no longer does, and one of its threads is busy."""
+    if thread := graph.holds_up_the_server:
+        held = "the event loop" if thread.is_main else "the GIL"
+        return _match(graph, f"The server has stopped answering: {name_in(graph, thread)} holds {held}.")
+    return None
+
+
+event_loop_blocked = Cause(
+    "event-loop-blocked",
+    "One call, such as a regular expression or a chat template, holds the GIL or the event loop.",
+    [Remedy("Bound the input of the line shown, or run it in another process. A thread won't free the GIL."), RESTART],
+    ["engine-step-stall", "grammar-compile"],
+    stage="serving",
+    verdict="stalled",
+    action="restart",
+    inspect=_event_loop_blocked,
+    is_symptom=True,
+)
+
+
+@_on_the_graph
+def _file_lock_held(graph: WaitGraph) -> Match | None:
+    """A thread on the chain waits for a file lock."""
+    chain = graph.chain
+    depth = next((n for n, node in enumerate(chain) if node.thread.state is State.FILE_LOCK), None)
+    if depth is None:
+        return None
+    holder = chain[depth + 1 : depth + 2]
+    by = f"held by pid {holder[0].thread.process.member.pid}" if holder else "whose holder can't be seen from here"
+    summary = f"{name_in(graph, chain[depth].thread)} waits for a file lock {by}."
+    return _match(graph, summary, bool(holder) and not holder[0].is_guess)
+
+
+file_lock_held = Cause(
+    "file-lock-held",
+    "Another process holds a file lock that the job needs, and is not releasing it.",
+    [Remedy("Unblock the holder, or end it if it isn't needed. Deleting the lock file would let two writers in.")],
+    ["hub-lock-held", "jit-lock-stale", "deadlock"],
+    verdict="stalled",
+    action="restart",
+    inspect=_file_lock_held,
+    is_symptom=True,
+)
+
+
+@_on_the_graph
+def _pool_worker_died(graph: WaitGraph) -> Match | None:
+    """A parent waits for a multiprocessing.Pool's result while every worker is idle."""
+    chain = graph.chain
+    if not (end := chain[-1].thread).passes_through("/multiprocessing/pool.py", "wait", "next", "join"):
+        return None
+    workers = [
+        own[0]
+        for own in graph.edges.children(end.process)
+        if own[0].passes_through("/multiprocessing/pool.py", "worker")
+    ]
+    if not workers or not all(each.is_idle for each in workers):
+        return None
+    ages = sorted((each.process.state.age_s, each.process.name) for each in workers if each.process.state)
+    facts = [f"All {len(workers)} workers of the pool are idle, so the task is lost (stacks)."]
+    if (later_s := ages[-1][0] - ages[0][0]) >= _REPLACED_AFTER_S:
+        facts.append(f"{ages[0][1]} started {later_s:.1f} s after the first, as a replacement does (/proc).")
+    return Match("likely", facts, "A pool worker died, and its task will never return.", [end.process])
+
+
+pool_worker_died = Cause(
+    "pool-worker-died",
+    "A multiprocessing.Pool replaces a worker that dies, but never reruns its task, and the caller waits for ever.",
+    [
+        Remedy("Find out what ended the worker: `dmesg` shows an OOM kill or a segfault."),
+        Remedy("Use `concurrent.futures.ProcessPoolExecutor`, which raises an error when a worker dies."),
+    ],
+    ["worker-crashed", "host-oom-kill", "fork-thread-deadlock"],
+    note="A result or an exception that can't be unpickled loses the task in the same way.",
+    verdict="stalled",
+    action="restart",
+    inspect=_pool_worker_died,
+)
+
+
+@_on_the_graph
+def _ray_unschedulable(graph: WaitGraph) -> Match | None:
+    """The chain ends in a wait on Ray, which reports a resource demand that it can't meet."""
+    chain = graph.chain
+    if chain[-1].thread.passes_through("/ray/") and (demand := ray_demand(graph.evidence)):
+        return _match(graph, f"Ray can't schedule a task or actor that needs {demand}.")
+    return None
+
+
+ray_task_unschedulable = Cause(
+    "ray-task-unschedulable",
+    "A Ray task or actor asks for resources that no node has, or that actors hold for good.",
+    [Remedy("Ask for less, or add a node that has the resource. `ray status` lists the pending demands.")],
+    ["ray-insufficient-gpus"],
+    verdict="stalled",
+    inspect=_ray_unschedulable,
+    is_symptom=True,
+)
+
+
+@_on_the_graph
+def _blocked_at_exit(graph: WaitGraph) -> Match | None:
+    """A main thread on the chain has finished, and waits in the interpreter's shutdown."""
+    chain = graph.chain
+    if any(node.thread.is_exiting for node in chain[:-1]):
+        return _match(graph, f"The program has ended, but waits at exit for {name_in(graph, chain[-1].thread)}.")
+    return None
+
+
+blocked_at_exit = Cause(
+    "blocked-at-exit",
+    "The program has finished, but the interpreter waits for a thread, a child or a queue's feeder.",
+    [Remedy("Stop that thread before exit, or make it a daemon. Drain a queue, or call its `cancel_join_thread()`.")],
+    ["deadlock", "thread-blocked"],
+    verdict="stalled",
+    inspect=_blocked_at_exit,
+    is_symptom=True,
+)
+
+
+@_on_the_graph
+def _peer_unresponsive(graph: WaitGraph) -> Match | None:
+    """The chain leaves the job through a request that has had no answer."""
+    inside = [node.thread for node in graph.chain if node.thread.process.member.role != "outside"]
+    if not inside or inside[-1].state is not State.REPLY or graph.cycle:
+        return None
+    peers = [each.peer for each in inside[-1].connections]
+    return _match(graph, f"{name_in(graph, inside[-1])} gets no answer from {[*peers, 'a server'][0]}.")
+
+
+peer_unresponsive = Cause(
+    "peer-unresponsive",
+    "The job has sent a request to another service, which doesn't answer.",
+    [Remedy("Check the service at the address shown, and give the call a timeout."), RESTART],
+    ["download-stalled", "firewall-or-route"],
+    verdict="stalled",
+    action="restart",
+    inspect=_peer_unresponsive,
+    is_symptom=True,
+)
+
+
+@_on_the_graph
+def _thread_blocked(graph: WaitGraph) -> Match | None:
+    """The chain ends in a thread that is not in a collective."""
+    chain = graph.chain
+    if (end := chain[-1].thread).state is State.COLLECTIVE or end.process.state is None:
+        return None
+    how = "is busy, and shows no progress" if end.state is State.BUSY else "is waiting"
+    return _match(graph, f"Nothing has advanced for {graph.evidence.quiet_s:.0f} s: {name_in(graph, end)} {how}.")
+
+
+thread_blocked = Cause(
+    "thread-blocked",
+    "The job waits for one thread, and no more specific cause fits.",
+    [Remedy("Start at the last line of the chain: it shows what that thread does or waits for."), RESTART],
+    ["deadlock", "engine-step-stall"],
+    verdict="stalled",
+    action="restart",
+    inspect=_thread_blocked,
+    is_symptom=True,
+)
+
+GENERAL = frozenset(
+    each.id
+    for each in (
+        deadlock,
+        event_loop_blocked,
+        file_lock_held,
+        ray_task_unschedulable,
+        blocked_at_exit,
+        peer_unresponsive,
+    )
+)
+"""These are left out where a specific cause explains the same wait."""

@@ -1,0 +1,77 @@
+"""The verdict on a running job, from its wait graph. A cause can add certainty, but is never needed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.report import ProcessId, Report, Verdict, chain_lines
+from stallwatch.watchdog.wait_graph.graph import graph_of
+from stallwatch.watchdog.wait_graph.steps import steps_of
+from stallwatch.watchdog.wait_graph.threads import BLOCKED, State
+
+_BY_CONDITION: dict[str, Verdict] = {"dead": "crashed", "stopped": "stalled", "ready": "ready", "unseen": "unknown"}
+_MOVEMENTS = {
+    "download": "a download is moving",
+    "upload": "an upload is moving",
+    "reads": "it is reading files",
+    "writes": "it is writing",
+    "memory": "its memory is growing",
+    "compile": "a compiler is running",
+    "peers": "its ranks exchange data",
+    "stacks": "its stacks are changing",
+    "gpu": "its GPU is moving memory",
+    "output": "it is printing",
+}
+
+
+def job_verdict(evidence: Evidence, has_a_cause: bool) -> Verdict:
+    if evidence.condition != "silent":
+        return _BY_CONDITION.get(evidence.condition, "progressing")
+    if any(site.silent_s is not None for site in evidence.sites):
+        return "stalled"
+    graph = graph_of(evidence)
+    if graph.doubt:
+        return "stalled" if has_a_cause and not graph.busy else "unknown"
+    if evidence.source == "watch" or has_a_cause:
+        return "stalled"
+    # `diagnose` sees only a few seconds, in which sleep or an empty queue proves nothing.
+    return "stalled" if graph.cycle or any(node.thread.state in BLOCKED for node in graph.chain) else "unknown"
+
+
+def job_summary(evidence: Evidence) -> str:
+    """For when no cause fits."""
+    if evidence.condition == "silent":
+        return f"Nothing has advanced for {evidence.quiet_s:.0f} s, and no known cause fits."
+    if evidence.movements:
+        return f"The job is working: {', '.join(dict.fromkeys(_MOVEMENTS[each.kind] for each in evidence.movements))}."
+    return f"After {evidence.elapsed_s:.0f} s, work was last seen {evidence.quiet_s:.0f} s ago."
+
+
+def with_wait_chain(report: Report, evidence: Evidence) -> Report:
+    """Adds the chain to the summary and the first finding, and names the culprits' threads."""
+    if evidence.condition not in ("silent", "stopped"):
+        return report
+    graph, summary = graph_of(evidence), report.summary
+    if report.verdict == "unknown" and graph.doubt:
+        summary += f" {graph.doubt}"
+        summary += ", so nothing is done about it without --act-on-unknown." if evidence.source == "watch" else "."
+    is_readable = graph.end is not None and graph.end.state is not State.UNREADABLE
+    if not (steps := steps_of(graph) if is_readable else []):
+        return replace(report, summary=summary)
+    text = "\n".join(chain_lines(steps))
+    threads = {each.process.member.pid: each.name for each in graph.culprits if not each.is_main}
+
+    def with_thread(culprit: ProcessId) -> ProcessId:
+        return replace(culprit, thread=threads.get(culprit.pid))
+
+    return replace(
+        report,
+        summary=f"{summary}\n{text}",
+        wait_chain=steps,
+        culprits=list(map(with_thread, report.culprits)),
+        findings=[
+            *(replace(each, evidence=[*each.evidence, text]) for each in report.findings[:1]),
+            *report.findings[1:],
+        ],
+    )

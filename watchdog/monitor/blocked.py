@@ -1,0 +1,59 @@
+"""Notices that the threads a job waits for are not running, whatever its other threads print or write."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from stallwatch.probes import procfs
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.wait_graph.graph import Node, WaitGraph
+from stallwatch.watchdog.wait_graph.threads import BLOCKED, State, Thread
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """Each thread is a pid, a thread id, and how often it had been scheduled."""
+
+    ends: frozenset[tuple[int, int, int]] = frozenset()
+    """Those at the ends of the chains, if all are blocked in the middle of work."""
+    is_deadlock: bool = False
+    handlers: frozenset[tuple[int, int, int]] = frozenset()
+    """Those that sleep in the middle of a request."""
+
+    def still(self) -> Blocked:
+        """Without those that have run since."""
+        ends = self.ends if all(map(_has_not_run, self.ends)) else frozenset()
+        return Blocked(ends, self.is_deadlock and bool(ends), frozenset(filter(_has_not_run, self.handlers)))
+
+
+def blocked_threads(processes: list[Process]) -> Blocked:
+    graph = WaitGraph(Evidence("silent", None, processes))
+    threads = (each for own in graph.edges.job for each in own)
+    handlers = [each for each in threads if each.handles_a_request and not each.is_idle and _is_asleep(each)]
+    ends = [*graph.chain[-1:], *(leaf for root in graph.roots for leaf in _certain_leaves(root))]
+    ends = [each for each in ends if each.cycle or not each.thread.is_idle]
+    is_blocked = not graph.busy and all(
+        _is_asleep(each.thread) and (each.cycle or each.thread.state in BLOCKED) for each in ends
+    )
+    asleep = [each.thread for each in ends if is_blocked and each.thread.state is not State.COLLECTIVE]
+    return Blocked(frozenset(map(_identity, asleep)), bool(graph.cycle), frozenset(map(_identity, handlers))).still()
+
+
+def _certain_leaves(node: Node) -> list[Node]:
+    if not node.children:
+        return [node]
+    return [leaf for child in node.children if not child.is_guess for leaf in _certain_leaves(child)]
+
+
+def _is_asleep(thread: Thread) -> bool:
+    return thread.kernel is not None and not thread.kernel.wakeups_per_s
+
+
+def _identity(thread: Thread) -> tuple[int, int, int]:
+    assert thread.kernel is not None
+    return thread.process.member.pid or 0, thread.kernel.tid, thread.kernel.times_scheduled
+
+
+def _has_not_run(thread: tuple[int, int, int]) -> bool:
+    pid, tid, times_scheduled = thread
+    return procfs.text(f"/proc/{pid}/task/{tid}/schedstat").split()[2:] == [str(times_scheduled)]

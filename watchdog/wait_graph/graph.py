@@ -1,0 +1,217 @@
+"""Follows the waits of a job from what it owes to where they end. That end is the culprit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.wait_graph.collectives import by_collective
+from stallwatch.watchdog.wait_graph.edges import Edge, Edges
+from stallwatch.watchdog.wait_graph.threads import BLOCKED, State, Thread
+
+_MAX_DEPTH = 24
+_MAX_BRANCHES = 4
+_MAX_FOLLOWED = 8  # of threads that look the same
+_TIMED_WAIT_S = (1.5, 600)  # a shorter wait is a polling loop, and a longer one as good as for ever
+
+
+@dataclass(eq=False)
+class Node:
+    """Threads that look the same, and what they wait for."""
+
+    threads: list[Thread]
+    fact: str = ""
+    is_guess: bool = False
+    children: list[Node] = field(default_factory=list)
+    cycle: Edge | None = None
+    """It leads back to a node above."""
+
+    @property
+    def thread(self) -> Thread:
+        return self.threads[0]
+
+    def walk(self) -> Iterator[Node]:
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+
+class WaitGraph:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.edges = Edges(evidence)
+        self._visited: set[object] = set()
+        self.roots = self._expand([Edge(each) for each in self._owed()], [], max_branches=2 * _MAX_BRANCHES)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return [node for root in self.roots for node in root.walk()]
+
+    @cached_property
+    def chain(self) -> list[Node]:
+        """From a root to the end that best explains it."""
+        chain = [min(self.roots, key=_rank_of_end)] if self.roots else []
+        while chain and chain[-1].children:
+            chain.append(chain[-1].children[0])
+        return chain
+
+    @property
+    def end(self) -> Thread | None:
+        return self.chain[-1].thread if self.chain else None
+
+    @cached_property
+    def cycle(self) -> list[Node]:
+        back = self.chain[-1].cycle if self.chain else None
+        start = next((n for n, node in enumerate(self.chain) if back and _key(back.to) == _key(node.thread)), None)
+        return [] if start is None else self.chain[start:]
+
+    @property
+    def is_guess(self) -> bool:
+        return any(node.is_guess for node in self.chain)
+
+    @property
+    def busy(self) -> list[Thread]:
+        return [node.thread for node in self.nodes if node.thread.state in (State.BUSY, State.UNREADABLE)]
+
+    @cached_property
+    def ranks(self) -> list[Thread]:
+        return [own[0] for own in self.edges.job if own[0].process.member.is_worker and own[0].frames]
+
+    @cached_property
+    def culprits(self) -> list[Thread]:
+        """One thread for each of the job's processes at the end. Ranks that all wait for each other have none."""
+        inside = [node for node in self.chain if node.thread.process.member.role != "outside"]
+        if not inside or (inside[-1].thread.is_idle and inside[-1].thread.process.member.is_responsive):
+            return []
+        if inside[-1].thread.state is State.COLLECTIVE and len(self.ranks) > 1:
+            sizes = [len(group) for group in by_collective(self.ranks).values()]
+            if not sizes or sizes[-1] == sizes[-2]:
+                return []
+        return list({id(each.process): each for each in inside[-1].threads}.values())
+
+    @property
+    def culprit_processes(self) -> list[Process]:
+        return [each.process for each in self.culprits]
+
+    @cached_property
+    def holds_up_the_server(self) -> Thread | None:
+        """A thread that keeps the GIL or the event loop, in a server that has stopped answering."""
+        service = self.evidence.service
+        own = (each for each in self.busy if service and each.process.member.pid == service.pid and each.frames)
+        return next(own, None) if service and not service.answers else None
+
+    @cached_property
+    def doubt(self) -> str | None:
+        """Why the job may be healthy after all. None if it is stuck."""
+        end, service = self.end, self.evidence.service
+        if self.holds_up_the_server or end is None:
+            return None
+        if self.busy:
+            return "It may be computing" if self.busy[0].state is State.BUSY else "Its state could not be read"
+        if self.is_guess and self.evidence.movements:
+            return "Other threads of the job are still at work"
+        if self.cycle or end.state in (State.STOPPED, State.MUTEX):
+            return None
+        if end.state is State.SLEEP and _TIMED_WAIT_S[0] <= (end.timeout_s or 0) <= _TIMED_WAIT_S[1]:
+            return "Its wait ends by itself"
+        if end.process.member.role == "outside" and not end.is_idle and end.kernel and end.kernel.wakeups_per_s:
+            return "The process that it waits for is still running"
+        if end.state in BLOCKED or any(node.thread.state in BLOCKED for node in self.chain):
+            return None
+        if service and service.answers and service.num_open_requests and (end.timeout_s or 0) < _TIMED_WAIT_S[1]:
+            return "It may be a long poll"
+        return "It may be an idle consumer" if service is None and self._awaits_outside_input() else None
+
+    def _awaits_outside_input(self) -> bool:
+        pids = {each.member.pid for each in self.evidence.processes}
+        return any(
+            node.thread.process.member.role == "outside"
+            or (not node.children and _reads_from_outside(node.thread, pids))
+            for node in self.nodes
+        )
+
+    def _owed(self) -> list[Thread]:
+        """The threads that stand for a collective, an open request, or the job's end."""
+        job, service = self.edges.job, self.evidence.service
+        pids = {(own[0].process.member.host, own[0].process.member.pid) for own in job}
+        threads = [each for own in job for each in own]
+        stopped = [each for each in threads if each.state is State.STOPPED]
+        in_collectives = [each for each in threads if each.state is State.COLLECTIVE]
+        handlers = [each for each in threads if service and each.handles_a_request and not each.is_idle]
+        tops = [
+            own[0]
+            for own in job
+            if ((process := own[0].process).member.host, process.state and process.state.parent_pid) not in pids
+            and (process.member.role != "helper" or (process.state and process.state.parent_pid) or not own[0].is_idle)
+        ]
+        if service and not service.answers:
+            tops = [own[0] for own in job if own[0].process.member.pid == service.pid] + tops
+        return in_collectives or [*handlers, *tops, *stopped]
+
+    def _expand(self, edges: list[Edge], path: list[Node], max_branches: int = _MAX_BRANCHES) -> list[Node]:
+        groups: dict[object, Node] = {}
+        for edge in edges:
+            node = groups.setdefault(_key(edge.to), Node([], edge.fact, edge.is_guess))
+            node.threads += [edge.to] * (edge.to not in node.threads[-_MAX_FOLLOWED:])
+        nodes: list[Node] = []
+        for key, node in groups.items():
+            is_wanted = len(nodes) < max_branches or node.thread.state is State.BUSY
+            if key not in self._visited and is_wanted and len(path) < _MAX_DEPTH:
+                self._visited.add(key)
+                self._follow(node, path)
+                nodes.append(node)
+        return sorted(nodes, key=_rank_of_end) if path else nodes
+
+    def _follow(self, node: Node, path: list[Node]) -> None:
+        path = [*path, node]
+        above = {_key(each.thread): depth for depth, each in enumerate(path)}
+        edges = list(dict.fromkeys(edge for each in node.threads[:_MAX_FOLLOWED] for edge in self.edges.of(each)))
+        for edge in edges:
+            loop = path[above[_key(edge.to)] :] if _key(edge.to) in above else []
+            if loop and _is_a_deadlock(loop, edge):
+                node.cycle = edge
+                edges = [each for each in edges if each.to.state is State.BUSY and edge.is_guess]
+                break
+        node.children = self._expand(edges, path)
+
+
+_latest: list[WaitGraph] = []
+
+
+def graph_of(evidence: Evidence) -> WaitGraph:
+    """Many rules read the graph of one evidence, which can't be hashed."""
+    graph = next((each for each in _latest if each.evidence is evidence), None) or WaitGraph(evidence)
+    _latest[:] = [graph]
+    return graph
+
+
+def _is_a_deadlock(loop: list[Node], back: Edge) -> bool:
+    """Guesses close a loop in any job, so they count only between threads that are blocked in the middle of work."""
+    if any(node.thread.state is State.COLLECTIVE for node in loop):
+        return False
+    if all(node.thread.state is State.MUTEX for node in loop):
+        return not back.is_guess or bool(back.fact) or len(loop) > 1 or sum(each.count for each in loop[0].threads) > 1
+    return not back.is_guess and not any(node.is_guess and node.thread.state not in BLOCKED for node in loop[1:])
+
+
+def _key(thread: Thread) -> object:
+    process = thread.process
+    identity: object = tuple(thread.frames) or (process.state and process.state.command, thread.name, *thread.files[:1])
+    return identity, thread.state, process.member.role == "outside", thread.is_main and thread.is_idle
+
+
+def _rank_of_end(node: Node) -> tuple[bool, bool, int]:
+    while node.children:
+        node = node.children[0]
+    is_proof = node.thread.state is State.STOPPED or (node.cycle is not None and not node.cycle.is_guess)
+    return not is_proof, node.thread.is_idle, node.thread.state.value
+
+
+def _reads_from_outside(thread: Thread, job_pids: set[int | None]) -> bool:
+    if thread.state is State.EVENT_LOOP:
+        return bool(thread.process.sockets)
+    known = {peer.file for peer in thread.process.peers if peer.pid in job_pids}
+    files = [*thread.files, *(each.file for each in thread.connections)]
+    return thread.state is State.INPUT and any(each not in known and "anon_inode" not in each for each in files)
