@@ -90,7 +90,9 @@ def parse_py_spy(dump: str) -> list[ThreadStack]:
 
 
 def _is_the_programs(thread: ThreadStack) -> bool:
-    return not any(each.function == "_serve" and each.file.endswith("/stack_dumper.py") for each in thread.frames[-1:])
+    return not any(
+        each.function.endswith("_serve") and each.file.endswith("/stack_dumper.py") for each in thread.frames[-1:]
+    )
 
 
 def _py_spy() -> str:

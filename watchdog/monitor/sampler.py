@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -33,6 +32,7 @@ from stallwatch.watchdog.wait_graph.processes import (
     BLOCKING,
     IDLE,
     awaited_files,
+    is_ray_daemon,
     relevant_frames,
     waits_of_its_threads,
 )
@@ -42,9 +42,6 @@ _MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders
 _RECENT_SAMPLES = 8
 _VARIED_PLACES = 4
 _MAX_PLACES = 1000
-_RAY_DAEMON = re.compile(
-    r"/ray/(core/src|_private/(log_monitor|runtime_env)|autoscaler|dashboard)|^ray::(IDLE|\w+Agent$)"
-)
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
 
@@ -98,7 +95,7 @@ class Sample:
             if node.is_python or node.parent_pid in below_python:
                 below_python.add(node.pid)
         shells = {node.pid for node in self.nodes if Path(node.command.partition(" ")[0]).name in _SHELLS}
-        daemons = {node.pid for node in self.nodes if _RAY_DAEMON.search(node.command)}
+        daemons = {each.member.pid or 0 for each in self.processes if is_ray_daemon(each)}
         return daemons | (shells - below_python if has_an_engine or self.is_blocked else set())
 
 

@@ -55,7 +55,7 @@ def fix_list(fixes: Sequence[Fix]) -> str:
 
 
 def _finding(finding: Finding, report: Report) -> list[str]:
-    return [
+    blocks = [
         f"## {finding.cause} ({finding.confidence})",
         *([] if finding.summary in report.summary else [_text(finding.summary)]),
         "\n".join(f"- {_text(fact)}" for fact in facts_of(finding, report) if "\n" not in fact),
@@ -63,6 +63,7 @@ def _finding(finding: Finding, report: Report) -> list[str]:
         "What to change:",
         fix_list(finding.fixes),
     ]
+    return list(filter(None, blocks))
 
 
 def _table(table: Table) -> str:

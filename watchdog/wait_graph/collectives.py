@@ -35,11 +35,12 @@ def collective_of(thread: Thread) -> Collective:
 def by_collective(ranks: list[Thread]) -> dict[Collective, list[Thread]]:
     """The smallest group comes first. It is empty unless the ranks are sure to disagree."""
     groups: dict[Collective, list[Thread]] = {}
-    for rank in ranks:
-        groups.setdefault(collective_of(rank), []).append(rank)
-    operations = {each.operation for each in groups}
+    calls = {rank: collective_of(rank) for rank in ranks}
+    operations = {call.operation: call for call in calls.values()}
+    for rank, call in calls.items():  # the call sites decide only where the operations don't
+        groups.setdefault(operations[call.operation] if len(operations) > 1 else call, []).append(rank)
     # A send and its receive are different calls by design, and so may be the ranks' ways to a device sync.
-    if len(groups) < 2 or not operations.isdisjoint(_SETUP) or operations <= {None, *_POINT_TO_POINT}:
+    if len(groups) < 2 or not operations.keys().isdisjoint(_SETUP) or operations.keys() <= {None, *_POINT_TO_POINT}:
         return {}
     return dict(sorted(groups.items(), key=lambda group: len(group[1])))
 

@@ -10,6 +10,7 @@ from stallwatch.probes.peers import Peer
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.wait_graph.collectives import odd_ranks
+from stallwatch.watchdog.wait_graph.processes import is_ray_daemon
 from stallwatch.watchdog.wait_graph.threads import BLOCKED, State, Thread, threads_of
 
 _MANY_RANKS = 16
@@ -25,20 +26,22 @@ class Edge:
 
 class Edges:
     def __init__(self, evidence: Evidence) -> None:
-        self.job = [
-            threads_of(each, evidence) for each in evidence.processes if each.member.pid and not each.member.is_dead
-        ]
+        live = [each for each in evidence.processes if (each.member.pid or each.threads) and not each.member.is_dead]
+        self.job = [threads_of(each, evidence) for each in live if not is_ray_daemon(each)]
         """For each live process its threads, the main one first."""
         everyone = [*self.job, *(threads_of(each, evidence) for each in evidence.outside)]
+        self._by_process = {id(own[0].process): own for own in everyone}
         self._by_pid = {(own[0].process.member.host, own[0].process.member.pid): own for own in everyone}
 
     def beside(self, process: Process, pid: int | None = None) -> list[Thread]:
         """The threads of the process, or of another one on its host."""
-        return self._by_pid.get((process.member.host, pid or process.member.pid), [])
+        return self._by_pid.get((process.member.host, pid), []) if pid else self._by_process[id(process)]
 
     def entry_of(self, threads: list[Thread]) -> list[Thread]:
-        """Those that answer for a process: its main thread, or if that is idle the ones that aren't."""
-        return threads[:1] if threads and not threads[0].is_idle else _active(threads) or threads[:1]
+        """Those that answer for a process: its main thread and any in the middle of work, or else any not idle."""
+        if not threads or threads[0].is_idle:
+            return _active(threads) or threads[:1]
+        return [threads[0], *(each for each in _active(threads[1:]) if each.state.value <= State.COLLECTIVE.value)]
 
     def of(self, thread: Thread) -> list[Edge]:
         """The likeliest first."""
@@ -74,7 +77,10 @@ class Edges:
             own for own in absent if own[0].frames or _wait_channel(own[0]) not in channels or len(ranks) < _MANY_RANKS
         ]
         if absent:
-            threads = sorted((each for own in absent for each in self.entry_of(own)), key=lambda each: each.state.value)
+            threads = sorted(
+                (each for own in absent for each in (self.entry_of(own) if own[0].is_idle else own[:1])),
+                key=lambda each: each.state.value,
+            )
             return [Edge(each, "is not in the collective") for each in threads]
         return [Edge(each, "is in another collective") for each in odd_ranks([own[0] for own in ranks])]
 
@@ -133,7 +139,7 @@ class Edges:
     def _to_children(self, thread: Thread) -> list[Edge]:
         children, awaited = self.children(thread.process), thread.kernel and thread.kernel.awaited_id
         named = [own for own in children if (state := own[0].process.state) and awaited == (state.inner_pid or 0)]
-        threads = [each for own in named or children for each in self.entry_of(own)]
+        threads = [each for own in named or children for each in (_active(own) if own[0].is_idle else []) or own[:1]]
         return [Edge(each) for each in _active(threads) or threads]
 
     def children(self, process: Process) -> list[list[Thread]]:

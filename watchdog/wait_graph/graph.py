@@ -85,7 +85,7 @@ class WaitGraph:
         inside = [node for node in self.chain if node.thread.process.member.role != "outside"]
         if not inside or (inside[-1].thread.is_idle and inside[-1].thread.process.member.is_responsive):
             return []
-        if inside[-1].thread.state is State.COLLECTIVE and len(self.ranks) > 1:
+        if inside[-1].thread.state is State.COLLECTIVE:
             sizes = [len(group) for group in by_collective(self.ranks).values()]
             if not sizes or sizes[-1] == sizes[-2]:
                 return []

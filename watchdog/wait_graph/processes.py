@@ -6,6 +6,8 @@ shows a wait that we know, or code that may be computing.
 
 from __future__ import annotations
 
+import re
+
 from stallwatch.probes.gpus import Gpu
 from stallwatch.probes.source import is_users
 from stallwatch.probes.stacks import Frame
@@ -14,6 +16,9 @@ from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
 
 _BUSY_CPU_PERCENT = 10
+_RAY_DAEMON = re.compile(
+    r"/ray/(core/|autoscaler/|dashboard/|_private/(log_mon|runtime_env))|^ray(::IDLE|::\w+Agent$|-)"
+)
 _INSIDE_DISTRIBUTED = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")
 
 
@@ -94,6 +99,11 @@ def takes_requests(process: Process, evidence: Evidence) -> bool:
         return not evidence.workers and any(call in channel for call in ("epoll", "ep_poll", "accept"))
     stacks = [*process.earlier_stacks, *(thread.frames for thread in process.threads)]
     return any(wait_in(frames) is Wait.REQUESTS for frames in stacks)
+
+
+def is_ray_daemon(process: Process) -> bool:
+    """They never rest, and a job waits for them only in the sense that it waits for the kernel."""
+    return process.state is not None and bool(_RAY_DAEMON.search(process.state.command))
 
 
 def awaited_files(processes: list[Process]) -> dict[int, set[str]]:

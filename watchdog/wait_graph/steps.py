@@ -84,6 +84,8 @@ def whereabouts(thread: Thread) -> str:
 
 def _place(thread: Thread) -> str:
     site = thread.call_site
+    if site is None and thread.state is State.BUSY:
+        return " in code that could not be read"
     if site is None:
         on = f" on {thread.files[0]}" if len(thread.files) == 1 else ""
         return f" in the system call {thread.call}{on}" if thread.call else " in code that could not be read"
@@ -101,15 +103,19 @@ def describe_line(frame: Frame) -> str:
 def thread_name(thread: Thread, with_process: bool = True) -> str:
     process = thread.process
     if process.member.role in ("helper", "outside", "process") and process.state and not thread.frames:
-        owner = f"`{process.state.command[:60]}` (pid {process.member.pid})"
+        owner = f"`{_short_command(process.state.command)}` (pid {process.member.pid})"
     elif process.member.role == "outside":
         owner = f"pid {process.member.pid}, outside the job,"
     else:
         owner = process.name
     if thread.is_main:
         return owner if with_process else "the main thread"
-    name = f'{"task" if thread.is_task else "thread"} "{thread.name}"'
+    name = f'{"task" if thread.is_task else "thread"} "{thread.name.removeprefix("thread ")}"'
     return f"{name} of {owner}" if with_process else name
+
+
+def _short_command(command: str) -> str:
+    return re.sub(r"(?<!\S)/\S*/", "", command)[:60]
 
 
 def name_in(graph: WaitGraph, thread: Thread) -> str:

@@ -130,8 +130,10 @@ class Thread:
         if own := [each for each in sockets if each.file in self.files]:
             return own
         is_a_read = self.wait is Wait.MESSAGE or any(each.matches(self.frames) for each in (*_ASYNC_READ, _ASYNC_WRITE))
-        is_indirect = (self.state is State.REPLY or is_a_read) and not self.passes_through(
-            "/multiprocessing/connection"
+        is_indirect = (
+            (self.state is State.REPLY or is_a_read)
+            and not self.passes_through("/ray/")
+            and not self.passes_through("/multiprocessing/connection")
         )
         listening = {each.local_port for each in sockets if each.state == "listening"}
         return [each for each in sockets if is_indirect and each.local_port not in listening]
@@ -267,4 +269,6 @@ def _is_idle(thread: Thread) -> bool:
     if thread.is_main:
         is_known = bool(thread.frames) or process.member.role == "helper"
         return state is not State.JOIN and (thread.wait is Wait.PARKED or (state is State.INPUT and is_known))
-    return not (thread.call == "read" and not process.threads)
+    return (
+        bool(process.threads) or thread.call != "read" or not any(each.startswith("socket:") for each in thread.files)
+    )

@@ -37,7 +37,7 @@ def _elsewhere(evidence: Evidence, log: ParsedLog) -> Match | None:
     are_waiting = f"{waiters} {'waits' if len(waiting) == 1 else 'wait'} {waiting[0].wait.value}"
     facts = [f"{are_waiting} (stack).", *(lagging.evidence if (lagging := _behind(evidence)) else ())]
     summary = f"{sentence(absent[0].process.name)} {whereabouts(absent[0])}, while {are_waiting}."
-    is_unsure = graph.doubt or any(each.state is State.BUSY for each in absent)
+    is_unsure = (graph.doubt and evidence.source != "log") or any(each.state is State.BUSY for each in absent)
     return Match("possible" if is_unsure else "confirmed", facts, summary, [each.process for each in absent])
 
 

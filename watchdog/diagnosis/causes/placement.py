@@ -61,7 +61,7 @@ ray_node_ip_mismatch = Cause(
     note="Workers that Ray has started already don't get variables from the `vllm serve` line.",
     stage="spawn",
     verdict="stalled",
-    log_patterns=[likely(f"{_NO_NODE_FITS} ... node"), possible(f"{_PLACEMENT} ... node")],
+    log_patterns=[likely(f"{_NO_NODE_FITS} ... node ... 0.001"), possible(f"{_PLACEMENT} ... node")],
     inspect=_enough_gpus,
     next_step=_RAY_STATUS,
 )
