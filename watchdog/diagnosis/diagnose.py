@@ -40,7 +40,7 @@ def diagnose(evidence: Evidence) -> Report:
         differences=differences_in(evidence),
         root_error=error.report if (error := root_error(evidence, log)) else None,
     )
-    return with_wait_chain(report, evidence)
+    return with_wait_chain(report, evidence, log.error.report if log.error else None)
 
 
 def _culprits(evidence: Evidence, best: Candidate | None, verdict: Verdict) -> list[Process]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.model.report import ProcessId, Report, Verdict, chain_lines
+from stallwatch.watchdog.model.report import ErrorReport, ProcessId, Report, Verdict, chain_lines
 from stallwatch.watchdog.wait_graph.graph import graph_of
 from stallwatch.watchdog.wait_graph.steps import steps_of
 from stallwatch.watchdog.wait_graph.threads import BLOCKED, State
@@ -48,7 +48,7 @@ def job_summary(evidence: Evidence) -> str:
     return f"After {evidence.elapsed_s:.0f} s, work was last seen {evidence.quiet_s:.0f} s ago."
 
 
-def with_wait_chain(report: Report, evidence: Evidence) -> Report:
+def with_wait_chain(report: Report, evidence: Evidence, error: ErrorReport | None) -> Report:
     """Adds the chain to the summary and the first finding, and names the culprits' threads."""
     if evidence.condition not in ("silent", "stopped"):
         return report
@@ -57,7 +57,7 @@ def with_wait_chain(report: Report, evidence: Evidence) -> Report:
         summary += f" {graph.doubt}"
         summary += ", so nothing is done about it without --act-on-unknown." if evidence.source == "watch" else "."
     is_readable = graph.end is not None and graph.end.state is not State.UNREADABLE
-    if not (steps := steps_of(graph) if is_readable else []):
+    if not (steps := steps_of(graph, error) if is_readable else []):
         return replace(report, summary=summary)
     text = "\n".join(chain_lines(steps))
     threads = {each.process.member.pid: each.name for each in graph.culprits if not each.is_main}

@@ -7,26 +7,34 @@ from collections.abc import Iterator
 
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.model.evidence import Evidence
-from stallwatch.watchdog.model.report import WaitStep
+from stallwatch.watchdog.model.report import ErrorReport, WaitStep
 from stallwatch.watchdog.wait_graph.collectives import collective_of
 from stallwatch.watchdog.wait_graph.graph import Node, WaitGraph
 from stallwatch.watchdog.wait_graph.processes import describe_frame
 from stallwatch.watchdog.wait_graph.threads import State, Thread
 
 _MAX_STEPS = 14
+_WOKEN_BY_OTHERS = (State.MUTEX, State.JOIN, State.EVENT, State.INPUT)
 _VERBS = {State.STOPPED: "is stopped", State.BUSY: "is busy", State.UNREADABLE: "is", State.SLEEP: "sleeps"}
 _SINGULAR = {"is": "are", "waits": "wait", "sleeps": "sleep"}
 _RAY_DEMAND = re.compile(r"(?:fulfill resource requests?|cannot be scheduled right now:) (\{.{1,200}?\})")
 
 
-def steps_of(graph: WaitGraph) -> list[WaitStep]:
-    """The main chain comes first. Shells and launchers that only wait for their children are left out."""
+def steps_of(graph: WaitGraph, error: ErrorReport | None = None) -> list[WaitStep]:
+    """The main chain comes first. Shells and launchers that only wait for their children are left out.
+
+    `error` is one that the job has logged. It may have ended the thread that should wake a waiting one.
+    """
     owed = _what_is_owed(graph)
     roots = sorted(graph.roots, key=lambda root: root is not graph.chain[0])
     shown = [each for root in roots for each in _without_launchers(root)]
     shown = [node for node in shown if not (node.thread.is_idle and node not in graph.chain)]
     steps = [step for node in shown for step in _steps(node, int(bool(owed)), graph, None)]
-    return [*[WaitStep(0, owed)] * bool(owed), *steps][:_MAX_STEPS]
+    steps = [*[WaitStep(0, owed)] * bool(owed), *steps][:_MAX_STEPS]
+    may_be_orphaned = not graph.cycle and any(node.thread.state in _WOKEN_BY_OTHERS for node in graph.chain[-2:])
+    if error and may_be_orphaned and not graph.busy and not ray_demand(graph.evidence):
+        steps.append(WaitStep(0, f"earlier, the job logged {error}"))
+    return steps
 
 
 def _what_is_owed(graph: WaitGraph) -> str:
