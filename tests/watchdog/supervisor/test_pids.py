@@ -21,7 +21,7 @@ def test_the_new_owner_is_never_blamed_signalled_or_killed(tmp_path, tiny_model,
     here = Path(__file__).parent
     driver = [*own_pids(), sys.executable, here / "reuse_a_pid.py", command, tmp_path, tiny_model]
     outcome = json.loads(
-        subprocess.check_output(driver, env=os.environ | {"PYTHONPATH": str(here.parent)}, timeout=300)
+        subprocess.check_output(driver, env=os.environ | {"PYTHONPATH": str(here.parents[1])}, timeout=300)
     )
     assert (outcome["status"], outcome["stranger_lives"], outcome["signals"]) == (status, True, 0)
     assert "sleep 987" not in outcome["evidence"] and "process-stopped" not in outcome["causes"]
