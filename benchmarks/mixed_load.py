@@ -32,6 +32,7 @@ MAX_GROWTH = 0.03
 PATIENCE_S = 900
 WORDS = ["river", "stone", "Köln", "🍰", "seven", "under", "bright", "語"]
 SCHEMA = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
+CLOSED = SCHEMA | {"additionalProperties": False}
 TOOLS = [{"type": "function", "function": {"name": "vote", "parameters": SCHEMA}}]
 KINDS = {
     "plain": {},
@@ -45,8 +46,19 @@ KINDS = {
     "hangs up in a stream": {"stream": True, "max_tokens": 100, "ignore_eos": True},
     "too long": {"max_tokens": MAX_LEN},
     "bad schema": {"guided_json": {"type": "nonsense"}},
+    "response": {"text": {"format": {"type": "json_schema", "name": "vote", "schema": CLOSED}}, "max_tokens": 60},
+    "response stream": {"stream": True},
+    "response hangs up in a stream": {"stream": True, "max_tokens": 100, "ignore_eos": True},
+    "message": {
+        "tools": [{"name": "vote", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "tool", "name": "vote"},
+        "max_tokens": 60,
+    },
+    "message stream": {"stream": True},
+    "message hangs up in a stream": {"stream": True, "max_tokens": 100},
+    "costly schema": {"guided_json": {"type": "integer", "allOf": [{"multipleOf": n} for n in (65521, 65519, 65537)]}},
 }
-BAD_KINDS = ("too long", "bad schema")
+BAD_KINDS = ("too long", "bad schema", "costly schema")
 
 
 def send(port: int, number: int) -> str:
@@ -55,11 +67,16 @@ def send(port: int, number: int) -> str:
     kind = chance.choice(list(KINDS))
     text = "Shared opening words. " * chance.choice([0, 6]) + " ".join(chance.choices(WORDS, k=chance.randint(1, 30)))
     body = {"max_tokens": chance.randint(1, 48), "seed": number, **KINDS[kind]}
-    is_chat = kind in ("stream", "tool call")
-    body |= {"messages": [{"role": "user", "content": text}]} if is_chat else {"prompt": text}
+    if kind.startswith("response"):
+        path, body["input"], body["max_output_tokens"] = "/v1/responses", text, body.pop("max_tokens")
+    elif kind.startswith("message") or kind in ("stream", "tool call"):
+        path = "/v1/messages" if kind.startswith("message") else "/v1/chat/completions"
+        body["messages"] = [{"role": "user", "content": text}]
+    else:
+        path, body["prompt"] = "/v1/completions", text
     try:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as connection:
-            connection.request("POST", "/v1/chat/completions" if is_chat else "/v1/completions", json.dumps(body))
+            connection.request("POST", path, json.dumps(body))
             return "hung up" if kind == "hangs up at once" else judge(kind, body, connection.getresponse())
     except (OSError, http.client.HTTPException, LookupError, TypeError, ValueError) as error:
         return f"WRONG: {kind}: {error!r}"
@@ -73,12 +90,15 @@ def judge(kind: str, body: dict, response: http.client.HTTPResponse) -> str:
             return "refused with 429"
         is_due = response.status == 400 and kind in BAD_KINDS and error["param"] in KINDS[kind]
         return "refused with 400" if is_due else f"WRONG: {kind}: {response.status} {error['message']}"
-    if kind == "hangs up in a stream":
+    if kind.endswith("hangs up in a stream"):
         response.readline()
         return "hung up"
     if kind == "slow reader":
         time.sleep(2)
-    if body.get("stream"):
+    if kind in ("response stream", "message stream"):
+        *_, last = (json.loads(line.removeprefix(b"data: ")) for line in response if line.startswith(b"data: "))
+        is_right = last["type"] in ("response.completed", "response.incomplete", "message_stop")
+    elif body.get("stream"):
         *_, last, done = (line.removeprefix(b"data: ") for line in response if line.strip())
         is_right = done.strip() == b"[DONE]" and json.loads(last)["choices"][0]["finish_reason"] in ("stop", "length")
     else:
@@ -87,6 +107,10 @@ def judge(kind: str, body: dict, response: http.client.HTTPResponse) -> str:
 
 
 def is_sound(kind: str, body: dict, reply: dict) -> bool:
+    if kind == "response":
+        return json.loads(reply["output"][0]["content"][0]["text"])["sure"] in (True, False)
+    if kind == "message":
+        return reply["stop_reason"] == "tool_use" and reply["content"][0]["input"]["sure"] in (True, False)
     choices = reply["choices"]
     if kind == "regex":
         return bool(re.fullmatch(body["structured_outputs"]["regex"], choices[0]["text"]))

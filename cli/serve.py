@@ -1,7 +1,9 @@
 """`stallwatch serve`: its options."""
 
 import json
+import os
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -62,10 +64,11 @@ def serve(
         bool, _server("--enable-auto-tool-choice", "Let the model decide whether to call tools.")
     ] = False,
     tool_call_parser: Annotated[
-        str | None, _choice("Server", "--tool-call-parser", "hermes, llama3_json or mistral.")
+        str | None,
+        _choice("Server", "--tool-call-parser", "The model's format, such as hermes, qwen3_coder or gemma4."),
     ] = None,
     reasoning_parser: Annotated[
-        str | None, _choice("Server", "--reasoning-parser", "deepseek_r1 or qwen3: think tags.")
+        str | None, _choice("Server", "--reasoning-parser", "The model's format, such as qwen3 or deepseek_r1.")
     ] = None,
     generation_config: Annotated[
         str,
@@ -100,7 +103,9 @@ def serve(
     ] = "auto",
     seed: Annotated[int | None, _engine("--seed N", "Makes the seeds of requests that bring none.")] = None,
     hf_overrides: Annotated[str | None, _engine("--hf-overrides JSON", "Changes to the model's config.json.")] = None,
-    max_model_len: Annotated[int | None, _engine("--max-model-len N", "The longest sequence, in tokens.")] = None,
+    max_model_len: Annotated[
+        int | None, _engine("--max-model-len N", "The longest sequence, in tokens, or auto for what fits.")
+    ] = None,
     gpu_memory_utilization: Annotated[
         float,
         _engine("--gpu-memory-utilization SHARE", "Of each GPU's memory; on the CPU, of available memory at most."),
@@ -140,7 +145,7 @@ def serve(
 ) -> None:
     """Serve a model with an OpenAI-compatible API.
 
-    Flags are spelt as `vllm serve` spells them.
+    Flags are those of `vllm serve`. --config FILE reads them from YAML.
     """
     require_linux("`serve`")
     from dataclasses import fields
@@ -156,6 +161,10 @@ def serve(
             refuse(f"--{name.replace('_', '-')} is an option of the watchdog. Add --watch.")
     if not 0 <= port <= 65535:
         refuse(f"--port is {port}. Use 0 to 65535.")
+    host_source = context.get_parameter_source("host")
+    if host_source and host_source.name == "DEFAULT" and _is_in_container():
+        remedy = "Add --host 0.0.0.0 to be reached from outside."
+        typer.echo(f"stallwatch: Only {host} is bound, and this is a container. {remedy}", err=True)
     given: dict[str, Any] = context.params | {name: _json_object(name, context.params[name]) for name in _JSON_OPTIONS}
     try:
         given["engine"] = EngineConfig(**{field.name: given[field.name] for field in fields(EngineConfig)})
@@ -168,6 +177,11 @@ def serve(
         raise typer.Exit(serve_watched(config, host, port, watching.watch_options(context)))
     except (OptionError, SetupError) as error:
         refuse(error)
+
+
+def _is_in_container() -> bool:
+    marks = Path("/.dockerenv"), Path("/run/.containerenv")
+    return "KUBERNETES_SERVICE_HOST" in os.environ or any(mark.exists() for mark in marks)
 
 
 def _json_object(name: str, text: str | None) -> dict[str, Any] | None:

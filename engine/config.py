@@ -114,6 +114,13 @@ class EngineConfig:
     def needs_weights(self) -> bool:
         return self.load_format != "dummy"
 
+    def with_hf_overrides(self, raw: dict[str, Any]) -> dict[str, Any]:
+        """Of config.json. As in vLLM, a `text_config` is merged, and any other value replaced."""
+        overridden = raw | (self.hf_overrides or {})
+        if isinstance(raw.get("text_config"), dict) and isinstance(overridden["text_config"], dict):
+            overridden["text_config"] = raw["text_config"] | overridden["text_config"]
+        return overridden
+
     def read_chat_template(self) -> str | None:
         """`chat_template` is a file's name, or the template itself."""
         if self.chat_template is None or "{{" in self.chat_template or "{%" in self.chat_template:

@@ -56,7 +56,9 @@ class _JsonRoutes:
 
     def openapi(self) -> Json:
         _, schemas = models_json_schema([(kind, "validation") for kind in self._kinds], ref_template=_SCHEMA_REFERENCE)
-        return {**self._app.openapi(), "components": {"schemas": schemas["$defs"]}}
+        document = self._app.openapi()
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return document
 
 
 def build_app(dispatcher: Dispatcher, config: ServerConfig, api_keys: Sequence[str]) -> FastAPI:

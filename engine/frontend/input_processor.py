@@ -128,8 +128,8 @@ class InputProcessor:
         return room
 
     def _too_long(self, details: str, field: str) -> RequestError:
-        """LiteLLM and LangChain recognise an overflow by OpenAI's wording and code."""
-        message = f"This model's maximum context length is {self.max_len} tokens, {details}"
+        """LiteLLM looks for OpenAI's wording, and LangChain for OpenAI's code within the message."""
+        message = f"This model's maximum context length is {self.max_len} tokens, {details} ({CONTEXT_LENGTH_EXCEEDED})"
         return RequestError(message, field, CONTEXT_LENGTH_EXCEEDED)
 
     def _logits_params(

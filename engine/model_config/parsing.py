@@ -21,7 +21,7 @@ from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
 
 def choose_spec(raw: RawConfig, folder: Path, config: EngineConfig) -> ModelSpec | TransformersSpec:
     """Our own decoder if it can run the model, and otherwise transformers."""
-    raw = raw | (config.hf_overrides or {})
+    raw = config.with_hf_overrides(raw)
     try:
         if config.model_impl == "transformers":
             raise NotNative("--model-impl transformers was given")

@@ -26,7 +26,7 @@ class TransformersModel:
         transformers = _import_offline()
         self._folder = spec.folder
         self._needs_weights = options.needs_weights
-        raw = read_json(Path(spec.folder) / CONFIG_FILE) | (options.hf_overrides or {})
+        raw = options.with_hf_overrides(read_json(Path(spec.folder) / CONFIG_FILE))
         self._config = _config_of(raw, transformers)
         self._auto = transformers.AutoModelForCausalLM
         text = self._config.get_text_config()

@@ -8,12 +8,13 @@ import typer
 from typer.testing import CliRunner
 
 from stallwatch.cli.main import app
-from stallwatch.cli.vllm_flags import FOREIGN
+from stallwatch.cli.vllm_flags import UNIMPLEMENTED
+from stallwatch.engine.config import EngineConfig
 
 SERVE = typer.main.get_command(app).commands["serve"]
 
 
-def test_vllms_spellings_reach_our_options(capsys):
+def test_vllms_forms_reach_our_options(capsys):
     line = (
         "--model m --served-model-name a b --max_model_len=8K -tp 2 -pp 1 -O3 --compilation-config.level 3 "
         "--trust-remote-code --kv-cache-memory-bytes 1.5g --then --not_a_flag"
@@ -26,6 +27,33 @@ def test_vllms_spellings_reach_our_options(capsys):
     assert SERVE.make_context("serve", ["--served-model-name", "a", "m"]).params["model"] == "m"
 
 
+def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, capsys):
+    (path := tmp_path / "serve.yaml").write_text(
+        "model: m\ntensor_parallel_size: 2\nserved-model-name: [a, b]\nmax-model-len: auto\nkv-cache-dtype: fp8\n"
+        "enable-prefix-caching: false\nenforce-eager: true\nhf-overrides: {a: 1}\nattention-backend: FLASHINFER\n",
+        encoding="utf-8-sig",
+    )
+    names = ("model", "tensor_parallel_size", "max_model_len", "enable_prefix_caching", "enforce_eager", "hf_overrides")
+    given = SERVE.make_context("serve", ["--config", str(path)]).params
+    assert [given[name] for name in names] == ["m", 2, -1, False, True, '{"a": 1}']
+    assert list(given["served_model_name"]) == ["a", "b"] and capsys.readouterr().err.count("stallwatch: --") == 2
+    given = SERVE.make_context("serve", ["other", "-tp", "4", "--served-model-name", "c", "--config", str(path)]).params
+    assert (given["model"], given["tensor_parallel_size"], list(given["served_model_name"])) == ("other", 4, ["c"])
+
+
+def test_overrides_merge_into_a_text_config():
+    config = EngineConfig("m", hf_overrides={"text_config": {"rope": {"b": 2}}})
+    assert config.with_hf_overrides({"text_config": {"n": 1, "rope": {"a": 1}}}) == {
+        "text_config": {"n": 1, "rope": {"b": 2}}
+    }
+
+
+@pytest.mark.parametrize(("flags", "is_said"), [([], True), (["--host", "127.0.0.1"], False)])
+def test_in_a_container_the_default_host_is_pointed_out(flags, is_said):
+    result = CliRunner().invoke(app, ["serve", "m", "-tp", "0", *flags], env={"KUBERNETES_SERVICE_HOST": "kubernetes"})
+    assert ("Add --host 0.0.0.0" in result.output) == is_said
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -34,9 +62,11 @@ def test_vllms_spellings_reach_our_options(capsys):
         ("-q awq", "--quantization is 'awq'. Use fp8"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--enable-auto-tool-choice", "needs --tool-call-parser"),
-        ("--tool-call-parser pythonic", "Use one of hermes"),
+        ("--tool-call-parser pythonic", "Use one of gemma4"),
         ("--hf-overrides [1]", "--hf-overrides must be a JSON object"),
         ("--api-key first hunter2", "Give each further --api-key 8 characters"),
+        ("--config absent.yaml", "--config absent.yaml can't be read"),
+        ("--max-model-len -2", "Use 1 or more, or auto"),
         ("--api-key=", "An --api-key is empty"),
     ],
 )
@@ -50,7 +80,9 @@ def test_the_manuals_table_gives_each_flag_its_true_status():
     rows = [line.split("|")[1:3] for line in text.splitlines() if line.startswith("| `")]
     documented = {flag: status.strip() for flags, status in rows for flag in re.findall(r"`(-[\w-]+)`", flags)}
     expected = {
-        flag: "notice" if each.harmless is None else "refused" for each in FOREIGN for flag in each.flags.split()
+        flag: "notice" if each.harmless is None else "refused" for each in UNIMPLEMENTED for flag in each.flags.split()
     }
     ours = [option for option in SERVE.params if getattr(option, "rich_help_panel", None) in ("Server", "Engine")]
-    assert documented == expected | {flag: "supported" for option in ours for flag in option.opts}
+    assert documented == expected | {"--config": "supported"} | {
+        flag: "supported" for option in ours for flag in option.opts
+    }
