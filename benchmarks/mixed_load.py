@@ -1,7 +1,7 @@
 """Many clients send mixed requests to a watched server whose cache is too small for them, and some hang up.
 
 Exits with 1 unless each request is answered or cleanly refused, every page is free afterwards, memory is flat,
-requests were preempted, and the watchdog raised no alarm.
+requests were preempted, and the watchdog raised no alarm. Then a rank is killed, and no connection may be reset.
 """
 
 import argparse
@@ -172,6 +172,35 @@ def drill(server: psutil.Process, port: int, reports: Path, num_requests: int, n
     }
 
 
+def kill_a_rank(port: int, num_clients: int) -> dict[str, bool]:
+    """Each client sends request after request on one connection, until it gets an error."""
+
+    def client(number: int) -> str:
+        path = ("/v1/chat/completions", "/v1/responses", "/v1/messages")[number % 3]
+        chat = [{"role": "user", "content": "Hello"}]
+        body = {"input": chat, "max_output_tokens": 4} if "responses" in path else {"messages": chat, "max_tokens": 4}
+        try:
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as connection:
+                while True:
+                    connection.request("POST", path, json.dumps(body | {"stream": number % 2 == 1}))
+                    response = connection.getresponse()
+                    if b'"error":{' in response.read() or response.status != 200:
+                        return "error event" if response.status == 200 else str(response.status)
+                    answered.add(number)
+        except (OSError, http.client.HTTPException) as error:
+            return type(error).__name__
+
+    answered: set[int] = set()
+    ranks = [each["pid"] for each in json.loads(get(port, "/status")[1])["processes"] if each["rank"] is not None]
+    with ThreadPoolExecutor(num_clients) as clients:
+        sent = [clients.submit(client, number) for number in range(num_clients)]
+        was_loaded = comes_true(lambda: len(answered) == num_clients, PATIENCE_S)
+        psutil.Process(ranks[-1]).kill()
+    outcomes = Counter(each.result() for each in sent)
+    print(f"A rank was killed under {num_clients} clients: {dict(outcomes)}")
+    return {"each then got a 503 or an error event": was_loaded and outcomes.keys() <= {"503", "error event"}}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
@@ -195,6 +224,7 @@ def main() -> int:
                 if not comes_true(lambda: server.poll() is not None or get(port, "/health")[0] == 200, PATIENCE_S):
                     sys.exit("The server never got ready.")
                 checks = drill(psutil.Process(server.pid), port, Path(reports), arguments.requests, arguments.clients)
+                checks |= kill_a_rank(port, arguments.clients)
             finally:
                 server.terminate()
     for claim, holds in checks.items():

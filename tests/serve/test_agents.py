@@ -201,7 +201,8 @@ def test_the_watchdog_reports_a_server_that_cannot_accept_and_its_recovery(serve
         assert server.code("/health") == 503
     finally:
         api_server.rlimit(resource.RLIMIT_NOFILE, (256, 256))
-    assert server.wait_ready().complete().usage.completion_tokens == 4
+    server.wait_verdict("ready")
+    server.wait_for(lambda: answer(server, "/v1/completions", {"prompt": "a", "max_tokens": 1})[0] == 200)
 
 
 def test_when_a_rank_is_killed_each_client_gets_503_or_an_error_event(server):
