@@ -22,7 +22,7 @@ def bundle_of(where: str, text: str | list[str]) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
         diagnose = [STALLWATCH, "diagnose", "--output", f"{folder}/bundle.zip"]
         if where == "log":
-            subprocess.run([*diagnose, "--log", "-"], input=f"{text}\n", text=True, capture_output=True)
+            subprocess.run([*diagnose, "--log", "-"], input=f"starting\n{text}\n", text=True, capture_output=True)
         elif where == "argv":
             with subprocess.Popen([sys.executable, "-c", "import sys; sys.stdin.read()", *text], stdin=-1) as job:
                 subprocess.run([*diagnose, "--pid", str(job.pid), "--duration", "2"], capture_output=True)

@@ -148,7 +148,7 @@ def test_the_cases_that_were_written_blind():
         if case["where"] == "env":
             redacted = redact_for(text[1], {text[0]: text[1]})
         else:
-            redacted = through_a_log(text) if case["where"] == "log" else redact_for(shlex.join(text))
+            redacted = through_a_log(f"starting\n{text}") if case["where"] == "log" else redact_for(shlex.join(text))
         assert not any(each in redacted or remains(each, redacted) for each in case["secrets"]), case["name"]
     for case in secret_forms.readable():
         assert all(each in through_a_log(case["text"]) for each in case["keep"]), case["name"]

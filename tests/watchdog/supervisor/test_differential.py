@@ -125,6 +125,18 @@ CASES = {
     ),
     "a daemon is left running": Case(sh("env -i setsid sleep 1000 >/dev/null 2>&1 & echo $! >pids"), 0),
 }
+VARIATIONS = (
+    "output and status",
+    "stdout is /dev/full, and unused",
+    "Ctrl-C that is handled does not",
+    "uncommon signals to the group",
+    "a signal to every pid",
+    "a daemon is left running",
+)
+
+
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 def read(path):
@@ -168,7 +180,7 @@ def run(case, folder, wrapper):
     }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [slow(name) if name in VARIATIONS else name for name in CASES])
 def test_a_program_behaves_as_it_does_without_us(tmp_path, name):
     case = CASES[name]
     bare = run(case, tmp_path / "bare", [])
@@ -178,7 +190,9 @@ def test_a_program_behaves_as_it_does_without_us(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "prefix", [list, lambda: ["sh", "-c", 'sleep 1 & exec "$@"', "sh"], own_pids], ids=["alone", "sidecar", "pid 1"]
+    "prefix",
+    [list, slow(lambda: ["sh", "-c", 'sleep 1 & exec "$@"', "sh"]), slow(own_pids)],
+    ids=["alone", "sidecar", "pid 1"],
 )
 def test_a_child_that_hides_does_not_survive_a_restart_or_exit_124(watch, prefix):
     script = """
@@ -190,7 +204,9 @@ def test_a_child_that_hides_does_not_survive_a_restart_or_exit_124(watch, prefix
     assert prefix is own_pids or kill_survivors(job.folder) == 0  # those pids are another namespace's
 
 
-@pytest.mark.parametrize("arguments", [["diagnose", "--log", "-"], ["diagnose", "--json", "--log", "-"], ["--help"]])
+@pytest.mark.parametrize(
+    "arguments", [["diagnose", "--log", "-"], slow(["diagnose", "--json", "--log", "-"]), slow(["--help"])]
+)
 def test_our_own_output_that_cannot_be_written_is_an_error_and_no_traceback(tmp_path, arguments):
     with Path("/dev/full").open("w") as full:
         options = {"input": "a line\n", "stdout": full, "stderr": subprocess.PIPE, "text": True}
