@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
-import json
 import signal
 import time
 from pathlib import Path
@@ -27,8 +27,8 @@ def read_tasks(pid: int, timeout_s: float) -> list[ThreadStack]:
     signal_thread(pid, pid, signal.SIGURG)
     while time.monotonic() < deadline:
         time.sleep(0.02)
-        with contextlib.suppress(FileNotFoundError, ValueError), dump.open("rb") as file:  # not yet, or half written
-            tasks: list[ThreadStack] = load(list[ThreadStack], json.loads(file.read(_MAX_DUMP_BYTES)))
+        with contextlib.suppress(FileNotFoundError, SyntaxError), dump.open() as file:  # not yet, or half written
+            tasks: list[ThreadStack] = load(list[ThreadStack], ast.literal_eval(file.read(_MAX_DUMP_BYTES)))
             dump.unlink()
             return tasks
     raise Unavailable(f"no answer within {timeout_s:g} s")

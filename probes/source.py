@@ -7,7 +7,7 @@ import contextlib
 import functools
 import re
 import tokenize
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from stallwatch.probes import procfs
@@ -16,6 +16,7 @@ from stallwatch.probes.stacks import Frame, ThreadStack
 _MAX_FILE_BYTES = 1 << 20
 _MAX_LINE_CHARS = 160
 _MAX_FRAMES = 30
+_SLEEPS_OR_LOGS = re.compile(r"sleep$|wait$|^print$|^log")
 _STANDARD_LIBRARY = re.compile(r"^<frozen|/python3\.\d+t?/(?!site-packages|dist-packages)")
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/bin/[\w-]+$|\.(so[.\d]*|c|cc|cpp|cu|h|hpp|pyx)$")
 
@@ -25,22 +26,35 @@ def is_standard_library(frame: Frame) -> bool:
 
 
 def is_users(frame: Frame) -> bool:
-    return not (is_standard_library(frame) or _INSTALLED.search(frame.file))
+    return not (frame.is_installed or is_standard_library(frame) or _INSTALLED.search(frame.file))
 
 
 def with_source(pid: int, threads: list[ThreadStack]) -> list[ThreadStack]:
     """Only for each thread's innermost frames and the user's own, since a report shows no others."""
     read = functools.cache(lambda file: _read(procfs.inside(pid, file)))
 
+    has_packages = functools.cache(lambda folder: any(procfs.inside(pid, folder).glob("*.dist-info")))
+
+    @functools.cache
+    def classify(frame: Frame) -> Frame:
+        folders = Path(frame.file).parents[1:-1] if is_users(frame) else ()
+        return replace(frame, is_installed=True) if any(has_packages(str(each)) for each in folders) else frame
+
     @functools.cache
     def annotate(frame: Frame) -> Frame:
-        lines, blocks = read(frame.file)
-        if not 0 < frame.line <= len(lines):
+        source = read(frame.file)
+        if not 0 < frame.line <= len(source.lines):
             return frame
-        entered = [name for first, last, name in blocks if first <= frame.line <= last]
-        return replace(frame, source=lines[frame.line - 1].strip()[:_MAX_LINE_CHARS], inside_with=entered)
+        loops = [polls for lines, polls in source.loops if frame.line in lines]
+        return replace(
+            frame,
+            source=source.lines[frame.line - 1].strip()[:_MAX_LINE_CHARS],
+            inside_with=[name for lines, name in source.with_blocks if frame.line in lines],
+            in_polling_loop=any(loops[-1:]),
+        )
 
     def annotated(frames: list[Frame]) -> list[Frame]:
+        frames = list(map(classify, frames))
         caller = next((frame for frame in frames if not is_standard_library(frame)), None)
         return [
             annotate(frame) if depth == 0 or frame is caller or (depth < _MAX_FRAMES and is_users(frame)) else frame
@@ -50,22 +64,44 @@ def with_source(pid: int, threads: list[ThreadStack]) -> list[ThreadStack]:
     return [replace(thread, frames=annotated(thread.frames)) for thread in threads]
 
 
-def _read(path: Path) -> tuple[list[str], list[tuple[int, int, str]]]:
+@dataclass
+class _Source:
+    lines: list[str]
+    with_blocks: list[tuple[range, str]] = field(default_factory=list)
+    """The body of each `with` on a plain name, and that name."""
+    loops: list[tuple[range, bool]] = field(default_factory=list)
+    """Outer ones first, and whether each only polls."""
+
+
+def _read(path: Path) -> _Source:
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         if path.is_file() and path.stat().st_size <= _MAX_FILE_BYTES:
             with tokenize.open(path) as file:
                 return _parse(file.read())
-    return [], []
+    return _Source([])
 
 
 @functools.lru_cache(64)
-def _parse(text: str) -> tuple[list[str], list[tuple[int, int, str]]]:
-    """Its lines, and the first line, last line and context manager of each `with` block on a plain name."""
-    blocks = []
+def _parse(text: str) -> _Source:
+    source = _Source(text.split("\n"))
     with contextlib.suppress(RecursionError, SyntaxError, ValueError):  # the job's Python may be newer than ours
         for node in ast.walk(ast.parse(text)):
-            if isinstance(node, ast.With | ast.AsyncWith) and node.body[0].lineno > node.lineno:
-                names = (each.context_expr for each in node.items)
-                plain = (each for each in names if isinstance(each, ast.Name | ast.Attribute | ast.Subscript))
-                blocks += [(node.body[0].lineno, node.end_lineno or 0, ast.unparse(each)) for each in plain]
-    return text.split("\n"), blocks
+            if isinstance(node, ast.While | ast.For | ast.AsyncFor):
+                source.loops.append((range(node.lineno, (node.end_lineno or 0) + 1), _only_polls(node)))
+            elif isinstance(node, ast.With | ast.AsyncWith) and node.body[0].lineno > node.lineno:
+                body, managers = (
+                    range(node.body[0].lineno, (node.end_lineno or 0) + 1),
+                    [e.context_expr for e in node.items],
+                )
+                source.with_blocks += [(body, ast.unparse(each)) for each in managers if not isinstance(each, ast.Call)]
+    return source
+
+
+def _only_polls(loop: ast.While | ast.For | ast.AsyncFor) -> bool:
+    """It retries until it can leave, or its body only sleeps and logs. Any other loop may do work in each round."""
+    if not isinstance(loop, ast.While):
+        return False
+    nodes = [node for statement in loop.body for node in ast.walk(statement)]
+    can_leave = any(isinstance(node, ast.Break | ast.Return) for node in nodes)
+    calls = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
+    return can_leave or all(map(_SLEEPS_OR_LOGS.search, calls))

@@ -39,6 +39,10 @@ class Frame:
     source: str = field(default="", compare=False)
     inside_with: list[str] = field(default_factory=list, compare=False)
     """The context managers, such as locks, whose `with` blocks enclose the line."""
+    in_polling_loop: bool = field(default=False, compare=False)
+    """Its innermost loop does nothing but wait for a condition."""
+    is_installed: bool = field(default=False, compare=False)
+    """It belongs to a package that was installed outside site-packages."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import sys
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import ThreadingUnixStreamServer
 
 open_requests, tokens = [], []
 
@@ -47,5 +48,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+if "--uds" in sys.argv:
+    ThreadingUnixStreamServer(sys.argv[sys.argv.index("--uds") + 1], Handler).serve_forever()
 port = int(sys.argv[sys.argv.index("--port") + 1]) if "--port" in sys.argv else 0
 ThreadingHTTPServer(("127.0.0.1", port), Handler).serve_forever()

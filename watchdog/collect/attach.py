@@ -37,6 +37,7 @@ from stallwatch.watchdog.wait_graph.processes import (
     wait_of,
     works_on_a_request,
 )
+from stallwatch.watchdog.wait_graph.threads import State, threads_of
 
 _GATHER_S = 3.0
 _SMALL_PROBE_S = 0.5
@@ -111,7 +112,8 @@ def _is_idle(process: Process, evidence: Evidence) -> bool:
         return False
     # Some servers leave their main thread to sleep, and some were caught answering a health check.
     is_front = not process.member.is_worker and takes_requests(process, evidence)
-    return wait in IDLE or (wait is None and is_front and not is_busy(process))
+    awaits_a_child = threads_of(process, evidence)[0].state is State.CHILD
+    return wait in IDLE or awaits_a_child or (wait is None and is_front and not is_busy(process))
 
 
 def _sample(member: Member, window_s: float) -> list[list[Frame]]:

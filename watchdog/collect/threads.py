@@ -34,7 +34,7 @@ def fold_threads(process: Process) -> Process:
     native: dict[object, list[ThreadState]] = {}
     for each in sorted(states.values(), key=lambda each: -each.cpu_percent):
         if each.tid not in in_python:
-            native.setdefault((each.state, each.call, each.awaited_id), []).append(each)
+            native.setdefault((each.state, each.call, each.awaited_id, each.timeout_s is None), []).append(each)
     kept_ids |= {each.tid for alike in native.values() for each in alike[: 2 * _MAX_ALIKE]}
     kept_ids |= {each.awaited_id for each in process.state.threads}
     kept = [each for each in process.state.threads if each.tid not in states or each.tid in kept_ids]

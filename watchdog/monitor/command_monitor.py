@@ -113,7 +113,11 @@ class CommandMonitor(JobMonitor):
     def _next_survey(self, now: float) -> Callable[[], Sample]:
         progress = self.progress
         if self._service:
-            every_s = 0 if self.serving.needs_stacks else _STACKS_WHILE_SERVING_S
+            every_s = (
+                0
+                if self.serving.needs_stacks
+                else min(_STACKS_WHILE_SERVING_S, 3 * self._timeouts.for_stage("serving"))
+            )
         elif progress.quiet_s > 1.5 * self._pause_s():
             every_s = 0
         else:

@@ -29,6 +29,8 @@ def collective_of(thread: Thread) -> Collective:
     top = thread.frames[0] if thread.frames else None
     is_named = top is not None and thread.wait is Wait.COLLECTIVE and "/torch/" in top.file
     operation = _IMPLICIT.get(short_name(top), short_name(top)) if top and is_named else None
+    if operation is None and thread.wait is Wait.COLLECTIVE and top is not None and is_users(top):
+        operation = "a functional collective"
     return Collective(operation, next(filter(is_users, thread.frames), None))
 
 

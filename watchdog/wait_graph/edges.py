@@ -27,7 +27,7 @@ class Edge:
 class Edges:
     def __init__(self, evidence: Evidence) -> None:
         live = [each for each in evidence.processes if (each.member.pid or each.threads) and not each.member.is_dead]
-        self.job = [threads_of(each, evidence) for each in live if not is_ray_daemon(each)]
+        self.job = [threads_of(each, evidence) for each in live if not (is_ray_daemon(each) or _has_ended(each))]
         """For each live process its threads, the main one first."""
         everyone = [*self.job, *(threads_of(each, evidence) for each in evidence.outside)]
         self._by_process = {id(own[0].process): own for own in everyone}
@@ -166,6 +166,10 @@ class Edges:
         for threads in family if thread.state is not State.MUTEX else ():
             family += [each for each in self.children(threads[0].process) if each not in family]
         return family
+
+
+def _has_ended(process: Process) -> bool:
+    return process.member.role == "helper" and process.state is None
 
 
 def _wait_channel(thread: Thread) -> str | None:

@@ -27,6 +27,8 @@ class Node:
     children: list[Node] = field(default_factory=list)
     cycle: Edge | None = None
     """It leads back to a node above."""
+    is_redundant: bool = False
+    """All that it waits for stands elsewhere in the graph."""
 
     @property
     def thread(self) -> Thread:
@@ -114,8 +116,13 @@ class WaitGraph:
             return "Other threads of the job are still at work"
         if self.cycle or end.state in (State.STOPPED, State.MUTEX):
             return None
-        if end.state is State.SLEEP and _TIMED_WAIT_S[0] <= (end.timeout_s or 0) <= _TIMED_WAIT_S[1]:
-            return "Its wait ends by itself"
+        if end.state is State.SLEEP and end.call != "pause" and (end.timeout_s or 0) <= _TIMED_WAIT_S[1]:
+            if (end.timeout_s or 0) >= _TIMED_WAIT_S[0]:
+                return "Its wait ends by itself"
+            if end.may_work_between_sleeps and (end.kernel or end.is_task):
+                return "It may be working between its sleeps"
+        if end.state is State.CHILD and not self.edges.of(end):
+            return "Its child ended before it could be read"
         if end.process.member.role == "outside" and not end.is_idle and end.kernel and end.kernel.wakeups_per_s:
             return "The process that it waits for is still running"
         if end.state in BLOCKED or any(node.thread.state in BLOCKED for node in self.chain):
@@ -166,15 +173,18 @@ class WaitGraph:
 
     def _follow(self, node: Node, path: list[Node]) -> None:
         path = [*path, node]
-        above = {_key(each.thread): depth for depth, each in enumerate(path)}
+        above = {(_key(e), id(e.process)): depth for depth, each in enumerate(path) for e in each.threads}
         edges = list(dict.fromkeys(edge for each in node.threads[:_MAX_FOLLOWED] for edge in self.edges.of(each)))
         for edge in edges:
-            loop = path[above[_key(edge.to)] :] if _key(edge.to) in above else []
+            loop = path[above.get((_key(edge.to), id(edge.to.process)), len(path)) :]
             if loop and _is_a_deadlock(loop, edge):
                 node.cycle = edge
                 edges = [each for each in edges if each.to.state is State.BUSY and edge.is_guess]
                 break
         node.children = self._expand(edges, path)
+        on_the_path = {key for key, _ in above}
+        leads_elsewhere = bool(edges) and on_the_path.isdisjoint(_key(edge.to) for edge in edges)
+        node.is_redundant = leads_elsewhere and not (node.children or node.cycle or node.thread.state in BLOCKED)
 
 
 _latest: list[WaitGraph] = []
@@ -199,14 +209,16 @@ def _is_a_deadlock(loop: list[Node], back: Edge) -> bool:
 def _key(thread: Thread) -> object:
     process = thread.process
     identity: object = tuple(thread.frames) or (process.state and process.state.command, thread.name, *thread.files[:1])
+    if thread.state is State.CHILD and not thread.frames:  # a subshell has the command line of its parent
+        identity = process.member.pid
     return identity, thread.state, process.member.role == "outside", thread.is_main and thread.is_idle
 
 
-def _rank_of_end(node: Node) -> tuple[bool, bool, int]:
+def _rank_of_end(node: Node) -> tuple[bool, bool, bool, int]:
     while node.children:
         node = node.children[0]
     is_proof = node.thread.state is State.STOPPED or (node.cycle is not None and not node.cycle.is_guess)
-    return not is_proof, node.thread.is_idle, node.thread.state.value
+    return not is_proof, node.is_redundant, node.thread.is_idle, node.thread.state.value
 
 
 def _reads_from_outside(thread: Thread, job_pids: set[int | None]) -> bool:
@@ -214,4 +226,6 @@ def _reads_from_outside(thread: Thread, job_pids: set[int | None]) -> bool:
         return bool(thread.process.sockets)
     known = {peer.file for peer in thread.process.peers if peer.pid in job_pids}
     files = [*thread.files, *(each.file for each in thread.connections)]
+    if files and all("anon_inode" in each for each in files):  # as in ZeroMQ, where another thread has the sockets
+        return thread.state is State.INPUT and bool(thread.process.sockets or "inotify" in files[0])
     return thread.state is State.INPUT and any(each not in known and "anon_inode" not in each for each in files)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 
 from stallwatch.probes.gpus import Gpu
-from stallwatch.probes.source import is_users
+from stallwatch.probes.source import is_standard_library, is_users
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.engines.frames import is_idle_scheduler, runs_a_request, wait_in
 from stallwatch.watchdog.engines.profile import Wait
@@ -50,12 +50,12 @@ def wait_of(process: Process, evidence: Evidence) -> Wait | None:
 def _sleeps_inside_distributed(process: Process) -> bool:
     """DDP, FSDP and functional collectives wait for their peers in C++, under frames that name no collective."""
     state, top = process.state, process.main_frames[:1]
-    is_asleep = state is not None and not is_busy(process) and "futex" in (state.wait_channel or "")
-    return (
-        is_asleep
-        and process.member.is_worker
-        and any(part in each.file for each in top for part in _INSIDE_DISTRIBUTED)
-    )
+    if not (state and top and process.member.is_worker) or is_busy(process) or "futex" not in str(state.wait_channel):
+        return False
+    # One of gloo's threads has a timeout only while it runs a collective.
+    in_flight = any(each.name == "pt_gloo_runloop" and each.timeout_s for each in state.threads)
+    takes_a_lock = re.search(r"^with |\.acquire\(", top[0].source) or is_standard_library(top[0])
+    return any(part in top[0].file for part in _INSIDE_DISTRIBUTED) or (in_flight and not takes_a_lock)
 
 
 def waits_of_its_threads(process: Process) -> set[Wait | None]:

@@ -50,6 +50,8 @@ def _what_is_owed(graph: WaitGraph) -> str:
 def _without_launchers(node: Node) -> list[Node]:
     thread = node.thread
     only_waits = thread.is_idle or (thread.state is State.CHILD and not _has_users_line(thread))
+    if only_waits and node.is_redundant:
+        return []
     if not (only_waits and node.children) or any(each.cycle and each.cycle.to is thread for each in node.walk()):
         return [node]
     return [each for child in node.children for each in _without_launchers(child)]
@@ -154,7 +156,8 @@ def _outside_of(thread: Thread, graph: WaitGraph) -> str:
         if connections[0].bytes_unsent:
             return f"{peer} is not taking the {connections[0].bytes_unsent:,} bytes sent to it"
         return f"{peer} has sent nothing" + (f" for {quiet_s:.0f} s" if quiet_s else "")
-    if thread.files and thread.frames and state in (State.STORAGE, State.WRITE, State.INPUT, State.FILE_LOCK):
+    is_named = thread.files and not thread.files[0].startswith(("anon_inode", "socket:"))
+    if is_named and thread.frames and state in (State.STORAGE, State.WRITE, State.INPUT, State.FILE_LOCK):
         return f"the system call {thread.call} on {thread.files[0]} has not returned"
     if state is State.SLEEP and (thread.timeout_s or 0) >= 1:
         return f"it wakes in {thread.timeout_s:,.0f} s"

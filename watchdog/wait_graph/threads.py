@@ -120,6 +120,11 @@ class Thread:
         return any(each.matches(self.frames[innermost_users:]) for each in _HANDLERS)
 
     @property
+    def may_work_between_sleeps(self) -> bool:
+        caller = next((frame for frame in self.frames if not is_standard_library(frame)), None)
+        return caller is not None and bool(caller.source) and not caller.in_polling_loop
+
+    @property
     def is_exiting(self) -> bool:
         return any(each.matches(self.frames) for each in _EXITS)
 

@@ -5,9 +5,12 @@ import http.client
 import json
 import socket
 import subprocess
+import sys
+import textwrap
 
 import pytest
 
+from support.jobs import run_diagnose
 from support.server import PATIENCE_S, STALLWATCH, causes, free_port
 from support.watched import python, run_watch, token_server
 
@@ -144,3 +147,31 @@ def test_wait_fails_at_once_on_a_crash_and_otherwise_at_its_timeout(watch):
         status, said = outcome(wait(f"127.0.0.1:{mute.getsockname()[1]}", "--timeout", 0.3))
     assert (status, "has not answered" in said) == (1, True)
     assert outcome(wait("ftp://somewhere"))[0] == 2
+
+
+def test_a_server_on_a_unix_socket_gets_ready_and_is_left_alone(watch):
+    job = watch(token_server("--uds", "api.sock"), "--stall-after", "600,serving=1").wait_ready()
+    assert job.outlast(2.5) == {"ready"}
+    assert run_diagnose(job.folder, "--pid", job.process.pid, "--duration", 2)[1]["verdict"] == "ready"
+
+
+def test_an_idle_headless_node_is_ready_and_one_that_hangs_in_a_step_is_not(watch, tmp_path):
+    """The frames and the process name are vLLM's."""
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/shm_broadcast.py").write_text(
+        "import os, time\ndef dequeue():\n    while not os.path.exists('step'): time.sleep(0.05)"
+    )
+    code = """
+        import os, time, shm_broadcast
+        def execute_model(): time.sleep(10**6)
+        def worker_busy_loop(): shm_broadcast.dequeue(), execute_model()
+        if os.fork(): os.wait()
+        open("/proc/self/comm", "w").write("VLLM::Worker"), worker_busy_loop()
+    """
+    (tmp_path / "vllm/vllm").write_text(textwrap.dedent(code))
+    command = [sys.executable, tmp_path / "vllm/vllm", "serve", "model", "--headless"]
+    job = watch(command, "--stall-after", "600,serving=1.5", "--act-after", 1.5, "--on-stall", "exit").wait_ready()
+    assert job.outlast(4) == {"ready"}
+    assert run_diagnose(job.folder, "--pid", job.process.pid, "--duration", 2)[1]["verdict"] == "ready"
+    job.touch("step")
+    assert (job.wait_exit(), "execute_model" in job.report()["summary"]) == (124, True)

@@ -199,6 +199,18 @@ RANKS = {
         "collective-mismatch",
         "different collectives",
     ),
+    "state gathered on one rank only": (
+        """
+        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        weight = distribute_tensor(torch.ones(6), init_device_mesh("cpu", (3,)), [Shard(0)])
+        control = dist.new_group()
+        if rank == 1: weight.full_tensor()  # here
+        dist.barrier(control)  # here
+        """,
+        "stalled",
+        "collective-mismatch",
+        "different collectives",
+    ),
     "one rank loops": (
         """
         def first(): return sum(range(99))
@@ -228,6 +240,20 @@ HEALTHY = {
         broker = socket.create_connection(("127.0.0.1", int(os.environ["MUTE_PORT"])))
         broker.recv(1)  # here
     """,
+    "a slow consumer of a full queue": """
+        records = queue.Queue(1)
+        threading.Thread(target=lambda: [records.put(n) for n in range(10**6)]).start()
+        for record in iter(records.get, None):
+            time.sleep(0.3)  # here
+    """,
+    "tasks behind a rate limiter": """
+        async def label(limit):
+            async with limit:
+                await asyncio.sleep(0.3)  # here
+        async def main(limit): await asyncio.gather(*(label(limit) for _ in range(500)))
+        asyncio.run(main(asyncio.Semaphore()))
+    """,
+    "a subshell that sleeps": "subprocess.run(['bash', '-c', '(sleep 300; echo); echo'])  # here",
     "a pause that ends by itself": "time.sleep(500)  # here",
 }
 
@@ -328,7 +354,7 @@ def test_a_ray_task_that_can_never_be_scheduled(start, monkeypatch):
     check(job, "stalled", "ray-task-unschedulable", "'GPU': 4", monkeypatch)
 
 
-@pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.parametrize("name", cases(HEALTHY, list(HEALTHY)[:5]))
 def test_a_quiet_job_is_unknown_and_is_left_alone(start, name):
     job = start(textwrap.dedent(HEALTHY[name]), "--stall-after", "1,import=60", "--act-after", 1, "--on-stall", "exit")
     report = job.wait_for(lambda: (own := job.report()).get("bundle") and job.marked[0] in own["summary"] and own)

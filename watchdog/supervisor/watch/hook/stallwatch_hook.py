@@ -86,10 +86,8 @@ class _Hook:
 
     def _dump_tasks(self, *_: object) -> None:
         try:
-            import json
-
             with open(f"{self._folder}/tasks-{os.getpid()}", "w") as file:
-                json.dump(_suspended_tasks(), file)
+                file.write(ascii(_suspended_tasks()))  # importing json would read files, and pass for progress
         except Exception:
             pass
 
