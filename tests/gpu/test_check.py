@@ -5,6 +5,7 @@ import pytest
 from stallwatch.watchdog.trials.trial import trial_timeouts
 from support import faults
 from support.checks import run_check, verified
+from support.models import save_tiny_model
 from support.simulated_gpu.host import H100
 
 ON_GPUS = ("gpus", "cuda", "collectives", "cuda-graph", "start-spawn", "engine")
@@ -19,7 +20,10 @@ def test_two_ranks_pass_on_however_few_gpus(gpus, tmp_path):
 @pytest.mark.slow
 def test_eight_cards_pass(simulate, tmp_path):
     simulate(*[H100] * 8)
-    run = run_check(tmp_path, "--expect-gpus", 8, "--stall-after", 120)  # eight ranks may share two cores
+    # Eight interpreters may share two cores, so they get time, and a model that is asked for fewer tokens.
+    shape = {"num_attention_heads": 8, "num_key_value_heads": 8, "num_hidden_layers": 1, "hidden_size": 64}
+    model = save_tiny_model(tmp_path / "model", "llama", **shape)
+    run = run_check(tmp_path, "--expect-gpus", 8, "--stall-after", 120, "--model", model)
     assert run.status == 0 and {run.statuses[name] for name in ON_GPUS} == {"pass"}, run.details
     assert "8 ranks on 8 GPUs" in run.details["engine"] and run.statuses["gpu-pairs"] in ("pass", "warn")
 
