@@ -26,7 +26,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 with atheris.instrument_imports(include=["stallwatch"], enable_loader_override=False):
     from stallwatch.watchdog.diagnosis.causes import vocabulary
     from stallwatch.watchdog.model.progress import Failure
-    from stallwatch.watchdog.monitor.messages import Heartbeat, Outpost, StageCount
+    from stallwatch.watchdog.monitor.messages import AgentAddress, Heartbeat, StageCount
     from support import properties
     from support.evidence import FIXTURES, log_cases
     from support.garbling import garbled
@@ -54,7 +54,7 @@ def seeds(target: str) -> list[bytes]:
         return [json.dumps(json.loads(zipfile.ZipFile(path).read("evidence.json"))).encode() for path in bundles]
     if target == "heartbeat":
         front = Heartbeat(2, [StageCount("download", 1, 9, "B")], "front", rank_pids=[8])
-        beats = [front, Heartbeat(failure=Failure("lost", rank=0), outposts=[Outpost("a", "127.0.0.1", 9, 1)])]
+        beats = [front, Heartbeat(failure=Failure("lost", rank=0), agents=[AgentAddress("a", "127.0.0.1", 9, 1)])]
         return [b"\n".join(json.dumps(asdict(beat)).encode() for beat in each) for each in ([front] * 2, beats)]
     if target == "redaction":
         return [b"--api-key abcdefg12 token='a b' https://me:pass1234@host Bearer abcdefg12 api_key=['k1', 'k2']"]

@@ -28,7 +28,7 @@ from stallwatch.watchdog.heartbeat import authenticated
 from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.progress import STAGES
 from stallwatch.watchdog.model.report import report_from_progress
-from stallwatch.watchdog.monitor.messages import Heartbeat, Outpost, StageCount
+from stallwatch.watchdog.monitor.messages import AgentAddress, Heartbeat, StageCount
 from stallwatch.watchdog.output.status import notice_for
 from stallwatch.watchdog.supervisor.serve.engine_monitor import EngineMonitor
 from support.evidence import IN_ALL_REDUCE, process, silent
@@ -54,20 +54,20 @@ def agent(listener, host, hangs):
         counters = {100 + rank: Counters("R", 1, time.monotonic(), 0, 1 << 30, 0, None, 0) for rank in ranks}
         connection.send_bytes(writer.write(beats, counters, False))
         if connection.poll(UPDATE_INTERVAL_S):
-            connection.send_bytes(json.dumps({"look": int(connection.recv_bytes()), "evidence": evidence}).encode())
+            connection.send_bytes(json.dumps({"request": int(connection.recv_bytes()), "evidence": evidence}).encode())
 
 
-def agents(listeners, hangs):
+def run_agents(listeners, hangs):
     for host, listener in enumerate(listeners):
         threading.Thread(target=agent, args=(listener, host, hangs)).start()
 
 
 def main(seconds):
     listeners, hangs = [socket.create_server(("127.0.0.1", 0)) for _ in range(NUM_HOSTS)], multiprocessing.Event()
-    simulation = multiprocessing.get_context("fork").Process(target=agents, args=(listeners, hangs), daemon=True)
+    simulation = multiprocessing.get_context("fork").Process(target=run_agents, args=(listeners, hangs), daemon=True)
     simulation.start()
-    outposts = [Outpost(f"host-{n}", *each.getsockname(), RANKS_A_HOST) for n, each in enumerate(listeners)]
-    front = Heartbeat(role="front", answers_http=True, has_requests=True, outposts=outposts, secret=SECRET)
+    agents = [AgentAddress(f"host-{n}", *each.getsockname(), RANKS_A_HOST) for n, each in enumerate(listeners)]
+    front = Heartbeat(role="front", answers_http=True, has_requests=True, agents=agents, secret=SECRET)
     monitor = EngineMonitor(StallTimeouts(5))
 
     def turn():

@@ -31,7 +31,9 @@ def diagnose(
     duration: Annotated[float, option(_TARGET, "--duration SECONDS", "For how long to watch a running job.")] = 3,
     output: Annotated[Path | None, option(_OUTPUT, "--output -o FILE", "Where the bundle goes.")] = None,
     as_json: Annotated[bool, option(_OUTPUT, "--json", "Print the report alone on stdout, as JSON.")] = False,
-    anonymize: Annotated[bool, option(_OUTPUT, "--anonymize", "Give hosts, addresses and users stand-ins.")] = False,
+    anonymize: Annotated[
+        bool, option(_OUTPUT, "--anonymize", "Replace hosts, addresses and users with placeholders.")
+    ] = False,
     verify: Annotated[
         bool, option(_TRIALS, "--verify", "Try each fix in a trial with the job's own Python and environment.")
     ] = False,

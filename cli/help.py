@@ -1,4 +1,4 @@
-"""The look of `--help`. It is plain text: rich's panels cut long flags short, and cost more time than all the rest."""
+"""Renders `--help`. It is plain text: rich's panels cut long flags short, and cost more time than all the rest."""
 
 from __future__ import annotations
 

@@ -105,7 +105,7 @@ def compiler_cpu_s(pid: int | None) -> dict[int, float]:
 
 
 def _descendants_of(pid: int) -> set[int]:
-    """psutil reads every process of the host. The front looks too, and there so much reading passes for progress."""
+    """psutil reads every process of the host. In the API server, so much reading would pass for progress."""
     if procfs.lists_children():
         return procfs.descendants_of(pid)
     try:

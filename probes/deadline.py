@@ -22,7 +22,7 @@ _overrun: dict[tuple[str, ...], Future[tuple[str, str]]] = {}
 
 
 class Unavailable(Exception):
-    """A fact that couldn't be had. The message is the reason."""
+    """A fact that was unavailable. The message is the reason."""
 
 
 class TimedOut(Unavailable):
@@ -123,7 +123,7 @@ def _refuse_to_pile_up(command: tuple[str, ...]) -> None:
         if end.done():
             _overrun.pop(each, None)
     if command in _overrun or sum(each[0] == command[0] for each in _overrun.copy()) >= _MAX_UNDYING:
-        raise StillRunning("no answer to an earlier call, which outlasts SIGKILL")
+        raise StillRunning("no answer to an earlier call, which survives SIGKILL")
 
 
 def python_module(name: str, *arguments: str) -> list[str]:

@@ -35,7 +35,7 @@ class Link:
     path: str
     """`NVLink`, or the PCIe path as `nvidia-smi topo -m` names it."""
     claims_p2p: bool | None = None
-    """The driver's word, which only a real copy can prove."""
+    """The driver's claim, which only a real copy can prove."""
 
 
 @dataclass(frozen=True)

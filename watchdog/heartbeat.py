@@ -139,7 +139,7 @@ def authenticated(link: socket.socket, secret: str, is_caller: bool) -> Connecti
 
 
 def latest_notice() -> dict[str, Any] | None:
-    """The watchdog's newest word on the whole job (see `status.Notice`), if it has sent any."""
+    """The watchdog's latest status of the whole job (see `status.Notice`), if it has sent any."""
     with _sender.lock:
         return _sender.receive()
 

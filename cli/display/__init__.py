@@ -1,1 +1,1 @@
-"""The look of things on a terminal and in a pipe."""
+"""Rendering for a terminal and for a pipe."""

@@ -1,4 +1,4 @@
-"""The look of a check: a row for each result as it comes, a live line for what runs, and the verdict."""
+"""Renders a check: a row for each result as it comes, a live line for what runs, and the verdict."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The look of start-up: a live table for a terminal, lines for a pipe, and where the time went."""
+"""Renders start-up: a live table for a terminal, lines for a pipe, and where the time went."""
 
 from __future__ import annotations
 

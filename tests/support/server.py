@@ -132,7 +132,7 @@ class Server:
             return {name: bundle.read(name).decode() for name in bundle.namelist()}
 
     def member(self, rank):
-        """A rank's process, or the front's for None."""
+        """A rank's process, or the API server's for None."""
         status = self.wait_until(lambda status: any(each["rank"] == rank for each in status["processes"]))
         self.descendants()
         return psutil.Process(next(each["pid"] for each in status["processes"] if each["rank"] == rank))

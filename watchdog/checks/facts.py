@@ -41,7 +41,7 @@ def gather_facts(timeout_s: float) -> Facts:
     messages = probes.start("kernel log", lambda: gpu_kernel_messages(None))
     locking = probes.start("cache locking", lambda: isolated(locking_fault, for_child_s, cache_folder(os.environ)))
     ptrace = probes.start("ptrace", lambda: ptrace_fault(for_child_s))
-    evidence = gather([Member(os.getpid(), "helper")], timeout_s, vantage_pid=os.getpid())
+    evidence = gather([Member(os.getpid(), "helper")], timeout_s, viewpoint_pid=os.getpid())
     found = cuda(), messages(), locking(), ptrace()
     evidence = replace(evidence, source="host", gaps=evidence.gaps | probes.gaps)
     return Facts(evidence, visible_gpus(evidence.gpus, os.environ), *found, os.path.isdir("/dev/infiniband"))  # noqa: PTH112

@@ -122,7 +122,7 @@ def _sample(member: Member, window_s: float) -> list[list[Frame]]:
         time.sleep(max(began + number * window_s / _SAMPLES - time.monotonic(), 0))
         if time.monotonic() - began > window_s:
             break
-        with contextlib.suppress(Unavailable):  # the last look records why
+        with contextlib.suppress(Unavailable):  # the final sample records why
             threads = read_stacks(member.pid or 0, 1.5)
             samples += [thread.frames for thread in threads[:1]]
     return samples

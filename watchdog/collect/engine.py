@@ -24,7 +24,7 @@ def engine_evidence(progress: Progress, output_tail: list[str], remote_hosts: Re
     logs = {source: read_text(text) for source, text in texts.items() if text}
     if not remote_hosts.clients:
         return collect_evidence(progress, engine="stallwatch", logs=logs)
-    remote_parts = remote_hosts.start_looking(progress)
+    remote_parts = remote_hosts.start_collecting(progress)
 
     def with_remote_hosts(here: Evidence) -> Evidence:
         return replace(joined(here, [placed(here, socket.gethostname()), *remote_parts()]), logs=here.logs)

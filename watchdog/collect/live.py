@@ -40,7 +40,7 @@ def collect_evidence(
     """
     sample = sample or Sample()
     is_gone = not any(each.role != "helper" and procfs.command_of(each.pid or 0) for each in progress.members)
-    evidence = gather(progress.members, deadline_s, vantage_pid=os.getpid() if is_gone else None)
+    evidence = gather(progress.members, deadline_s, viewpoint_pid=os.getpid() if is_gone else None)
     sampled = {each.member.pid: each for each in sample.processes}
     evidence = replace(
         evidence,
@@ -67,7 +67,7 @@ def collect_evidence(
 
 
 def describe_host() -> Evidence:
-    return redact_for(replace(gather([], DEADLINE_S + 1, vantage_pid=os.getpid()), source="host"))
+    return redact_for(replace(gather([], DEADLINE_S + 1, viewpoint_pid=os.getpid()), source="host"))
 
 
 def _with_history(process: Process, sampled: Process | None) -> Process:

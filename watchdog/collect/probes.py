@@ -38,7 +38,7 @@ _FOLLOW_UP_S = 0.8
 _MAX_SOCKETS = 50
 
 
-def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = None) -> Evidence:
+def gather(members: list[Member], timeout_s: float, viewpoint_pid: int | None = None) -> Evidence:
     """The facts alone; the caller says what state the job is in. The host is seen as `vantage_pid` sees it."""
     probes, for_child_s = ProbeGroup(timeout_s), timeout_s - 0.1
     living = [member for member in members if member.pid and not member.is_dead and procfs.name_of(member.pid)]
@@ -46,7 +46,7 @@ def gather(members: list[Member], timeout_s: float, vantage_pid: int | None = No
     collectors = [_start_on(member, probes, for_child_s * (member.pid in dumped)) for member in members]
     if num_skipped := sum(each.role != "helper" for each in living) - len(dumped):
         probes.gaps[f"{num_skipped} more stacks"] = "in a large job, only some processes' stacks are read"
-    pid = vantage_pid or next((member.pid for member in reversed(living) if member.role != "helper"), None)
+    pid = viewpoint_pid or next((member.pid for member in reversed(living) if member.role != "helper"), None)
     cache, repos = hub_location(living)
 
     def start(name: str, probe: Callable[..., Result], *arguments: object) -> Callable[[], Result | None]:

@@ -99,7 +99,7 @@ class Evidence:
     logs: dict[str, list[str]] = field(default_factory=dict)
     """By source: its last lines, and those that a rule might read."""
     gaps: dict[str, str] = field(default_factory=dict)
-    """Each fact that couldn't be had, with the reason."""
+    """Each fact that was unavailable, with the reason."""
     format: int = FORMAT
     checks: list[Check] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)

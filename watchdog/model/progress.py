@@ -46,7 +46,7 @@ class Member:
     role: str = "rank"
     rank: int | None = None
     stage: str | None = None
-    """None between stages, and while the front only waits for the ranks."""
+    """None between stages, and while the API server only waits for the ranks."""
     done: float = 0
     total: float | None = None
     unit: str = ""
@@ -125,7 +125,7 @@ class Progress:
     service: Service | None = None
 
     @property
-    def front(self) -> Member | None:
+    def api_server(self) -> Member | None:
         return next((member for member in self.members if member.role == "front"), None)
 
     def fact(self, name: str) -> str | None:

@@ -98,8 +98,8 @@ class ActivityMeter:
     def _hub_cache(self, members: list[Member]) -> HubCache:
         """On a dead mount only one read is ever left hanging."""
         if self._cache is None or self._cache.done():
-            vantage = next((member for member in members if member.role != "helper"), members[0])
-            self._cache = run_in_daemon_thread(partial(read_hub_cache, vantage.pid or 0, *hub_location(members)))
+            viewpoint = next((member for member in members if member.role != "helper"), members[0])
+            self._cache = run_in_daemon_thread(partial(read_hub_cache, viewpoint.pid or 0, *hub_location(members)))
         has_answer = wait([self._cache], _HUB_CACHE_S).done and not self._cache.exception()
         return self._cache.result() if has_answer else HubCache([], {})
 

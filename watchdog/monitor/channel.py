@@ -17,10 +17,10 @@ from stallwatch.watchdog.monitor.messages import Heartbeat, parse_heartbeat
 from stallwatch.watchdog.monitor.temp_dir import TempDir
 
 _MAX_CONNECTIONS = 4096
-_MAX_CONNECTIONS_A_PID = 4
-_MAX_ACCEPTS_A_TURN = 128
-_MAX_READS_A_TURN = 64
-_MAX_BYTES_A_TURN = 256 * 1024
+_MAX_CONNECTIONS_PER_PID = 4
+_MAX_ACCEPTS_PER_POLL = 128
+_MAX_READS_PER_POLL = 64
+_MAX_BYTES_PER_POLL = 256 * 1024
 _CPU_SHARE = 0.1
 _CPU_BURST_S = 0.1
 _CPU_A_ROUND_S = 0.01
@@ -31,7 +31,7 @@ class _Source:
     socket: socket.socket
     pid: int | None = None
     """None for a listener."""
-    has_spoken: bool = False
+    has_sent: bool = False
     spent_s: float = 0
     """Who has cost the least goes first, so a flood waits behind real heartbeats."""
 
@@ -44,7 +44,7 @@ class Channel:
         self.address = str(self.folder / "heartbeat")
         self._selector = selectors.DefaultSelector()
         self._connections: dict[int, list[_Source]] = {}
-        self._mute: dict[_Source, None] = {}
+        self._silent: dict[_Source, None] = {}
         self._level_s = 0.0
         self._paid_off_at = 0.0
         # Root's job may become a user who can't enter the folder.
@@ -77,7 +77,7 @@ class Channel:
 
     def tell(self, pid: int, message: bytes) -> None:
         for source in self._connections.get(pid, []):
-            if source.has_spoken:
+            if source.has_sent:
                 with contextlib.suppress(OSError):
                     source.socket.send(message, socket.MSG_NOSIGNAL)
 
@@ -100,7 +100,7 @@ class Channel:
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            for _ in range(_MAX_ACCEPTS_A_TURN):
+            for _ in range(_MAX_ACCEPTS_PER_POLL):
                 connection, _ = listener.accept()
                 pid, uid = peer_of(connection)
                 if not (_is_trusted(pid, uid) and self._make_room(pid)):
@@ -110,24 +110,24 @@ class Channel:
                 source = _Source(connection, pid, spent_s=self._level_s)
                 self._selector.register(connection, selectors.EVENT_READ, source)
                 self._connections.setdefault(pid, []).append(source)
-                self._mute[source] = None
+                self._silent[source] = None
 
     def _make_room(self, pid: int) -> bool:
         """Half of our descriptors stay free for probes and reports. A real sender that is dropped calls again."""
         own = self._connections.get(pid, [])
         limit = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2, _MAX_CONNECTIONS)
-        if len(own) >= _MAX_CONNECTIONS_A_PID:
-            self._drop(min(own, key=lambda each: each.has_spoken), pid)
+        if len(own) >= _MAX_CONNECTIONS_PER_PID:
+            self._drop(min(own, key=lambda each: each.has_sent), pid)
         elif len(self._selector.get_map()) >= limit:
-            if not self._mute:
+            if not self._silent:
                 return False
-            oldest = next(iter(self._mute))
+            oldest = next(iter(self._silent))
             self._drop(oldest, oldest.pid or 0)
         return True
 
     def _read(self, source: _Source, pid: int) -> list[Heartbeat]:
-        messages, left_bytes, has_ended = [], _MAX_BYTES_A_TURN, False
-        for _ in range(_MAX_READS_A_TURN):
+        messages, left_bytes, has_ended = [], _MAX_BYTES_PER_POLL, False
+        for _ in range(_MAX_READS_PER_POLL):
             try:
                 message = source.socket.recv(MAX_MESSAGE_BYTES)
             except BlockingIOError:
@@ -142,8 +142,8 @@ class Channel:
                 break
         beats = [beat for beat in map(parse_heartbeat, messages) if beat and self.admits(pid, beat)]
         if beats:
-            source.has_spoken = True
-            self._mute.pop(source, None)
+            source.has_sent = True
+            self._silent.pop(source, None)
         if has_ended:
             self._drop(source, pid)
         return beats
@@ -151,7 +151,7 @@ class Channel:
     def _drop(self, source: _Source, pid: int) -> None:
         self._selector.unregister(source.socket)
         source.socket.close()
-        self._mute.pop(source, None)
+        self._silent.pop(source, None)
         self._connections[pid].remove(source)
         if not self._connections[pid]:
             del self._connections[pid]

@@ -41,15 +41,15 @@ class CommandMonitor(JobMonitor):
         self.exits = ExitTracker(self.log_stream)
         self.sample = Sample()
         self.last_blocked = Sample()
-        """The last look in which some process was in a blocking wait."""
+        """The last sample in which some process was in a blocking wait."""
         self.serving = serving
         self._named_engine: str | None = None
         self._timeouts = timeouts
         self._pids = pids
         self._sampler = ProcessSampler()
         self._stages = StageResolver()
-        self._survey: Future[Sample] | None = None
-        self._surveyed_at = self._sampled_at = -1e9
+        self._sampling: Future[Sample] | None = None
+        self._sample_done_at = self._sampled_at = -1e9
         self._tracked: dict[int, Member] = {}
         self._service: Service | None = None
         self._unreached: list[Movement] = []
@@ -66,17 +66,17 @@ class CommandMonitor(JobMonitor):
 
     def poll(self, events: LogEvents, exit_codes: dict[int, int], now: float) -> Progress:
         self._stages.lasts_until_the_next = self.profile.has_stages_throughout
-        if self._survey and self._survey.done():
-            survey, self._survey, self._surveyed_at = self._survey, None, now
-            if survey.exception() is None:  # a process may end in the middle of any probe
-                self._take_in(survey.result(), now)
+        if self._sampling and self._sampling.done():
+            take_sample, self._sampling, self._sample_done_at = self._sampling, None, now
+            if take_sample.exception() is None:  # a process may end in the middle of any probe
+                self._apply_sample(take_sample.result(), now)
         self._apply(events, now)
         if self.is_sample_due(now) or exit_codes:
             self.check_processes(exit_codes, now)
         self._update_members(now)
         self._update_service(now)
-        if self._survey is None and now - self._surveyed_at >= self._pause_s():
-            self._survey = run_in_daemon_thread(self._next_survey(now))
+        if self._sampling is None and now - self._sample_done_at >= self._pause_s():
+            self._sampling = run_in_daemon_thread(self._next_sample(now))
         return replace(self.conclude(now), has_served=self.serving.has_served)
 
     def on_heartbeat(self, pid: int, beat: Heartbeat, now: float) -> None:
@@ -110,7 +110,7 @@ class CommandMonitor(JobMonitor):
             return min(timeout_s / 5, 3)
         return min(timeout_s / 8, 0.75)
 
-    def _next_survey(self, now: float) -> Callable[[], Sample]:
+    def _next_sample(self, now: float) -> Callable[[], Sample]:
         progress = self.progress
         if self._service:
             every_s = (
@@ -132,14 +132,14 @@ class CommandMonitor(JobMonitor):
         ports, profile = set(self.log_stream.ports), self.profile
         last_look = self.sample if self.serving.service and not with_stacks else None
 
-        def survey() -> Sample:
+        def take_sample() -> Sample:
             seen = last_look.with_fresh_sockets() if last_look and not last_look.has_grown() else sample(self._pids())
             self.serving.ask(seen, profile, ports)
             return seen
 
-        return survey
+        return take_sample
 
-    def _take_in(self, sample: Sample, now: float) -> None:
+    def _apply_sample(self, sample: Sample, now: float) -> None:
         was_blocked, self.sample = self.sample.blocked.ends, sample
         is_still_blocked = bool(was_blocked) and was_blocked == sample.blocked.ends
         if self._unreached and not is_still_blocked:  # the blocked threads have run, so that may have been their work
@@ -169,8 +169,8 @@ class CommandMonitor(JobMonitor):
             for mark in events.marks:
                 self._stages.on_marker(mark)
             blocked = self.sample.blocked
-            moved = events.counts_on or (events.chatters and not self.sample.is_blocked)
-            if moved and blocked.ends and (blocked.is_deadlock or not events.counts_on):
+            moved = events.has_counted_work or (events.has_new_line and not self.sample.is_blocked)
+            if moved and blocked.ends and (blocked.is_deadlock or not events.has_counted_work):
                 moved, self._unreached = False, [Movement("output")]
         if moved:
             self.tracker.note_movement(now)
@@ -186,12 +186,12 @@ class CommandMonitor(JobMonitor):
 
     def _update_service(self, now: float) -> None:
         self._service = self.serving.service
-        if self._service is None and not self.serving.expects_a_port and (pid := self.tracker.says_it_serves()):
+        if self._service is None and not self.serving.expects_a_port and (pid := self.tracker.serving_pid()):
             self._service = Service(pid, answers=True, has_requests=False)
         self._servers = (self._servers or set(self._tracked)) if self._service else set()
         self.tracker.note_service(self._service, now)
 
 
 def _lives(pid: int) -> bool:
-    """A look may be older than a process's end."""
+    """A sample may be older than a process's end."""
     return (counters := read_counters(pid)) is not None and counters.state != "Z"

@@ -69,7 +69,7 @@ class ExitTracker:
         return [replace(each, exit_code=code) for each in members if rank is not None and each.rank == rank]
 
     def _failed(self) -> list[Member]:
-        """The log's word on who was first is better than ours, which is half a second coarse."""
+        """The log knows better who was first: our samples are half a second apart."""
         failed = [each for each in self._departures if each.member.exit_code not in (None, 0, -signal.SIGTERM)]
         return [] if self._log_stream.death or self._log_stream.is_shutting_down else _earliest(failed)
 

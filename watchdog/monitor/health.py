@@ -100,7 +100,7 @@ class Canary:
     def is_out(self) -> bool:
         return self._request is not None
 
-    def tend(self, endpoint: Endpoint, key: str | None, others_work: bool) -> bool:
+    def poll(self, endpoint: Endpoint, key: str | None, others_work: bool) -> bool:
         """Returns whether it has come back. It goes out only while no other tokens move."""
         now, is_back = time.monotonic(), False
         if self._request and self._request.done():
@@ -110,10 +110,10 @@ class Canary:
         if others_work:
             self._last_work_at = now
         elif self._request is None and now - self._last_work_at >= self._every_s:
-            self._request = run_in_daemon_thread(partial(self._fly, endpoint.url, key))
+            self._request = run_in_daemon_thread(partial(self._send, endpoint.url, key))
         return is_back
 
-    def _fly(self, url: str, key: str | None) -> None:
+    def _send(self, url: str, key: str | None) -> None:
         headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
         if self._model is None:
             code, body = ask(f"{url}/v1/models", _CANARY_TIMEOUT_S, headers=headers, verify=False)

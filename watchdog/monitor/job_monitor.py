@@ -12,9 +12,9 @@ from stallwatch.watchdog.monitor.messages import Heartbeat
 from stallwatch.watchdog.monitor.tracker import Tracker
 
 SAMPLE_INTERVAL_S = 0.5
-_TURN_S = 0.1
-_TURN_WHEN_READY_S = SAMPLE_INTERVAL_S
-_TURN_S_A_PROCESS = 0.002  # each turn sums up every process, so a large job gets fewer
+_POLL_S = 0.1
+_POLL_WHEN_READY_S = SAMPLE_INTERVAL_S
+_POLL_S_PER_PROCESS = 0.002  # each poll sums up every process, so a large job gets fewer
 _MAX_GAP_S = 1.0
 
 
@@ -37,15 +37,15 @@ class JobMonitor:
         self.clock = PauseAwareClock()
         self.tracker = Tracker(timeouts)
         self.progress = self.tracker.progress(0)
-        self._looked_at = 0.0
+        self._sampled_at_s = 0.0
 
     def listen(self) -> float:
         """For a fraction of a second. Returns the time."""
         now = self.clock.now()
-        shortest_s = _TURN_WHEN_READY_S if self.progress.condition == "ready" else _TURN_S
-        until = now + max(shortest_s, _TURN_S_A_PROCESS * len(self.progress.members))
+        shortest_s = _POLL_WHEN_READY_S if self.progress.condition == "ready" else _POLL_S
+        until = now + max(shortest_s, _POLL_S_PER_PROCESS * len(self.progress.members))
         while now < until:
-            heard = self.channel.receive(min(until - now, _TURN_WHEN_READY_S))
+            heard = self.channel.receive(min(until - now, _POLL_WHEN_READY_S))
             now = self.clock.now()
             for pid, beat in heard:
                 self.on_heartbeat(pid, beat, now)
@@ -53,11 +53,11 @@ class JobMonitor:
 
     def on_heartbeat(self, pid: int, beat: Heartbeat, now: float) -> None:
         """Ranks behind an agent are heard only by those who call it, and their pids mean nothing here."""
-        self.tracker.on_heartbeat(pid, replace(beat, rank_pids=[]) if beat.outposts else beat, now)
+        self.tracker.on_heartbeat(pid, replace(beat, rank_pids=[]) if beat.agents else beat, now)
 
     def is_sample_due(self, now: float) -> bool:
-        if is_time := now - self._looked_at >= SAMPLE_INTERVAL_S:
-            self._looked_at = now
+        if is_time := now - self._sampled_at_s >= SAMPLE_INTERVAL_S:
+            self._sampled_at_s = now
         return is_time
 
     def conclude(self, now: float) -> Progress:

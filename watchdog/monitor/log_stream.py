@@ -15,7 +15,7 @@ from stallwatch.watchdog.logs.prefixes import parse_line
 from stallwatch.watchdog.model.rank import RankId
 
 _MAX_LINE_BYTES = 16 * 1024
-_MAX_LINES_A_TURN = 200
+_MAX_LINES_PER_POLL = 200
 _MAX_REMEMBERED = 2000
 _MAX_PORTS = 8
 _WAITING = re.compile(
@@ -38,9 +38,9 @@ _OWN_ADDRESS = re.compile(r"(?i)\b(running|listening|serving|server|started)\b.{
 class LogEvents:
     marks: list[Entry] = field(default_factory=list)
     """The lines that begin a stage."""
-    counts_on: bool = False
+    has_counted_work: bool = False
     """A count of finished work has changed."""
-    chatters: bool = False
+    has_new_line: bool = False
     """It says something new, which a thread beside a hung one may do too."""
     serves: bool = False
 
@@ -77,7 +77,7 @@ class LogStream:
         )
         for text in last_lines:
             self._note_activity(parse_line(text, source).message[:500], events)
-        half = _MAX_LINES_A_TURN // 2
+        half = _MAX_LINES_PER_POLL // 2
         log = ParsedLog({source: as_texts(with_phrases[:half] + with_phrases[half:][-half:])}, self._vocabulary)
         self.engine = self.engine or log.engine
         for entry in log.entries:
@@ -110,5 +110,5 @@ class LogStream:
         self._seen[key] = None
         if len(self._seen) > _MAX_REMEMBERED:
             self._seen.popitem(last=False)
-        events.chatters = True
-        events.counts_on |= bool(_COUNT.search(gist))
+        events.has_new_line = True
+        events.has_counted_work |= bool(_COUNT.search(gist))

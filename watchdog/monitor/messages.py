@@ -23,7 +23,7 @@ class StageCount:
 
 
 @dataclass(frozen=True)
-class Outpost:
+class AgentAddress:
     """A host with ranks, and where its agent listens. Ranks are numbered host by host."""
 
     name: str
@@ -41,13 +41,13 @@ class Heartbeat:
     role: str = "process"
     rank: int | None = None
     facts: dict[str, str] = field(default_factory=dict)
-    # The rest comes from the front.
+    # The rest comes from the API server.
     rank_pids: list[int] = field(default_factory=list)
     answers_http: bool = False
     has_requests: bool = False
     stopping: bool = False
     failure: Failure | None = None
-    outposts: list[Outpost] = field(default_factory=list)
+    agents: list[AgentAddress] = field(default_factory=list)
     secret: str = field(default="", repr=False)
 
 

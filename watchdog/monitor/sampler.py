@@ -1,4 +1,4 @@
-"""Looks at a wrapped job from outside, again and again, and says what has moved since the look before."""
+"""Samples a wrapped job from outside, and says what has moved since the previous sample."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Sample:
     """With their last stacks, which are fresh if `has_fresh_stacks`."""
     movements: list[Movement] = field(default_factory=list)
     seconds: float = 0
-    """Since the look before."""
+    """Since the previous sample."""
     has_fresh_stacks: bool = False
     downloaders: frozenset[int] = frozenset()
     finishes_commands: bool = False
@@ -72,7 +72,7 @@ class Sample:
         return any(wait_in(relevant_frames(each)) in BLOCKING for each in self.processes)
 
     def with_fresh_sockets(self) -> Sample:
-        """All that has to be known of a server that is well. A whole look costs ten times as much."""
+        """All that has to be known of a server that is well. A full sample costs ten times as much."""
         sockets = tcp_sockets({each.member.pid or 0 for each, _ in self.listeners})
         processes = [replace(each, sockets=sockets.get(each.member.pid or 0)) for each in self.processes]
         return Sample(self.nodes, processes, children=self.children, blocked=self.blocked.still())
@@ -100,7 +100,7 @@ class Sample:
 
 
 @dataclass
-class _Trail:
+class _StackHistory:
     """Where a process has been seen."""
 
     threads: list[ThreadStack] = field(default_factory=list)
@@ -118,13 +118,13 @@ class _Trail:
 
 
 class ProcessSampler:
-    """`look` may block, so give it a thread."""
+    """`sample` may block, so give it a thread."""
 
     def __init__(self) -> None:
         self._meter = ActivityMeter()
         self._blocked = Blocked()
         self._reading: Reading | None = None
-        self._trails: dict[int, _Trail] = {}
+        self._histories: dict[int, _StackHistory] = {}
         self._ports: set[int] = set()
         self._short_commands = ShortCommands()
 
@@ -133,25 +133,25 @@ class ProcessSampler:
         if not nodes:
             return Sample()
         members, children = identify(nodes, ranks), procfs.children_of(pids)
-        waits = {wait_in(thread.frames) for trail in self._trails.values() for thread in trail.threads}
+        waits = {wait_in(thread.frames) for history in self._histories.values() for thread in history.threads}
         after = self._meter.read(
             members,
             with_hub_cache=not waits.isdisjoint((Wait.FILE_LOCK, Wait.HUB)),
             with_other_compilers=not waits.isdisjoint((Wait.FILE_LOCK, Wait.BUILD_LOCK)),
         )
         before, self._reading = self._reading, after
-        self._trails = {node.pid: self._trails.get(node.pid) or _Trail() for node in nodes}
+        self._histories = {node.pid: self._histories.get(node.pid) or _StackHistory() for node in nodes}
         processes = [self._process(node, member, before, after) for node, member in zip(nodes, members, strict=True)]
         ports = {each.local_port for own in after.sockets.values() for each in own if each.state == "listening"}
         with_stacks, self._ports = with_stacks or not ports <= self._ports, ports  # to see what listens there
-        explorers: set[int] = set()
+        advancing: set[int] = set()
         if with_stacks:
-            processes, explorers = self._with_stacks(processes, nodes)
+            processes, advancing = self._with_stacks(processes, nodes)
         self._blocked = _blocked_among(processes) if with_stacks else self._blocked.still()
         found: list[Movement] = []
         if before:
             found = movements(Evidence("starting", None, processes), before, after)
-            found = [each for each in found if each.kind != "stacks" or each.pid in explorers]
+            found = [each for each in found if each.kind != "stacks" or each.pid in advancing]
             bystanders = Sample(nodes, processes).bystanders
             found = [each for each in found if each.pid not in bystanders]
         if with_gpus and not found and _gpus_work(nodes):
@@ -173,7 +173,7 @@ class ProcessSampler:
             parent_pid=node.parent_pid,
             inner_pid=node.pid,
         )
-        return Process(member, state, self._trails[node.pid].threads, sockets=after.sockets.get(node.pid))
+        return Process(member, state, self._histories[node.pid].threads, sockets=after.sockets.get(node.pid))
 
     def _with_stacks(self, processes: list[Process], nodes: list[Node]) -> tuple[list[Process], set[int]]:
         """Also returns the pids that have moved on to other work."""
@@ -183,16 +183,16 @@ class ProcessSampler:
         probes = ProbeGroup(_PROBE_S)
         pids = [each.member.pid or 0 for each in wanted[:_MAX_SAMPLED]]
         asked = {pid: probes.start("", partial(read_stacks, pid, _PROBE_S - 0.1)) for pid in pids}
-        sampled, explorers = [], set()
+        sampled, advancing = [], set()
         for process in processes:
             pid = process.member.pid or 0
             threads = (asked[pid]() if pid in asked else None) or []
-            if threads and self._trails[pid].extend(threads):
-                explorers.add(pid)
-            self._trails[pid].threads = threads
+            if threads and self._histories[pid].extend(threads):
+                advancing.add(pid)
+            self._histories[pid].threads = threads
             earlier = [relevant_frames(process)] if threads and process.threads else []
             sampled.append(replace(process, threads=threads, earlier_stacks=earlier))
-        return sampled, explorers
+        return sampled, advancing
 
 
 def _blocked_among(processes: list[Process]) -> Blocked:

@@ -62,7 +62,7 @@ class ServiceMonitor:
         is_due = self._owes_tokens(health, sample, has_clients)
         self.has_served |= has_worked or is_due or self._canary is not None or not self._sees_tokens  # or it may have
         if self._canary:
-            has_worked |= self._canary.tend(health.endpoint, api_key_of(sample.nodes, self._profile), has_worked)
+            has_worked |= self._canary.poll(health.endpoint, api_key_of(sample.nodes, self._profile), has_worked)
             is_due |= self._canary.is_out
         requests = []
         if not (self._sees_tokens or self._profile.default_port or is_due):
@@ -74,7 +74,7 @@ class ServiceMonitor:
         num_open = len(requests) or len(sample.blocked.handlers) * (not self._sees_tokens)
         self.service = Service(health.endpoint.pid, health.answers, is_due, num_open, oldest_s)
         self.needs_stacks = not has_worked and (self.service.is_work_due or has_clients or bool(health.in_flight))
-        self._mention_blind_spots(health)
+        self._warn_of_missing_metrics(health)
         return has_worked or _compiles(sample) or (not self._sees_tokens and bool(sample.movements))
 
     def _judge_without_a_port(self, sample: Sample) -> bool:
@@ -106,7 +106,7 @@ class ServiceMonitor:
         may_lag = any(map(awaits_requests, sampled)) or (self._profile.gauges_lag and not has_clients)
         return bool(health.in_flight) and not may_lag
 
-    def _mention_blind_spots(self, health: Health) -> None:
+    def _warn_of_missing_metrics(self, health: Health) -> None:
         hint = self._profile.metrics_hint
         if self._canary and self._canary.complaint:
             self._say_once("canary", f"The canary gets no token ({self._canary.complaint}), so it proves nothing.")
@@ -123,8 +123,8 @@ class ServiceMonitor:
 
 def _compiles(sample: Sample) -> bool:
     """In a child, or in the process's own Python code."""
-    explorers = {each.pid for each in sample.movements if each.kind == "stacks"}
-    in_python = (each for each in sample.processes if each.member.pid in explorers)
+    advancing = {each.pid for each in sample.movements if each.kind == "stacks"}
+    in_python = (each for each in sample.processes if each.member.pid in advancing)
     return any(each.kind == "compile" for each in sample.movements) or any(
         stage_in(each.main_frames) == "compile" for each in in_python
     )

@@ -40,7 +40,7 @@ class StageResolver:
         self.lasts_until_the_next = False
         """See `EngineProfile.has_stages_throughout`."""
         self._sample = Sample()
-        self._told: dict[int, str] = {}
+        self._logged: dict[int, str] = {}
         self._seen: dict[int, str] = {}
         self._downloaded: dict[int, float] = {}
         self._entered: set[tuple[int, str]] = set()
@@ -52,18 +52,18 @@ class StageResolver:
         line, members = mark.line, [each.member for each in self._sample.processes]
         by_rank = next((each.pid for each in members if each.rank is not None and each.rank == line.rank), None)
         speaker = by_rank or next((each.pid for each in members if each.pid == line.pid), None)
-        pids = [speaker] if speaker and mark.stage in _OF_ONE_PROCESS else self._doers()
+        pids = [speaker] if speaker and mark.stage in _OF_ONE_PROCESS else self._stage_runners()
         self._unclaimed = None if pids else mark.stage
         for pid in pids:
-            self._told[pid] = mark.stage
+            self._logged[pid] = mark.stage
             self._seen.pop(pid, None)
 
     def on_sample(self, sample: Sample) -> None:
         self._sample, pids = sample, {node.pid for node in sample.nodes}
-        self._told, self._seen = ({p: s for p, s in each.items() if p in pids} for each in (self._told, self._seen))
+        self._logged, self._seen = ({p: s for p, s in each.items() if p in pids} for each in (self._logged, self._seen))
         self._entered = {each for each in self._entered if each[0] in pids}
-        if self._unclaimed:  # it was said before the first look
-            self._told, self._unclaimed = dict.fromkeys(self._doers(), self._unclaimed), None
+        if self._unclaimed:  # it was said before the first sample
+            self._logged, self._unclaimed = dict.fromkeys(self._stage_runners(), self._unclaimed), None
         compiles = any(each.kind == "compile" for each in sample.movements)
         receivers = {each.pid for each in sample.movements if each.kind == "download"} | self._downloaded.keys()
         for process in sample.processes:
@@ -71,32 +71,32 @@ class StageResolver:
             if process.threads and not sample.has_fresh_stacks:
                 shown = self._seen.get(pid)
             else:
-                shown = self._believable(pid, stage_of(process))
+                shown = self._plausible(pid, stage_of(process))
             if pid in sample.downloaders or (wait_in(relevant_frames(process)) is Wait.HTTP and pid in receivers):
                 shown = "download"
-            elif compiles and shown is None and pid in self._doers():
+            elif compiles and shown is None and pid in self._stage_runners():
                 shown = "compile"
             self._note(pid, shown)
         self._count_downloads(sample)
 
     def members(self) -> tuple[list[Member], bool]:
         """Also whether any of them is in a stage for the first time. To go back and forth is no progress."""
-        doers = self._doers()
+        runners = self._stage_runners()
         members = []
         for member in (each.member for each in self._sample.processes):
             pid = member.pid or 0
-            stage = self._seen.get(pid) or (self._told.get(pid) if pid in doers else None)
-            stage = stage or ("spawn" if self.lasts_until_the_next and pid in doers else None)
+            stage = self._seen.get(pid) or (self._logged.get(pid) if pid in runners else None)
+            stage = stage or ("spawn" if self.lasts_until_the_next and pid in runners else None)
             done = self._downloaded.get(pid, 0) if stage == "download" else 0
             members.append(replace(member, stage=stage, done=done, unit="B" if done else ""))
         entered = {(each.pid or 0, each.stage) for each in members if each.stage} - self._entered
         self._entered |= entered
         return members, bool(entered)
 
-    def _believable(self, pid: int, shown: str | None) -> str | None:
+    def _plausible(self, pid: int, shown: str | None) -> str | None:
         """Programs import all the time, and an engine's warm-up runs the code that serves."""
         has_left_imports = (pid, "import") in self._entered and not self.lasts_until_the_next and pid not in self._seen
-        if shown == "import" and (has_left_imports or (self._seen.get(pid) or self._told.get(pid)) not in _EARLY):
+        if shown == "import" and (has_left_imports or (self._seen.get(pid) or self._logged.get(pid)) not in _EARLY):
             return self._seen.get(pid)
         return None if shown == "serving" else shown
 
@@ -106,7 +106,7 @@ class StageResolver:
             return
         self._seen[pid] = shown
         if self.lasts_until_the_next and shown not in ("download", "compile"):  # those two come within others
-            self._told[pid] = shown
+            self._logged[pid] = shown
 
     def _count_downloads(self, sample: Sample) -> None:
         """One without a pid is the lock holder's, or is known only by its file."""
@@ -117,7 +117,7 @@ class StageResolver:
             if stage == "download"
         }
 
-    def _doers(self) -> list[int]:
+    def _stage_runners(self) -> list[int]:
         """The processes that go through the stages. The others wait for them."""
         members = [each.member for each in self._sample.processes]
         ranks = [each for each in members if each.role == "rank"]

@@ -20,7 +20,7 @@ from stallwatch.watchdog.monitor.activity import bytes_read, has_grown
 from stallwatch.watchdog.monitor.messages import Heartbeat, StageCount
 
 STOP_PROOF_S = 2.0  # a shorter stop may be a profiler taking a sample
-DEATH_GRACE_S = 1.0  # for the front to say how a rank ended, or that it was meant to
+DEATH_GRACE_S = 1.0  # for the API server to say how a rank ended, or that it was meant to
 UNRESPONSIVE_S = 5.0
 HOST_SILENCE_S = 5.0
 _RATE_SAMPLES = 50
@@ -31,7 +31,7 @@ _MAX_SPANS = 10_000
 class _Process:
     pid: int
     beat: Heartbeat
-    heard_at: float
+    last_beat_at: float
     host: str | None = None
     open_spans: dict[str, int] = field(default_factory=dict)  # stage to its place in the timeline
     counts: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_RATE_SAMPLES))
@@ -43,7 +43,7 @@ class _Process:
     seen_as: tuple[str, int | None] | None = None
     """Role and rank, as seen from outside."""
     axes: tuple[int | None, int | None, int | None] = (None, None, None)
-    speaks: bool = False
+    sends_heartbeats: bool = False
 
     @property
     def current(self) -> StageCount | None:
@@ -70,7 +70,7 @@ class Tracker:
 
     def on_heartbeat(self, pid: int, beat: Heartbeat, now: float, host: str | None = None) -> None:
         process = self._process(pid, host, now)
-        before, process.heard_at, process.speaks = process.beat, now, True
+        before, process.last_beat_at, process.sends_heartbeats = process.beat, now, True
         self._has_served |= beat.has_requests
         if process.seen_as and beat.role == "process":
             role, rank = process.seen_as
@@ -84,7 +84,7 @@ class Tracker:
         process.beat = beat
         self._record_stages(process, before, now)
         if beat.rank_pids != before.rank_pids:
-            hosts = (each.name for each in beat.outposts for _ in range(each.num_ranks))
+            hosts = (each.name for each in beat.agents for _ in range(each.num_ranks))
             for rank, rank_pid in enumerate(beat.rank_pids):
                 self.expect(rank_pid, "rank", rank, now, next(hosts, None))
 
@@ -95,10 +95,12 @@ class Tracker:
         before, process.seen_as = process.beat, (member.role, member.rank)
         process.axes = member.dp, member.pp, member.tp
         stages = [StageCount(member.stage, member.done, member.total, member.unit)] if member.stage else []
-        knows_better = process.speaks and member.rank is None and before.rank is not None
+        knows_better = process.sends_heartbeats and member.rank is None and before.rank is not None
         role, rank = (before.role, before.rank) if knows_better else (member.role, member.rank)
-        process.beat = replace(before, role=role, rank=rank, stages=before.stages if process.speaks else stages)
-        if not process.speaks:
+        process.beat = replace(
+            before, role=role, rank=rank, stages=before.stages if process.sends_heartbeats else stages
+        )
+        if not process.sends_heartbeats:
             self._record_stages(process, before, now)
 
     def forget(self, pid: int, now: float) -> None:
@@ -112,11 +114,11 @@ class Tracker:
             self._moved_at = now  # the wait for tokens begins with the first request
         self._service = service
 
-    def says_it_serves(self) -> int | None:
+    def serving_pid(self) -> int | None:
         """The pid of one of the processes that send heartbeats, if all of them are in `serving`."""
-        speakers = [process for process in self._processes.values() if process.speaks]
-        serving = all(process.current and process.current.name == "serving" for process in speakers)
-        return speakers[0].pid if speakers and serving else None
+        senders = [process for process in self._processes.values() if process.sends_heartbeats]
+        serving = all(process.current and process.current.name == "serving" for process in senders)
+        return senders[0].pid if senders and serving else None
 
     def observe(self, pid: int, counters: Counters | None, now: float, host: str | None = None) -> None:
         if not (process := self._processes.get((host, pid))):
@@ -129,7 +131,7 @@ class Tracker:
         elif before:
             if not counters.is_stopped or counters.cpu_s != before.cpu_s:
                 if process.stopped_at is not None and now - process.stopped_at >= STOP_PROOF_S:
-                    self._moved_at = process.heard_at = now  # it gets its full time to catch up
+                    self._moved_at = process.last_beat_at = now  # it gets its full time to catch up
                 process.stopped_at = None
             elif process.stopped_at is None:
                 process.stopped_at = now
@@ -197,34 +199,34 @@ class Tracker:
             self._processes[host, pid] = _Process(pid, Heartbeat(work=-1), now, host)
         return self._processes[host, pid]
 
-    def _front(self) -> _Process | None:
+    def _api_server(self) -> _Process | None:
         return next((process for process in self._processes.values() if process.beat.role == "front"), None)
 
     def _is_up(self) -> bool:
-        front = self._front()
-        return self._service is not None or (front is not None and front.beat.answers_http)
+        server = self._api_server()
+        return self._service is not None or (server is not None and server.beat.answers_http)
 
     def _service_at(self, members: list[Member]) -> Service | None:
-        front = self._front()
-        if self._service or not (front and front.beat.answers_http):
+        server = self._api_server()
+        if self._service or not (server and server.beat.answers_http):
             return self._service
-        return Service(front.pid, any(each.is_responsive for each in members), front.beat.has_requests)
+        return Service(server.pid, any(each.is_responsive for each in members), server.beat.has_requests)
 
     def _silence_s(self, now: float) -> float:
         if self._service:
             return now - self._moved_at if self._service.is_work_due else 0
-        front = self._front()
-        if front is None or not front.beat.answers_http:
+        server = self._api_server()
+        if server is None or not server.beat.answers_http:
             return now - self._moved_at
-        mute_s = now - front.heard_at
-        if mute_s >= UNRESPONSIVE_S:
-            return mute_s
-        return now - self._moved_at if front.beat.has_requests else 0
+        silent_s = now - server.last_beat_at
+        if silent_s >= UNRESPONSIVE_S:
+            return silent_s
+        return now - self._moved_at if server.beat.has_requests else 0
 
     def _job_stage(self, members: list[Member]) -> str | None:
         if self._is_up():
             return "serving"
-        is_between_stages = self._timeline and self._front()  # other jobs may do work that is no stage
+        is_between_stages = self._timeline and self._api_server()  # other jobs may do work that is no stage
         return earliest_stage(each.stage for each in members) or (
             self._timeline[-1].stage if is_between_stages else None
         )
@@ -236,7 +238,7 @@ class Tracker:
         is_stopped = stopped_s >= STOP_PROOF_S and process.died_at is None
         is_blamed = self._failure is not None and beat.rank is not None and beat.rank == self._failure.rank
         told_code = self._failure.exit_code if self._failure and is_blamed else None
-        answers = beat.answers_http and now - process.heard_at < UNRESPONSIVE_S
+        answers = beat.answers_http and now - process.last_beat_at < UNRESPONSIVE_S
         if self._service and self._service.pid == process.pid:
             answers = self._service.answers
         return Member(

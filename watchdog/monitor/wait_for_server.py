@@ -22,26 +22,26 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 class State:
     text: str
     is_ready: bool = False
-    is_hopeless: bool = False
+    has_failed: bool = False
 
 
-def wait_for_server(url: str, timeout_s: float, tell: Callable[[str], None]) -> State:
+def wait_for_server(url: str, timeout_s: float, on_state: Callable[[str], None]) -> State:
     """`tell` gets each new state on the way."""
-    asker, state = _Asker(url), State("it has not answered")
+    poller, state = _Poller(url), State("it has not answered")
     deadline = time.monotonic() + timeout_s
     while True:
-        asking = run_in_daemon_thread(asker.state)  # a name look-up or a trickling answer heeds no timeout
+        asking = run_in_daemon_thread(poller.state)  # a name look-up or a trickling answer ignores timeouts
         if not wait([asking], min(max(deadline - time.monotonic(), _PAUSE_S), 1e6)).done:
             return state
         before, state = state, asking.result()
-        if state.is_ready or state.is_hopeless or time.monotonic() >= deadline:
+        if state.is_ready or state.has_failed or time.monotonic() >= deadline:
             return state
         if state != before:
-            tell(state.text)
+            on_state(state.text)
         time.sleep(_PAUSE_S)
 
 
-class _Asker:
+class _Poller:
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         self._origin = f"{parts.scheme}://{parts.netloc}"
@@ -55,7 +55,7 @@ class _Asker:
             return self._by_watchdog() or self._by_probe()
         except Refused as error:
             if self._last_status:  # a watchdog keeps its port through any restart
-                return State(f"it has ended, and was last {_describe(self._last_status)}", is_hopeless=True)
+                return State(f"it has ended, and was last {_describe(self._last_status)}", has_failed=True)
             return State(str(error))
         except Unavailable as error:
             return State(f"it doesn't answer ({error})")
@@ -72,7 +72,7 @@ class _Asker:
             return None
         self._last_status = status
         if status["verdict"] == "crashed" and not status.get("may_restart"):
-            return State(text, is_hopeless=True)
+            return State(text, has_failed=True)
         return None if status.get("ready") else State(text)
 
     def _by_probe(self) -> State:

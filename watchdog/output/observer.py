@@ -1,4 +1,4 @@
-"""Whom the watchdog tells what it sees."""
+"""The interface through which the watchdog reports what it sees."""
 
 from __future__ import annotations
 

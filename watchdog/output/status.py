@@ -12,7 +12,7 @@ from stallwatch.watchdog.output.metrics import Counts, exposition
 
 @dataclass(frozen=True)
 class Notice:
-    """The watchdog's word to whoever answers the port: the front, or the stand-in."""
+    """The watchdog's status for whoever answers the port: the API server, or the status server."""
 
     status: dict[str, Any]
     probe_codes: dict[str, int]
@@ -24,8 +24,8 @@ class Notice:
     ending: bool
     """The evidence is saved, and the job is to end."""
     metrics: str
-    front_answers: bool
-    """Our engine's front serves the port, so the stand-in must leave it alone."""
+    api_server_answers: bool
+    """Our engine's API server serves the port, so the status server must leave it alone."""
 
 
 def notice_for(
@@ -61,11 +61,13 @@ def notice_for(
         details = [cause or "cause unknown", *(f"rank {rank}" for rank in culprit_ranks if rank is not None)]
         refusal = f"The server is {state} in stage {report.stage} ({', '.join(details)})."
     metrics = exposition(progress, report, can_serve, tally or Counts())
-    front_answers = progress.front is not None and progress.front.is_responsive and not ending
-    return Notice(status, _codes(can_serve, action_due), refusal, cause, action_due, ending, metrics, front_answers)
+    api_server_answers = progress.api_server is not None and progress.api_server.is_responsive and not ending
+    return Notice(
+        status, _codes(can_serve, action_due), refusal, cause, action_due, ending, metrics, api_server_answers
+    )
 
 
-def unwatched_notice(can_serve: bool, front_answers: bool = False) -> Notice:
+def unwatched_notice(can_serve: bool, api_server_answers: bool = False) -> Notice:
     """For while the watchdog fails. Its own trouble must get no job restarted, or taken out of service."""
     status: dict[str, Any] = {
         "verdict": "unknown",
@@ -79,7 +81,7 @@ def unwatched_notice(can_serve: bool, front_answers: bool = False) -> Notice:
         "watchdog_failed": True,
     }
     refusal = "The watchdog has failed, and can't tell how the server is."
-    return Notice(status, _codes(can_serve, False), refusal, None, False, False, "", front_answers)
+    return Notice(status, _codes(can_serve, False), refusal, None, False, False, "", api_server_answers)
 
 
 def _codes(can_serve: bool, action_due: bool) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The server's port: bound before anything else, and answered whenever the front can't."""
+"""The server's port: bound before anything else, and answered whenever the API server can't."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def _by_whom(port: int) -> str:
 
 
 class StatusServer:
-    """Shares the listener with the front, and accepts only while it has a notice to give."""
+    """Shares the listener with the API server, and accepts only while it has a notice to give."""
 
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener.dup()
@@ -67,7 +67,7 @@ class StatusServer:
     def update(self, notice: Notice) -> None:
         """Once this has returned for a notice that the front answers, no further connection is taken from it."""
         with self._changed:
-            self._notice = None if notice.front_answers else notice
+            self._notice = None if notice.api_server_answers else notice
             if self._notice:
                 self._changed.notify()
 
@@ -90,7 +90,7 @@ class StatusServer:
                     time.sleep(_AFTER_A_MISS_S)  # without a free descriptor, the listener stays readable
 
     def _accept(self) -> bool:
-        with self._changed, contextlib.suppress(OSError, RuntimeError):  # the front may have been quicker
+        with self._changed, contextlib.suppress(OSError, RuntimeError):  # the API server may have been quicker
             if self._notice:
                 client, _ = self._listener.accept()
                 threading.Thread(target=self._answer, args=(client, self._notice), daemon=True).start()

@@ -1,4 +1,4 @@
-"""Follows one trouble from its first sign to its end: looks into it, reports it once, says if it passes."""
+"""Follows one incident: collects its evidence, reports it once, and notes a recovery."""
 
 from __future__ import annotations
 
@@ -15,51 +15,51 @@ from stallwatch.watchdog.model.progress import UNHEALTHY, Condition, Failure, Pr
 from stallwatch.watchdog.model.report import ProcessId, Report, report_from_progress
 from stallwatch.watchdog.supervisor.context import SupervisorContext
 
-_LOOK_AGAIN_S = 10  # a process that was computing may be stuck by now, or the other way round
-_LOOK_AGAIN_AT_LEAST_EVERY_S = 60
-_LOOK_LIMIT_S = 15  # each probe has a shorter deadline, but reading /proc around them can block too
+_RECHECK_S = 10  # a process that was computing may be stuck by now, or the other way round
+_MAX_RECHECK_S = 60
+_COLLECT_LIMIT_S = 15  # each probe has a shorter deadline, but reading /proc around them can block too
 
 
 class Incidents:
     def __init__(self, context: SupervisorContext, examine: Callable[[Progress], Callable[[], Evidence]]) -> None:
         self.report: Report | None = None
-        """The diagnosis of the present trouble, once there is one."""
+        """The diagnosis of the current incident, once there is one."""
         self.evidence: Evidence | None = None
         self._context = context
         self._examine = examine
-        self._look: Future[Evidence] | None = None
-        self._looked_at: tuple[Condition, float] | None = None
+        self._collection: Future[Evidence] | None = None
+        self._sampled_at_s: tuple[Condition, float] | None = None
         self._quiet_s = 0.0
-        self._is_last_word = False
-        self._is_aloud = True
-        self._bundle_of_doubt: str | None = None
-        """Of an `unknown` that passed. A job that computes in long stretches is remarked on only once."""
+        self._is_final = False
+        self._is_announced = True
+        self._unknown_bundle: str | None = None
+        """Of an `unknown` that passed. A job that computes in long stretches is reported only once."""
 
     def update(self, progress: Progress) -> None:
         if progress.condition not in UNHEALTHY:
-            if not self._is_last_word and progress.condition != "stopping":
-                self._note_calm(progress)
+            if not self._is_final and progress.condition != "stopping":
+                self._note_healthy(progress)
             return
         self._quiet_s = progress.quiet_s
-        pause_s = min(max(_LOOK_AGAIN_S, progress.quiet_s / 4), _LOOK_AGAIN_AT_LEAST_EVERY_S)
-        is_new = self._looked_at is None or self._looked_at[0] != progress.condition
-        age_s = progress.elapsed_s - self._looked_at[1] if self._looked_at else 0
-        if is_new or (age_s >= pause_s and self._look is None and progress.condition != "dead"):
-            self._looked_at = progress.condition, progress.elapsed_s
-            self._look = self._examination(progress)
-        elif self._look and (self._look.done() or age_s >= _LOOK_LIMIT_S):
-            look, self._look = self._look, None
-            self._record(look, progress)
+        pause_s = min(max(_RECHECK_S, progress.quiet_s / 4), _MAX_RECHECK_S)
+        is_new = self._sampled_at_s is None or self._sampled_at_s[0] != progress.condition
+        age_s = progress.elapsed_s - self._sampled_at_s[1] if self._sampled_at_s else 0
+        if is_new or (age_s >= pause_s and self._collection is None and progress.condition != "dead"):
+            self._sampled_at_s = progress.condition, progress.elapsed_s
+            self._collection = self._examination(progress)
+        elif self._collection and (self._collection.done() or age_s >= _COLLECT_LIMIT_S):
+            collection, self._collection = self._collection, None
+            self._record(collection, progress)
 
-    def look_now(self, progress: Progress) -> None:
+    def collect_now(self, progress: Progress) -> None:
         """Before the job is ended with its state unexamined."""
         if self.report is None:
-            wait([look := self._examination(progress)], _LOOK_LIMIT_S)
-            self._record(look, progress)
-        self._is_last_word = True
+            wait([collection := self._examination(progress)], _COLLECT_LIMIT_S)
+            self._record(collection, progress)
+        self._is_final = True
 
     def refusal(self, progress: Progress, message: str) -> Report:
-        """Our engine has turned its input down. The message says all, and no probe is needed."""
+        """Our engine has rejected its input. The message says all, and no probe is needed."""
         evidence = replace(
             _bare(progress, "not needed"),
             engine="stallwatch",
@@ -69,34 +69,34 @@ class Incidents:
         )
         return replace(self._diagnosis(evidence, progress), summary=message, culprits=[], next_step=None)
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
         """The job wasn't ended after all."""
-        self._is_last_word = False
+        self._is_final = False
         if self.report and self.report.verdict in ("ready", "progressing"):
             self.report = self.evidence = None
 
-    def _note_calm(self, progress: Progress) -> None:
+    def _note_healthy(self, progress: Progress) -> None:
         if self.report:
-            self._context.note_recovery(self._quiet_s, self._is_aloud)
+            self._context.note_recovery(self._quiet_s, self._is_announced)
             if self.report.verdict == "unknown":
-                self._bundle_of_doubt = self.report.bundle
-        self.report = self.evidence = self._look = self._looked_at = None
+                self._unknown_bundle = self.report.bundle
+        self.report = self.evidence = self._collection = self._sampled_at_s = None
         self._context.save(report_from_progress(progress))
 
     def _examination(self, progress: Progress) -> Future[Evidence]:
         with self._context.errors.contained("run the probes"):
-            look = run_in_daemon_thread(examine := self._examine(progress))
-            if look.done() and isinstance(look.exception(), Unavailable):  # the job has used up the threads
-                settle(look := Future(), examine)
-            return look
+            collection = run_in_daemon_thread(examine := self._examine(progress))
+            if collection.done() and isinstance(collection.exception(), Unavailable):  # the job has used up the threads
+                settle(collection := Future(), examine)
+            return collection
         return run_in_daemon_thread(lambda: _bare(progress, "they could not be started"))
 
-    def _evidence_from(self, look: Future[Evidence], progress: Progress) -> Evidence:
-        if not look.done():
-            return _bare(progress, f"no answer within {_LOOK_LIMIT_S} s")
+    def _evidence_from(self, collection: Future[Evidence], progress: Progress) -> Evidence:
+        if not collection.done():
+            return _bare(progress, f"no answer within {_COLLECT_LIMIT_S} s")
         with self._context.errors.contained("run the probes"):
-            return look.result()
-        return _bare(progress, f"they raised {type(look.exception()).__name__}")
+            return collection.result()
+        return _bare(progress, f"they raised {type(collection.exception()).__name__}")
 
     def _diagnosis(self, evidence: Evidence, progress: Progress) -> Report:
         with self._context.errors.contained("name the cause"):
@@ -108,20 +108,20 @@ class Incidents:
             culprits=[ProcessId.of(each, host) for each in progress.members if each.is_dead or each.stopped_s],
         )
 
-    def _record(self, look: Future[Evidence], progress: Progress) -> None:
-        evidence = self._evidence_from(look, progress)
+    def _record(self, collection: Future[Evidence], progress: Progress) -> None:
+        evidence = self._evidence_from(collection, progress)
         report, earlier = self._diagnosis(evidence, progress), self.report
-        if earlier and _gist(earlier) == _gist(report):
+        if earlier and _essentials(earlier) == _essentials(report):
             return
-        is_old_doubt = report.verdict == "unknown" and self._bundle_of_doubt is not None and earlier is None
+        is_repeat = report.verdict == "unknown" and self._unknown_bundle is not None and earlier is None
         # A crash gets a bundle of its own, so that the stacks of the stall before it are kept.
         is_same_incident = earlier and (earlier.verdict == "crashed") == (report.verdict == "crashed")
-        bundle = earlier.bundle if earlier and is_same_incident else self._bundle_of_doubt if is_old_doubt else None
+        bundle = earlier.bundle if earlier and is_same_incident else self._unknown_bundle if is_repeat else None
         self.report = replace(report, bundle=bundle or self._context.store.new_bundle_name())
-        self.evidence, self._is_aloud = evidence, not is_old_doubt
-        if self._is_aloud and bundle == self._bundle_of_doubt:
-            self._bundle_of_doubt = None  # it holds a real stall now
-        self._context.announce(self.report, evidence, self._is_aloud)
+        self.evidence, self._is_announced = evidence, not is_repeat
+        if self._is_announced and bundle == self._unknown_bundle:
+            self._unknown_bundle = None  # it holds a real stall now
+        self._context.announce(self.report, evidence, self._is_announced)
 
 
 def _bare(progress: Progress, reason: str) -> Evidence:
@@ -132,5 +132,5 @@ def _bare(progress: Progress, reason: str) -> Evidence:
     )
 
 
-def _gist(report: Report) -> object:
+def _essentials(report: Report) -> object:
     return report.verdict, report.stage, report.culprits, [finding.cause for finding in report.findings]

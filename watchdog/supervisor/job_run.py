@@ -129,7 +129,7 @@ class JobRun:
             return JobResult(EXIT_BAD_INPUT)
         if time.monotonic() > self._stop_holds_until:
             self.stop_signal, self._stop_holds_until = None, math.inf
-            self.incidents.go_on()
+            self.incidents.resume()
         for number in self._new_signals():
             self._take_signal(number)
         has_crashed = progress.condition == "dead" and not self.stop_signal
@@ -144,7 +144,7 @@ class JobRun:
             observer.error(f"{trouble}, so the {self._context.job_kind} is ended (--on-stall {options.on_stall}).")
             return self._forced(EXIT_CRASHED if has_crashed else EXIT_ENDED_BY_WATCHDOG)
         if options.ready_timeout_s and self.ready_at_s is None and progress.elapsed_s >= options.ready_timeout_s:
-            self.incidents.look_now(progress)
+            self.incidents.collect_now(progress)
             job_kind = self._context.job_kind
             observer.error(f"Not ready after {progress.elapsed_s:.0f} s, so the {job_kind} is ended (--ready-timeout).")
             return self._forced(EXIT_ENDED_BY_WATCHDOG)
@@ -182,7 +182,7 @@ class JobRun:
                 # If the signal went to the whole group, the processes that it ended didn't crash.
                 seen = replace(progress, condition="stopping") if progress.condition == "dead" else progress
                 with self._context.errors.contained("save the evidence"):
-                    self.incidents.look_now(seen)
+                    self.incidents.collect_now(seen)
         self._job.forward(number)
 
     def _is_action_due(self) -> bool:

@@ -44,7 +44,7 @@ def recorded(name: str, run: Run, on_attempt: OnAttempt) -> Run:
 
 
 def _in_short(fixes: Sequence[Fix]) -> str:
-    """A change of code has no spelling."""
+    """A change of code has no setting."""
     return " ".join(fix.setting or f"start method {params_of([fix]).get('start_method')}" for fix in fixes)
 
 

@@ -51,7 +51,7 @@ class TrialContext:
     deadline: Deadline
     timeouts: StallTimeouts
     engine: str | None = "stallwatch"
-    """The one for which remedies are spelt."""
+    """The one for which remedies are written."""
     python: str = sys.executable
     environment: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     defaults: Mapping[str, str] = field(default_factory=dict)

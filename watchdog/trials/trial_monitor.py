@@ -19,11 +19,11 @@ from stallwatch.watchdog.trials.children import Children
 from stallwatch.watchdog.trials.events import Events
 from stallwatch.watchdog.trials.trial import OtherNodes, Outcome, Trial, TrialContext
 
-_TURN_S = 0.05
-_LOOK_EVERY_S = 0.5
+_POLL_S = 0.05
+_SAMPLE_INTERVAL_S = 0.5
 _GATHER_S = 8
 _DEEPER_S = 3
-_LOOK_AGAIN_S = 3
+_RECHECK_S = 3
 _BUSY_TIMEOUT_S = 60  # no step computes for this long, so by then a busy process is spinning
 
 
@@ -39,7 +39,7 @@ class TrialMonitor:
             events,
         )
         self._began = time.monotonic()
-        self._looked_at = self._diagnosed_at = -math.inf
+        self._sampled_at_s = self._diagnosed_at = -math.inf
         self._activity = ActivityMeter()
 
     def until_over(self, other_nodes: OtherNodes | None) -> Outcome:
@@ -58,10 +58,10 @@ class TrialMonitor:
                 if other_nodes.are_others_starting(has_imported=not _is_importing(progress)):
                     self._tracker.note_movement(progress.elapsed_s)
                     progress = self._tracker.progress(progress.elapsed_s)
-            is_due = progress.condition == "dead" or progress.elapsed_s - self._diagnosed_at >= _LOOK_AGAIN_S
+            is_due = progress.condition == "dead" or progress.elapsed_s - self._diagnosed_at >= _RECHECK_S
             if progress.condition in UNHEALTHY and is_due and (failure := self._failure(progress)):
                 return failure
-            time.sleep(_TURN_S)
+            time.sleep(_POLL_S)
 
     def _poll(self) -> Progress:
         now = time.monotonic() - self._began
@@ -69,12 +69,12 @@ class TrialMonitor:
         for child in self._children.started:
             if (code := child.poll()) is not None:
                 self._tracker.note_exit(child.pid, code, now)
-        if now - self._looked_at >= _LOOK_EVERY_S:
-            self._looked_at, pids = now, self._tracker.live_pids()
+        if now - self._sampled_at_s >= _SAMPLE_INTERVAL_S:
+            self._sampled_at_s, pids = now, self._tracker.live_pids()
             for pid in pids:
                 self._tracker.observe(pid, read_counters(pid), now)
             ranks = [Process(self._tracker.member(pid, now)) for pid in pids]
-            if ProbeGroup(_LOOK_EVERY_S).start("", partial(self._activity.measure, ranks))():
+            if ProbeGroup(_SAMPLE_INTERVAL_S).start("", partial(self._activity.measure, ranks))():
                 self._tracker.note_movement(now)
         return self._tracker.progress(now)
 

@@ -94,7 +94,7 @@ def awaits_requests(process: Process) -> bool:
 
 
 def takes_requests(process: Process, evidence: Evidence) -> bool:
-    if not process.threads:  # without stacks, the kernel's word has to do
+    if not process.threads:  # without stacks, the wait channel has to do
         channel = (process.state and process.state.wait_channel) or ""
         return not evidence.workers and any(call in channel for call in ("epoll", "ep_poll", "accept"))
     stacks = [*process.earlier_stacks, *(thread.frames for thread in process.threads)]

@@ -15,7 +15,7 @@ from stallwatch.watchdog.collect.hosts.client import AgentClient
 from stallwatch.watchdog.collect.hosts.updates import Update, UpdateReader, UpdateWriter
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE, authenticated
 from stallwatch.watchdog.model.options import StallTimeouts
-from stallwatch.watchdog.monitor.messages import Heartbeat, Outpost, StageCount
+from stallwatch.watchdog.monitor.messages import AgentAddress, Heartbeat, StageCount
 from stallwatch.watchdog.monitor.tracker import HOST_SILENCE_S, Tracker
 from support.server import wait_for
 
@@ -35,17 +35,17 @@ def test_an_agent_tells_only_those_with_the_secret_and_its_end_is_not_its_hosts(
         stack.enter_context(socket.create_connection(address))  # a caller that says nothing holds nobody up
         with pytest.raises(ConnectionError, match="secret"):
             authenticated(socket.create_connection(address), "another job's", is_caller=True)
-        stack.callback((line := AgentClient(Outpost("ash", *address, 1), "the secret")).close)
+        stack.callback((line := AgentClient(AgentAddress("ash", *address, 1), "the secret")).close)
 
         wait_for(lambda: any(beat.stages == [StageCount("warmup")] for p in line.updates.copy() for _, beat in p.beats))
-        (seen,) = wait_for(lambda: [each for each in line.look().processes if each.state])
+        (seen,) = wait_for(lambda: [each for each in line.collect().processes if each.state])
         assert (seen.member.pid, seen.state.environment["HF_TOKEN"]) == (rank.pid, "[redacted]")
 
         agent.stdin.close()
         assert agent.wait() == 0
         wait_for(lambda: not line.is_open and line.host_answers())
         with pytest.raises(Unavailable, match="is lost"):
-            line.look()
+            line.collect()
 
 
 def test_heartbeats_arrive_as_they_were_though_most_travel_as_two_counts():
@@ -67,8 +67,8 @@ def test_heartbeats_arrive_as_they_were_though_most_travel_as_two_counts():
 
 
 def test_hosts_share_pids_and_one_that_falls_silent_is_trouble_even_when_idle():
-    tracker, outposts = Tracker(StallTimeouts()), [Outpost(name, "", 1, 1) for name in ("ash", "elm")]
-    front = Heartbeat(role="front", rank_pids=[7, 7], outposts=outposts, answers_http=True)
+    tracker, agents = Tracker(StallTimeouts()), [AgentAddress(name, "", 1, 1) for name in ("ash", "elm")]
+    front = Heartbeat(role="front", rank_pids=[7, 7], agents=agents, answers_http=True)
 
     def at(now, *hosts):
         tracker.on_heartbeat(7, front, now)

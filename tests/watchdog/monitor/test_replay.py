@@ -153,7 +153,7 @@ def test_each_engines_lines_give_its_stages(engine, lines):
 
 
 @pytest.mark.parametrize(
-    ("line", "counts_on", "chatters"),
+    ("line", "has_counted_work", "has_new_line"),
     [
         ("Loading shards:  {n}0% Completed | {n}/9 [00:0{n}<00:30,  2.5it/s]\r", True, True),
         ("Loading shards:  10% Completed | 1/9 [00:0{n}<00:3{n},  {n}.5s/it]\r", False, False),
@@ -167,8 +167,8 @@ def test_each_engines_lines_give_its_stages(engine, lines):
         ('INFO: 127.0.0.1:500{n} - "GET /health HTTP/1.1" 503\n', False, False),
     ],
 )
-def test_what_a_line_says_when_it_comes_again(line, counts_on, chatters):
+def test_what_a_line_says_when_it_comes_again(line, has_counted_work, has_new_line):
     log_stream = LogStream(vocabulary())
     for n in (1, 2):
         log_stream.take("output", 0, line.format(n=n).encode(), news := LogEvents())
-    assert (news.counts_on, news.chatters) == (counts_on, chatters)
+    assert (news.has_counted_work, news.has_new_line) == (has_counted_work, has_new_line)

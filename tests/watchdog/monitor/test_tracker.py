@@ -102,7 +102,7 @@ def test_an_idle_server_is_ready_and_the_wait_for_tokens_begins_with_the_request
 def test_a_front_whose_loop_stands_still_is_unresponsive_and_then_silent():
     tracker = starting("serving")
     tracker.on_heartbeat(FRONT, front_beat(), 0)
-    seen = [(progress.condition, progress.front.is_responsive) for progress in map(tracker.progress, (4, 5, 20))]
+    seen = [(progress.condition, progress.api_server.is_responsive) for progress in map(tracker.progress, (4, 5, 20))]
     assert seen == [("ready", True), ("ready", False), ("silent", False)]
 
 

@@ -15,7 +15,7 @@ from markdown_it import MarkdownIt
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.model.evidence import Site
 from stallwatch.watchdog.model.progress import Failure, Span
-from stallwatch.watchdog.monitor.messages import Heartbeat, Outpost, StageCount, parse_heartbeat
+from stallwatch.watchdog.monitor.messages import AgentAddress, Heartbeat, StageCount, parse_heartbeat
 from stallwatch.watchdog.output.bundle import UnusableBundle, pack_bundle
 from support.evidence import FIXTURES, process, silent
 from support.garbling import garbled
@@ -35,7 +35,7 @@ BEATS = st.builds(
     answers_http=st.booleans(),
     has_requests=st.booleans(),
     failure=st.none() | FAILURES,
-    outposts=st.lists(st.builds(Outpost, WORDS, WORDS, SMALL, SMALL), max_size=2),
+    agents=st.lists(st.builds(AgentAddress, WORDS, WORDS, SMALL, SMALL), max_size=2),
 )
 
 

@@ -65,7 +65,7 @@ def test_a_tool_that_outlasts_sigkill_is_not_started_again_until_it_has_gone(tmp
 
     wait_for(lambda: answer() and pids.exists() and pids.read_text())
     try:
-        assert "outlasts SIGKILL" in answer()
+        assert "survives SIGKILL" in answer()
     finally:
         os.kill(int(pids.read_text()), signal.SIGKILL)
     wait_for(lambda: answer() == "well\n")

@@ -1,7 +1,7 @@
-"""The watchdog's agent on one host: it passes on the ranks' heartbeats, and looks at them from beside them.
+"""The watchdog's agent on one host: it passes on the ranks' heartbeats, and collects evidence on them.
 
 The engine starts it with a listening socket, and the job's secret on its standard input. It ends when that closes.
-All that the watchdog can send is the number of a look, so it can't be made to run or read anything else.
+The watchdog can only send the number of a request for evidence, so it can't be made to run or read anything else.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from stallwatch.watchdog.monitor.activity import ActivityMeter
 from stallwatch.watchdog.monitor.channel import Channel
 from stallwatch.watchdog.monitor.messages import Heartbeat
 
-_TURN_S = 0.1
+_POLL_S = 0.1
 _MAX_BACKLOG = 1000
 _MAX_NUMBER_BYTES = 20
 _MAY_COMPILE = ("kv_cache", "compile", "graph_capture", "warmup")
@@ -45,29 +45,29 @@ class Agent:
         self._watchdog: Connection | None = None
         self._sending = threading.Lock()
         self._latest: dict[int, Heartbeat] = {}
-        self._turning_points: list[tuple[int, Heartbeat]] = []
+        self._stage_changes: list[tuple[int, Heartbeat]] = []
         self._writer = UpdateWriter()
         self._activity = ActivityMeter()
 
     def relay(self) -> None:
         """Changes of stage go at once. Of the other heartbeats, each of which is a whole state, only the last."""
-        pulsed_at = 0.0
+        updated_at = 0.0
         while True:
-            for pid, beat in self.channel.receive(_TURN_S):
+            for pid, beat in self.channel.receive(_POLL_S):
                 before, self._latest[pid] = self._latest.get(pid), beat
                 if before is None or _stage_names(before) != _stage_names(beat):
-                    self._turning_points = [*self._turning_points[-_MAX_BACKLOG:], (pid, beat)]
-            if self._watchdog and (self._turning_points or time.monotonic() - pulsed_at >= UPDATE_INTERVAL_S):
-                pulsed_at = time.monotonic()
-                self._pulse()
+                    self._stage_changes = [*self._stage_changes[-_MAX_BACKLOG:], (pid, beat)]
+            if self._watchdog and (self._stage_changes or time.monotonic() - updated_at >= UPDATE_INTERVAL_S):
+                updated_at = time.monotonic()
+                self._send_update()
 
     def admit(self) -> None:
         while True:
             with contextlib.suppress(OSError):
                 run_in_daemon_thread(partial(self._answer, self._listener.accept()[0]))
 
-    def _pulse(self) -> None:
-        beats, self._turning_points = [*self._turning_points, *self._latest.items()], []
+    def _send_update(self) -> None:
+        beats, self._stage_changes = [*self._stage_changes, *self._latest.items()], []
         starting = [pid for pid, beat in self._latest.items() if set(_stage_names(beat)) & set(_MAY_COMPILE)]
         moved = self._activity.measure([Process(Member(pid, "rank")) for pid in starting])
         has_compiled = any(each.kind == "compile" for each in moved)
@@ -81,14 +81,14 @@ class Agent:
             self._watchdog, self._writer = connection, UpdateWriter()
         while True:
             number = int(connection.recv_bytes(_MAX_NUMBER_BYTES))
-            run_in_daemon_thread(partial(self._look, number))
+            run_in_daemon_thread(partial(self._collect, number))
 
-    def _look(self, number: int) -> None:
+    def _collect(self, number: int) -> None:
         members = [Member(pid, beat.role, beat.rank, facts=beat.facts) for pid, beat in self._latest.copy().items()]
         living = [member for member in members if procfs.command_of(member.pid or 0)]
         environments = [procfs.environment_of(member.pid or 0) for member in living]
         evidence = collect_evidence(Progress("unseen", None, 0, 0, living, []), environments=environments)
-        self._send(lambda: json.dumps({"look": number, "evidence": dataclasses.asdict(evidence)}).encode())
+        self._send(lambda: json.dumps({"request": number, "evidence": dataclasses.asdict(evidence)}).encode())
 
     def _send(self, message: Callable[[], bytes]) -> None:
         with self._sending, contextlib.suppress(OSError):  # the watchdog calls again

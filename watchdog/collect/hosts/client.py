@@ -18,7 +18,7 @@ from stallwatch.probes.records import load
 from stallwatch.watchdog.collect.hosts.updates import Update, UpdateReader
 from stallwatch.watchdog.heartbeat import authenticated
 from stallwatch.watchdog.model.evidence import MAX_EVIDENCE_BYTES, Evidence
-from stallwatch.watchdog.monitor.messages import Outpost
+from stallwatch.watchdog.monitor.messages import AgentAddress
 
 _CONNECT_S = 2
 _RETRY_S = 1
@@ -29,19 +29,19 @@ _MAX_BACKLOG = 1000
 
 
 class AgentClient:
-    def __init__(self, outpost: Outpost, secret: str) -> None:
-        self.outpost = outpost
+    def __init__(self, agent: AgentAddress, secret: str) -> None:
+        self.agent = agent
         self.updates: deque[Update] = deque(maxlen=_MAX_BACKLOG)
         self.has_connected = False
         self._secret = secret
         self._connection: Connection | None = None
         self._socket: socket.socket | None = None
         self._is_refused = False
-        self._obstacle = "it has not answered yet"
-        self._looks: dict[int, Future[Evidence]] = {}
+        self._error = "it has not answered yet"
+        self._pending: dict[int, Future[Evidence]] = {}
         self._numbers = itertools.count()
         self._closed = threading.Event()
-        run_in_daemon_thread(self._keep_up)
+        run_in_daemon_thread(self._stay_connected)
 
     @property
     def is_open(self) -> bool:
@@ -55,12 +55,12 @@ class AgentClient:
                 return bool(min(_LAST_RECEIVED.unpack(info)) < _RECENT_MS)
         return self._is_refused
 
-    def look(self) -> Evidence:
+    def collect(self) -> Evidence:
         """It may wait for ever, so give it a thread and a deadline."""
         if not (connection := self._connection):
-            raise Unavailable(f"its agent at {self.outpost.address}:{self.outpost.port} is lost: {self._obstacle}")
+            raise Unavailable(f"its agent at {self.agent.address}:{self.agent.port} is lost: {self._error}")
         number, answer = next(self._numbers), Future[Evidence]()
-        self._looks[number] = answer
+        self._pending[number] = answer
         connection.send_bytes(str(number).encode())
         return answer.result()
 
@@ -70,20 +70,20 @@ class AgentClient:
             if link := self._socket:
                 link.shutdown(socket.SHUT_RDWR)
 
-    def _keep_up(self) -> None:
+    def _stay_connected(self) -> None:
         while not self._closed.is_set():
             try:
                 self._listen()
             except (EOFError, LookupError, OSError, TypeError, ValueError) as error:
                 self._is_refused = isinstance(error, ConnectionError | EOFError)
-                self._obstacle = str(error) or "it has closed the connection"
+                self._error = str(error) or "it has closed the connection"
             self._connection = self._socket = None
-            while self._looks:
-                self._looks.popitem()[1].set_exception(Unavailable(self._obstacle))
+            while self._pending:
+                self._pending.popitem()[1].set_exception(Unavailable(self._error))
             self._closed.wait(_RETRY_S)
 
     def _listen(self) -> None:
-        with socket.create_connection((self.outpost.address, self.outpost.port), _CONNECT_S) as link:
+        with socket.create_connection((self.agent.address, self.agent.port), _CONNECT_S) as link:
             link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             for option, value in (
                 (socket.TCP_KEEPIDLE, 1),
@@ -97,8 +97,8 @@ class AgentClient:
                 reader = UpdateReader()
                 while not self._closed.is_set():
                     message = json.loads(connection.recv_bytes(MAX_EVIDENCE_BYTES))
-                    if "look" not in message:
+                    if "request" not in message:
                         self.updates.append(reader.read(message))
-                    elif message["look"] in self._looks:
+                    elif message["request"] in self._pending:
                         evidence = load(Evidence, message["evidence"])
-                        self._looks.pop(message["look"]).set_result(evidence)
+                        self._pending.pop(message["request"]).set_result(evidence)

@@ -33,7 +33,7 @@ def joined(whole: Evidence, parts: Sequence[Evidence]) -> Evidence:
     """`whole` says what state the job is in, and the `placed` parts bring the facts."""
     sites: dict[str, Site] = {}
     for site in (site for part in parts for site in part.sites):
-        earlier = sites.get(site.name, site)  # the front's view, which has the hub cache that it downloads to
+        earlier = sites.get(site.name, site)  # the API server's view, which has the hub cache that it downloads to
         sites[site.name] = replace(site, hub_cache=earlier.hub_cache or site.hub_cache)
     return replace(
         whole.with_facts_of(Site("")),

@@ -1,4 +1,4 @@
-"""All the hosts of a job: their pulses go to one tracker, and their evidence into one record."""
+"""All the hosts of a job: their updates go to one tracker, and their evidence into one record."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ class RemoteHosts:
         self._tracker = tracker
 
     def call(self, beat: Heartbeat) -> None:
-        """The front's heartbeats say where the agents are."""
+        """The API server's heartbeats say where the agents are."""
         if not self.clients:
-            self.clients = [AgentClient(outpost, beat.secret) for outpost in beat.outposts]
+            self.clients = [AgentClient(agent, beat.secret) for agent in beat.agents]
 
     def feed(self, now: float) -> None:
         tracker = self._tracker
         for client in self.clients:
-            host, has_spoken = client.outpost.name, bool(client.updates)
+            host, has_sent = client.agent.name, bool(client.updates)
             while client.updates:
                 update = client.updates.popleft()
                 for pid, beat in update.beats:
@@ -40,22 +40,22 @@ class RemoteHosts:
                 if update.has_compiled:
                     tracker.note_movement(now)
             # If only the agent's port is blocked from the start, the job may be well.
-            if has_spoken or (client.has_connected and client.host_answers()):
+            if has_sent or (client.has_connected and client.host_answers()):
                 tracker.note_answer(host, now)
 
-    def start_looking(self, progress: Progress) -> Callable[[], list[Evidence]]:
+    def start_collecting(self, progress: Progress) -> Callable[[], list[Evidence]]:
         """The result waits for each host's evidence, but only so long."""
         probes = ProbeGroup(DEADLINE_S + _ROUND_TRIP_S)
-        asked = [client for client in self.clients if client.outpost.name not in progress.silent_hosts]
-        looks = {client: probes.start(client.outpost.name, client.look) for client in asked}
+        asked = [client for client in self.clients if client.agent.name not in progress.silent_hosts]
+        pending = {client: probes.start(client.agent.name, client.collect) for client in asked}
 
         def part_of(client: AgentClient) -> Evidence:
-            name, found = client.outpost.name, looks[client]() if client in looks else None
+            name, found = client.agent.name, pending[client]() if client in pending else None
             part = found or Evidence("unseen", None, [], gaps={"stacks": probes.gaps.get(name, f"{name} is silent")})
             seen = {process.member.pid: process for process in part.processes}
             members = [member for member in progress.members if member.host == name]
             processes = [replace(seen.get(each.pid, Process(each)), member=each) for each in members]
-            part = placed(replace(part, processes=processes), name, client.outpost.address)
+            part = placed(replace(part, processes=processes), name, client.agent.address)
             return replace(part, sites=[replace(part.sites[0], silent_s=progress.silent_hosts.get(name))])
 
         return lambda: list(map(part_of, self.clients))

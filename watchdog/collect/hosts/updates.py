@@ -26,14 +26,14 @@ class Update:
 
 class UpdateWriter:
     def __init__(self) -> None:
-        self._told: dict[int, Heartbeat] = {}
+        self._logged: dict[int, Heartbeat] = {}
 
     def write(
         self, beats: list[tuple[int, Heartbeat]], counters: Mapping[int, Counters | None], has_compiled: bool
     ) -> bytes:
         changes: list[tuple[int, object]] = []
         for pid, beat in beats:
-            before, self._told[pid] = self._told.get(pid), beat
+            before, self._logged[pid] = self._logged.get(pid), beat
             if beat != before:
                 counts = (beat.work, beat.stages[-1].done) if beat.stages else None
                 is_a_tick = before and before.stages and counts and _advanced(before, *counts) == beat

@@ -34,7 +34,7 @@ class ApiServerLink:
             for pid, beat in heard:
                 monitor.on_heartbeat(pid, beat, now)
         answers = self.serves_unwatched = self._serves and not is_silent
-        publish(notice := unwatched_notice(can_serve=answers, front_answers=answers))
+        publish(notice := unwatched_notice(can_serve=answers, api_server_answers=answers))
         if answers:
             monitor.channel.tell(self._pid, json.dumps(vars(notice)).encode())
         return answers
@@ -44,6 +44,6 @@ class ApiServerLink:
         if pid == self._pid:
             self._serves = beat.answers_http and not (beat.stopping or beat.failure)
             self._last_heartbeat_at = self._monitor.clock.now()
-            self._ranks.update([] if beat.outposts else beat.rank_pids)
+            self._ranks.update([] if beat.agents else beat.rank_pids)
             return True
         return beat.role == "rank" and (pid in self._ranks or children.is_ours(pid))

@@ -45,7 +45,7 @@ class EngineMonitor(JobMonitor):
         if self.is_sample_due(now):
             for pid in self.tracker.live_pids():
                 self.tracker.observe(pid, read_counters(pid), now)
-            front = self.progress.front
+            front = self.progress.api_server
             # While heartbeats come, there is no need to sample.
             if front and self._sampling is None and self.progress.quiet_s >= SAMPLE_INTERVAL_S:
                 self._sampling = run_in_daemon_thread(
@@ -58,9 +58,9 @@ class EngineMonitor(JobMonitor):
         return self.conclude(now)
 
     def send_notice(self, notice: Notice) -> None:
-        front = self.progress.front
+        front = self.progress.api_server
         # An API server that is starting or frozen reads nothing, and would later find a queue of stale notices.
-        if front and front.pid and (notice.front_answers or notice.ending):
+        if front and front.pid and (notice.api_server_answers or notice.ending):
             lists = {name: notice.status[name][:_MAX_LISTED] for name in ("processes", "culprits")}
             self.channel.tell(front.pid, json.dumps(vars(notice) | {"status": notice.status | lists}).encode())
 
