@@ -19,7 +19,7 @@ from stallwatch.watchdog.logs.prefixes import parse_line
 
 def has_line(text: str, line: str) -> bool:
     """By its first 15 words, without log prefixes."""
-    return spaced(words_of(parse_line(line, "").message)[:15]) in spaced(words_of(text))
+    return spaced(words_of(parse_line(line, "").message)[:15]).strip() in spaced(words_of(text))
 
 
 def judge(case: dict, folder: Path) -> tuple[dict[str, bool], str]:

@@ -12,7 +12,20 @@ import psutil
 
 from stallwatch.probes import procfs
 
-COMPILERS = ("cc1", "cc1plus", "cicc", "clang", "clang++", "cudafe++", "fatbinary", "hipcc", "ld", "nvcc", "ptxas")
+COMPILERS = (
+    "cc1",
+    "cc1plus",
+    "cicc",
+    "clang",
+    "clang++",
+    "cudafe++",
+    "fatbinary",
+    "hipcc",
+    "ld",
+    "nvcc",
+    "ptxas",
+    "ptxas-blackwell",
+)
 _BUILD_DRIVERS = ("as", "c++", "cc", "g++", "gcc", "ninja")
 
 

@@ -104,21 +104,21 @@ def _stage(evidence: Evidence, best: Candidate | None, culprits: list[Process]) 
 
 
 def _summary(log: ParsedLog, best: Candidate | None, verdict: Verdict) -> str:
-    parts = []
+    parts, wait = [], None if log.failure and log.failure.is_informative else log.wait
     if best and not (best.match.is_guess and verdict != "ready"):
         is_unsure = best.match.confidence == "possible" and verdict != "ready"
         parts.append(best.match.summary or f"{'Possibly: ' * is_unsure}{best.cause.summary}")
         entry = best.match.entry
-        quoted = [*(log.wait.entries if log.wait else ()), *([log.error.error.entry] if log.error else ())]
+        quoted = [*(wait.entries if wait else ()), *([log.error.error.entry] if log.error else ())]
         is_new = entry and entry not in quoted and not (log.error and abridged(entry.message) in log.error.error.text)
         if entry and is_new and verdict != "ready":
             parts.append(f"The log says {entry.quote}.")
-    is_wait = log.error and log.wait and log.error.error.entry.phrases & log.wait.entries[0].phrases
+    is_wait = log.error and wait and log.error.error.entry in wait.entries
     if log.error and not is_wait and not any(log.error.error.text in part for part in parts):
         kind = "The server kept serving after this error:" if log.error.was_survived else "The first error is"
         parts.append(f"{kind} {log.error.report}.")
-    if log.wait and not (log.failure and log.failure.is_informative):
-        parts.append(_describe_wait(log.wait))
+    if wait:
+        parts.append(_describe_wait(wait))
     if parts:
         return " ".join(parts)
     if verdict == "ready":

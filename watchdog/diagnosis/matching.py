@@ -148,12 +148,13 @@ def _by_frames(cause: Cause, error: RootError | None) -> Match | None:
 def _guess(cause: Cause, evidence: Evidence, log: ParsedLog) -> Match | None:
     """From the last line of a log that just stops. An error, or a wait for something else, is better evidence."""
     last = log.last_marker
-    if evidence.source != "log" or last is None or log.failure or (log.wait and log.wait.awaited != WORKERS):
+    has_error = log.error and (log.error.is_fatal or not log.error.is_consequence)
+    if evidence.source != "log" or last is None or has_error or (log.wait and log.wait.awaited != WORKERS):
         return None
     is_here = last.has(cause.suspect_in) or (last.stage in cause.suspect_in and not log.ready)
     # A bar at its end, or one that has moved in a batch run, says that this part went well.
     if not is_here or "100%" in last.message or (log.ready and not says(last.words, "prompts: 0")):
         return None
-    if cause.is_cleared_at(last) or any(entry.has(cause.cleared_by) for entry in log.this_run):
+    if cause.is_cleared_in(log) or any(entry.has(cause.cleared_by) for entry in log.this_run):
         return None
     return Match("possible", [f"The log's last sign of progress is {last.quote}."], entry=last, is_guess=True)

@@ -48,6 +48,7 @@ PROFILE = EngineProfile(
     token_rate_pattern=r"gen throughput \(token/s\)",
     wait_frames={Wait.REQUESTS: [anywhere("/sglang/", "recv_requests")]},  # idle ranks poll through a broadcast
     stage_frames={
+        "compile": [anywhere("/sglang/", "_compile_deep_gemm_one_type_all")],
         "graph_capture": [anywhere("", "init_cuda_graphs")],
         "kv_cache": [anywhere("", "init_memory_pool")],
         "serving": [anywhere("", "event_loop_normal", "event_loop_overlap")],

@@ -13,6 +13,7 @@ PROFILE = EngineProfile(
         "download": ["Starting download process", "Download file ... safetensors"],
         "weight_load": ["Successfully downloaded weights"],
         "warmup": ["Warming up model"],
+        "serving": ["time_per_token ... text_generation_router"],
     },
     ready_markers=("text_generation_router ... Connected", "Invalid hostname, defaulting to"),
     death_notices=("process was signaled to shutdown", "Shard ... crashed"),

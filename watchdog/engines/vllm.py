@@ -115,6 +115,7 @@ PROFILE = EngineProfile(
     stage_frames={
         "download": [anywhere("/model_loader/", "download_weights_from_hf")],
         "comm_init": [anywhere("/distributed/", "ncclCommInitRank", "_gather_ipc_meta", "init_model_parallel_group")],
+        "compile": [anywhere("/vllm/", "deep_gemm_warmup")],
         "graph_capture": [anywhere("", "capture_model")],
         "weight_load": [anywhere("/model_loader/")],
         "kv_cache": [anywhere("", "determine_available_memory", "determine_num_available_blocks")],

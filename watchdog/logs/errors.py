@@ -155,7 +155,8 @@ def find_errors(entries: Sequence[Entry]) -> list[LoggedError]:
                 tracebacks[unprefixed] = tracebacks[speaker]
             if last and last.form is Form.LOGGED and last.entry is before:
                 tracebacks[speaker].heading = last
-            form = Form.NOTICE if entry.has(MARKERS.failures) else None
+            has_a_message = _TROUBLE.search(text[: text.index("Traceback")]) and line.level not in _QUIET
+            form = Form.NOTICE if entry.has(MARKERS.failures) else Form.LOGGED if has_a_message else None
         is_adjacent = last is not None and before is (last.detail or [last.entry])[-1]
         if last and is_adjacent and form in (None, Form.LOGGED) and _continues(last, entry):
             last.detail.append(entry)
@@ -167,6 +168,8 @@ def find_errors(entries: Sequence[Entry]) -> list[LoggedError]:
             author = own.header if speaker == unprefixed else line
             latest[speaker] = LoggedError(form, entry, author, own.frames, chain=own.chain, is_ignored=own.is_ignored)
             errors.append(latest[speaker])
+            if form is Form.LOGGED and _TRACEBACK.search(text):
+                tracebacks[speaker].heading = latest[speaker]
     # A log may end before its traceback does.
     for speaker, traceback in tracebacks.items():
         is_raised = _TRACEBACK.search(traceback.header.message) and traceback.header.level not in _QUIET

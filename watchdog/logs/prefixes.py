@@ -1,4 +1,4 @@
-"""Takes a line's prefixes apart: who wrote it, when, and what it says."""
+"""Parses a line's prefixes: who wrote it, when, and what it says."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _LEVELS = {"D": "DEBUG", "I": "INFO", "W": "WARNING", "E": "ERROR", "F": "FATAL"
 # For the many formats that aren't taken apart.
 _LEVEL_IN_HEADER = re.compile(r"(?<![\w=])(DEBUG|INFO|WARN(?:ING)?|ERROR|CRITICAL|FATAL)\b|\[([IWEF])\]|\wWarning: ")
 _MAX_LAYERS = 8
-_MAX_LENGTH = 8000  # more than sifting leaves of a line, but a bundle may hold anything
+_MAX_LENGTH = 8000  # more than filtering leaves of a line, but a bundle may hold anything
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def parse_line(text: str, source: str) -> Line:
     for _ in range(_MAX_LAYERS):
         starts = dict.fromkeys([0, len(text) - len(text.lstrip())])  # pasted logs are often indented
         matches = ((m, name) for at in starts for pattern, name in _prefixes() if (m := pattern.match(text, at)))
-        prefix, owner = next(matches, (None, None))
+        prefix, owner = next(matches, None) or _embedded_error(text)
         if prefix is None:
             break
         found |= {key: value for key, value in prefix.groupdict().items() if value is not None}
@@ -115,6 +115,12 @@ def parse_line(text: str, source: str) -> Line:
         raw=raw,
         rank_id=labelled | RankId.in_name(found.get("name", "")) | RankId(_first_number(_RANK_IN_MESSAGE.search(text))),
     )
+
+
+def _embedded_error(text: str) -> tuple[re.Match[str] | None, str | None]:
+    """An engine's error may follow a progress bar, or a prefix that we don't know, on the same line."""
+    found = ((pattern.search(text, 0, 600), name) for pattern, name in _prefixes() if name and "ERROR" in text)
+    return next(((m, name) for m, name in found if m and m.groupdict().get("level") == "ERROR"), (None, None))
 
 
 def victim_in(death_notice: str) -> int | None:

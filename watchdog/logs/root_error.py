@@ -107,7 +107,8 @@ def find_root(
         errors = [e for e in errors if e.entry.place < shutdown or not (_is_consequence(e) or e.form in _OF_A_SHUTDOWN)]
     progress = [each for each in run if each.shows_progress]
     statuses = [(each.place, found[1]) for each in run if (found := _STATUS.search(each.message, 0, 300))]
-    unexplained = [each for each in errors if not _is_harmless(each, ready, statuses)]
+    has_served = any(each.stage == "serving" for each in progress)
+    unexplained = [each for each in errors if not _is_harmless(each, ready, statuses, has_served)]
     unresolved = [each for each in unexplained if not _was_survived(each, progress, ready)]
     is_fatal = any(_is_fatal(each, ready) for each in unresolved)
     if is_fatal and all(map(_is_consequence, unresolved)):  # so something that seemed harmless was not
@@ -181,17 +182,17 @@ def _is_consequence(error: LoggedError) -> bool:
     return is_notice or _CONSEQUENCE.search(error.text) is not None
 
 
-def _is_harmless(error: LoggedError, ready: int | None, statuses: list[tuple[int, str]]) -> bool:
-    """Known to be, or a request's own fault: the server answers it with status 4xx, and others with 2xx."""
+def _is_harmless(error: LoggedError, ready: int | None, statuses: list[tuple[int, str]], has_served: bool) -> bool:
+    """A request's own fault. If no request at all has succeeded, it may be the server's after all."""
     if error.form not in (Form.EXCEPTION, Form.LOGGED) or error.entry.has(MARKERS.failures):
         return False
-    if any(each.entry.has(MARKERS.harmless) for each in error.chain):
-        return True
     place = error.chain[-1].entry.place
     status = next((status for at, status in statuses if 0 < at - place <= _NEARBY // 6), None)
     is_serving = ready is not None and ready < place
-    is_refused = status == "4" and any(each == "2" for _, each in statuses)
-    return is_refused or (is_serving and status != "5" and _BAD_REQUEST.search(error.text) is not None)
+    is_known = any(each.entry.has(MARKERS.harmless) for each in error.chain)
+    if (is_known or status == "4") and (has_served or not is_serving):
+        return True
+    return is_serving and status != "5" and _BAD_REQUEST.search(error.text) is not None
 
 
 def _was_survived(error: LoggedError, progress: list[Entry], ready: int | None) -> bool:

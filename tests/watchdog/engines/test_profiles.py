@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from stallwatch.probes.stacks import Frame
 from stallwatch.probes.tree import Node
 from stallwatch.watchdog.diagnosis.causes import CATALOGUE, remedy
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.engines import PROFILES
+from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.monitor.roles import identify
 from stallwatch.watchdog.trials.candidates import ALLOWED
 from support.evidence import from_log
@@ -66,6 +68,20 @@ def test_a_remedy_is_written_for_the_version():
     old, new = ["--disable-cuda-graph"], ["--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"]
     found = [remedy.EAGER.for_engine("sglang", version).args for version in ("0.5.9.post1", "1.0.1", None)]
     assert found == [old, new, new]
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer"),
+    [
+        ("_compile /torch/_dynamo/convert_frame.py", "determine_available_memory /vllm/v1/worker/gpu_worker.py"),
+        (
+            "_compile_deep_gemm_one_type_all /sglang/srt/compile_utils.py",
+            "init_cuda_graphs /sglang/srt/model_runner.py",
+        ),
+    ],
+)
+def test_a_compile_within_another_stage_is_a_compile(inner, outer):
+    assert stage_in([Frame(*each.split(), 1) for each in (inner, outer)]) == "compile"
 
 
 def test_every_remedy_id_is_one_that_exists():

@@ -84,6 +84,8 @@ CRASHES = {
         ],
         "odd",
     ),
+    "after a progress bar": (["Loading: 5%| ERROR 01-02 03:04:05 [a.py:9] WidgetError: none left"], "WidgetError"),
+    "a wait that gives up": (["F0102 03:04:05.1 7 a.cc:9] Failed to connect to GCS within 60 seconds"], "within 60"),
     "a long line": ([f"{['argument'] * 90} exits with return code = -9"], "return code = -9"),
     "buried": (traceback("WidgetError: none left") + ["calm"] * 3000 + GIVES_UP * 3000, "WidgetError"),
 }
@@ -127,6 +129,8 @@ def test_an_error_that_stops_a_start_needs_more_than_a_restart():
         (traceback("TypeError: odd") + status(500), "unknown"),
         (traceback("TypeError: odd") + status(500) + TOKENS, "unknown"),
         (status(500), "unknown"),
+        (["Decode transfer failed: Aborted by AbortReq."], "unknown"),
+        (["Decode transfer failed: Aborted by AbortReq.", *TOKENS], "ready"),
         (["ERROR:acme:could not reach the widget store"], "unknown"),
         (["Waiting for the widget store"] * 3, "unknown"),
         (["Waiting for the widget store"] * 3 + TOKENS, "ready"),

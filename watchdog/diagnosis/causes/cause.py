@@ -113,9 +113,9 @@ class Cause:
     suspect_in: Sequence[str] = ()
     """Stages, or phrases of stage markers. It is a candidate when a log ends there with no other clue."""
     cleared_by: Sequence[str] = ()
-    """Phrases that lift that suspicion."""
-    is_cleared_at: Callable[[Entry], bool] = lambda _: False
-    """Whether the last marker itself lifts it."""
+    """Phrases that rule it out there."""
+    is_cleared_in: Callable[[ParsedLog], bool] = lambda _: False
+    """Whether something other than a phrase does."""
     circumstances: Callable[[Evidence], list[str]] = lambda _: []
     """Facts that prove nothing, but are worth stating beside any match."""
     remedies_at: Callable[[Entry], Sequence[Remedy] | None] = lambda _: None

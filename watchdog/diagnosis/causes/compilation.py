@@ -52,7 +52,7 @@ jit_lock_stale = Cause(
             "(under ~/.cache/torch_extensions)."
         ),
         Remedy("Newer torch and FlashInfer hold a real lock: end its holder (`lslocks`), and don't delete the file."),
-        Remedy("Or delete the whole cache. Everything is built again."),
+        Remedy("Or, with no job running, delete the whole cache. Everything is built again."),
     ],
     ["jit-compile-slow", "hub-lock-held"],
     note="What decides is an old lock and no compiler. Clearing the cache during a real compile only restarts it.",

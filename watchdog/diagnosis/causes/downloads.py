@@ -19,7 +19,7 @@ from stallwatch.watchdog.diagnosis.causes.processes import failed_processes
 from stallwatch.watchdog.diagnosis.causes.remedy import NO_XET, OFFLINE, PRE_DOWNLOAD, Remedy
 from stallwatch.watchdog.engines.frames import wait_in
 from stallwatch.watchdog.engines.profile import Wait, short_name
-from stallwatch.watchdog.logs.parsed_log import Entry, ParsedLog
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.report import Confidence
 from stallwatch.watchdog.wait_graph.processes import relevant_frames, waiting
@@ -36,8 +36,11 @@ _RATE_LIMITED = ("Rate limited. Waiting ... before retry", "HTTP Error 429 throw
 _NETWORK_MOUNTS = ("nfs", "lustre", "cifs", "smb", "fuse", "9p")
 
 
-def _names_a_folder(marker: Entry) -> bool:
-    return "Starting to load model /" in marker.message
+def _names_a_folder(log: ParsedLog) -> bool:
+    """The model is given by an absolute path, so nothing is downloaded."""
+    return any(
+        re.search(r"\bmodel(?:_path|_tag)?['\"]?[=: ] ?['\"]?/", each.message) for each in log.this_run if each.stage
+    )
 
 
 def _slow_download(evidence: Evidence, log: ParsedLog) -> Match | None:
@@ -66,7 +69,7 @@ download_slow = Cause(
     action="wait",
     inspect=_slow_download,
     suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
-    is_cleared_at=_names_a_folder,
+    is_cleared_in=_names_a_folder,
 )
 
 
@@ -160,7 +163,7 @@ download_stalled = Cause(
     ],
     inspect=_stalled,
     suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
-    is_cleared_at=_names_a_folder,
+    is_cleared_in=_names_a_folder,
 )
 
 
@@ -220,7 +223,7 @@ hub_lock_held = Cause(
     ],
     inspect=_lock_held,
     suspect_in=_A_DOWNLOAD_MAY_FOLLOW,
-    is_cleared_at=_names_a_folder,
+    is_cleared_in=_names_a_folder,
     next_step="Run `lslocks` on the host, or `stallwatch diagnose --pid PID`, which names the holder.",
     blames_speaker=False,
 )

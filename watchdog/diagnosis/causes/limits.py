@@ -47,7 +47,7 @@ host_oom_kill = Cause(
     "host-oom-kill",
     "The host or container ran out of memory, and the kernel or Ray killed a process.",
     [
-        Remedy("Shrink the ranks' caches in host RAM (--swap-space, --hicache-size), or load the ranks in turn."),
+        Remedy("Shrink the ranks' caches in host RAM (--cpu-offload-gb, --hicache-size), or load the ranks in turn."),
         Remedy("Raise the container's memory limit, or add RAM."),
     ],
     ["cuda-oom", "probe-kill", "jit-compile-oom"],

@@ -67,7 +67,7 @@ gloo_wrong_interface = Cause(
     stage="rendezvous",
     log_patterns=[
         likely(
-            "connectFullMesh failed",
+            "Gloo connectFullMesh",
             "gloo ... connect ... Connection refused ... 127.0",
             "gloo ... connect ... 127.0 ... Connection refused",
         ),
@@ -158,6 +158,7 @@ firewall_or_route = Cause(
             "socketStartConnect ... Connect",
             "connect to ... exceeded error retry count",
             "NCCL WARN ... No route to host",
+            "NCCL WARN Net : Connect to ... failed",
             "could not connect to rank ... Open all TCP ports",
             unless=["Connection refused"],
         ),

@@ -7,6 +7,7 @@ from stallwatch.watchdog.diagnosis.causes.cause import (
     Match,
     confirmed,
     likely,
+    possible,
     raised,
 )
 from stallwatch.watchdog.diagnosis.causes.remedy import NO_RDMA, Remedy
@@ -141,6 +142,7 @@ kv_transfer_failed = Cause(
             "mooncake ... failed",
             "NIXL ... failed",
         ),
+        possible("KVTransferError", in_error=True),
     ],
     error_frames=[
         anywhere(name)

@@ -117,7 +117,7 @@ def _queue_stuck(evidence: Evidence, log: ParsedLog) -> Match | None:
 scheduler_kv_stall = Cause(
     "scheduler-kv-stall",
     "The request at the head of the queue can never fit the KV cache, and blocks those behind it.",
-    [Remedy("Use a smaller `--max-model-len`, or `--swap-space 0` on old versions."), Remedy("Upgrade the engine.")],
+    [Remedy("Use a smaller `--max-model-len`."), Remedy("Upgrade the engine.")],
     ["engine-step-stall", "kv-cache-too-small"],
     stage="serving",
     verdict="stalled",
@@ -241,6 +241,7 @@ grammar_backend_crash = Cause(
             "grammar_parser.cc",
             "Failed to advance FSM",
             "GrammarMatcher",
+            "llama-grammar.cpp",
             "xgrammar",
             "llguidance",
             "Unexpected empty grammar stack",
