@@ -24,10 +24,11 @@ from stallwatch.watchdog.collect.anonymize import anonymize
 from stallwatch.watchdog.collect.logs import evidence_from_logs, read_log
 from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.diagnosis.trial_results import conclude
+from stallwatch.watchdog.engines import PROFILES
+from stallwatch.watchdog.monitor import health
 from stallwatch.watchdog.monitor.log_stream import LogEvents, LogStream
 from stallwatch.watchdog.output.bundle import pack_bundle
 from stallwatch.watchdog.redaction.redact import redact_for
-from stallwatch.watchdog.supervisor.watch import pulse
 
 HEADER = "(Worker_TP0 pid=50) INFO 01-02 03:04:05 [loggers.py:9]"
 WORDS = ["".join(random.choices("ghijklmnopqrstuvwxyz", k=6)) for _ in range(5000)]
@@ -38,12 +39,15 @@ LINES = {
         "Running: 1 reqs, Waiting: 0 reqs, GPU KV cache usage: 1.0%"
     ),
     "NCCL debug": lambda n: f"gpu1:7:7 [0] NCCL INFO AllReduce: opCount {n:x} sendbuff 0x7f{n:x} count 4096 datatype 9",
+    "JSON lines": lambda n: json.dumps({"log": f"{HEADER} Added request {n}.\n", "stream": "stdout", "time": n}),
+    "errors, no repeats": lambda n: f"{HEADER} RuntimeError: {' '.join(random.choices(WORDS, k=9))}",
     "coloured, no repeats": lambda n: f"\x1b[36m{HEADER}\x1b[0m {' '.join(random.choices(WORDS, k=9))}",
 }
 LINE_BYTES = 10_000_000
 REPETITIONS = [  # a `#` counts up
     *("1", "1.", "1:", "a", " x", "-", "--a", "[PG ", "\x1b[", "Thread 0xa [", "NCCL WARN ", "Xid (", "a{} ", "a.a@"),
     *("://a:", "token=", 'token="\\', "token=secret-# ", "/home/u# ", "10.0.0.1 ", "CUDA out of memory "),
+    *("a.", "A", "Error: ", 'File "', "Assertion ", "sh: ", "nvcc ", "waiting ", '{"a": ', "NCCL "),
 ]
 RANK = """
 import ctypes, os, sys, time, torch, torch.distributed as dist
@@ -59,8 +63,9 @@ def diagnose(folder: str, *target: str) -> str:
     child = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
     report = json.load(child.stdout)
     _, _, usage = os.wait4(child.pid, 0)
+    cpu_s = usage.ru_utime + usage.ru_stime
     found = f"{report['findings'][0]['cause']}, ranks {[each['rank'] for each in report['culprits']]}"
-    return f"{time.monotonic() - began:4.1f} s, {usage.ru_maxrss / 1024:3.0f} MB: {found}"
+    return f"{time.monotonic() - began:4.1f} s, {cpu_s:4.1f} CPU s, {usage.ru_maxrss / 1024:3.0f} MB: {found}"
 
 
 def logs(folder: str) -> None:
@@ -108,8 +113,8 @@ def follow(line: str) -> None:
 
 
 def read_metrics(line: str) -> None:
-    with mock.patch.object(pulse, "ask", return_value=(200, line.encode())):
-        pulse.Pulse(None).take(mock.Mock(), pulse.PROFILES["vllm"])
+    with mock.patch.object(health, "ask", return_value=(200, line.encode())):
+        health.HealthProbe(None).take(mock.Mock(), PROFILES["vllm"])
 
 
 READERS = {

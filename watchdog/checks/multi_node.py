@@ -71,11 +71,11 @@ class MultiNodeCheck(SingleNodeCheck):
                 stage = ("rendezvous", "comm_init", "graph_capture")[min(found.first.reached, 2)]
                 results.blame(stage, [rank for node in culprits for rank in self._ranks_of(node.number, node.name)])
             num_ranks = sum(node.num_ranks for node in self._nodes)
-            passes = group_passes(num_ranks, f"{len(self._nodes)} hosts", spanning.on_gpus, found.as_it_is)
+            passes = group_passes(num_ranks, f"{len(self._nodes)} hosts", spanning.on_gpus, found.baseline)
             results.add_trial("collectives", found, passes, findings, lambda fix: for_node(fix, spanning.own))
             results.skip(["cuda-graph"] * (not spanning.on_gpus), "Not every host uses a GPU.")
         self._working_fixes = [for_node(fix, spanning.own) for fix in self._working_fixes]
-        return found.as_it_is.gb_per_s
+        return found.baseline.gb_per_s
 
     def _roster(self) -> list[Node]:
         """Node 0 says who is in, so that all agree about a host that comes at the last moment."""

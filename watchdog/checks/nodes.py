@@ -108,7 +108,7 @@ def interface_fixes(nodes: Sequence[Node], variables: Sequence[str]) -> list[Fix
             where, value = (plain[0],) * 2 if len(set(plain)) == 1 else (each, _BY_NODE.join(plain))
             fixes.append(
                 Fix(
-                    f"Have the ranks talk over {where}. It is free.",
+                    f"Connect the ranks over {where}. It is free.",
                     dict.fromkeys(variables, value),
                     remedy_ids=["interface"],
                 )

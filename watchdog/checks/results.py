@@ -80,7 +80,7 @@ class CheckResults:
                 status: Status = "warn" if found.is_flaky else "fail"
                 why = first.summary.rstrip(".") + "." + f" {conclusion_of(name, found)}" * (len(found.runs) > 1)
                 self.add(Check(step, status, why, findings[0].cause if findings else None, seconds))
-            elif failed is None or step in found.as_it_is.results:
+            elif failed is None or step in found.baseline.results:
                 self.add(Check(step, "pass", detail, seconds=seconds if step == name else 0))
             else:
                 self.add(Check(step, "skip", f"The {failed} step failed before it."))

@@ -89,11 +89,11 @@ class SingleNodeCheck:
             self._results.skip(["gpu-pairs"], "There is only one GPU." if self._num_gpus else self._why_no_gpu)
         elif self._is_chosen("gpu-pairs"):
             found = self._search(kinds.GPU_PAIRS, lambda _: [])  # no setting of NCCL's bears on a plain copy
-            results = found.as_it_is.results
+            results = found.baseline.results
             copies: list[Copy] = load(list[Copy], results["gpu-pairs"][0]["pairs"]) if results else []
             judged = judge_copies(copies, facts.gpus) if copies else None
             if judged and (found.first.passed or judged.status == "fail"):
-                self._results.add(replace(judged, seconds=round(found.as_it_is.seconds, 1)))
+                self._results.add(replace(judged, seconds=round(found.baseline.seconds, 1)))
             else:
                 suspect = finding_for(CATALOGUE["p2p-broken"], "likely", [found.first.summary])
                 self._results.add_trial("gpu-pairs", found, {"gpu-pairs": ""}, [suspect])
@@ -104,11 +104,11 @@ class SingleNodeCheck:
         if not self._is_chosen("collectives", GROUP_ROWS):
             return None
         found = self._search(kinds.group_trial(self._num_ranks, self._num_gpus))
-        passes = group_passes(self._num_ranks, self._where, bool(self._num_gpus), found.as_it_is)
+        passes = group_passes(self._num_ranks, self._where, bool(self._num_gpus), found.baseline)
         self._results.add_trial("collectives", found, passes)
         if not self._num_gpus:
             self._results.skip(["cuda-graph"], self._why_no_gpu)
-        return found.as_it_is.gb_per_s
+        return found.baseline.gb_per_s
 
     def _try_worker(self, method: str) -> None:
         trial = kinds.worker_trial(method, "cuda" if self._num_gpus else "cpu")
@@ -153,7 +153,7 @@ class SingleNodeCheck:
 
         self._results.observer.started(name)
         found = search(recorded(name, run, self._results.note), working_fixes_first)
-        self._working_fixes += found.cure
+        self._working_fixes += found.solution
         return found
 
 

@@ -80,7 +80,7 @@ _ERROR_LINE = any_of(
 )
 _TROUBLE = any_of(
     r"(?i)error|fail|exception|cannot|can't|could ?n.t|unable|\bnot?\b|invalid|time[d ]*out|out of|exceed|unsupported",
-    r"missing|denied|refused|killed|died|dead|crash|must|mismatch|insufficient|stuck|unknown",
+    r"missing|denied|refused|killed|died|dead|crash|must|mismatch|insufficient|stuck|unknown|only|requires|expected",
 )
 _QUIET = ("DEBUG", "INFO", "WARNING")
 _UNFINISHED = re.compile(r"(?::|validation errors? for \S+)\s*$")

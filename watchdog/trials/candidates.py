@@ -134,4 +134,4 @@ def interface_fix(name: str, variables: Sequence[str], all_names: Sequence[str])
         variable: "=" * (is_a_prefix and variable.startswith("NCCL")) + name for variable in variables
     }
     where = "loopback. It is free, and works only within one host" if name == "lo" else f"{name}. It is free"
-    return Fix(f"Have the ranks talk over {where}.", values, remedy_ids=["interface"])
+    return Fix(f"Connect the ranks over {where}.", values, remedy_ids=["interface"])

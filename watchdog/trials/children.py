@@ -75,7 +75,7 @@ class Children(contextlib.AbstractContextManager["Children"]):
         # The next trial needs their GPU memory. Inside a driver, though, a process may never die.
         deadline = time.monotonic() + max(min(self._context.deadline.left_s, GPU_TEARDOWN_S), _KILL_WAIT_S)
         while time.monotonic() < deadline and (
-            [child for child in self.started if child.poll() is None] or any(_lives(each.pid) for each in family)
+            [child for child in self.started if child.poll() is None] or any(_is_alive(each.pid) for each in family)
         ):
             time.sleep(0.02)
         for segment in segments:
@@ -84,6 +84,6 @@ class Children(contextlib.AbstractContextManager["Children"]):
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _lives(pid: int) -> bool:
+def _is_alive(pid: int) -> bool:
     counters = read_counters(pid)
     return counters is not None and counters.state != "Z"

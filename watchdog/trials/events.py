@@ -1,4 +1,4 @@
-"""Reads what a trial's processes tell, and passes it on to the tracker as heartbeats."""
+"""Reads what a trial's processes report, and passes it on to the tracker as heartbeats."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The trials that there are."""
+"""The kinds of trial."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Starts a trial's bodies under the bench's Python, with the remedies applied."""
+"""Starts a trial's bodies under the context's Python, with the remedies applied."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LAUNCH = (
     "import sys; sys.path[:] = [{folder!r}, *filter(None, sys.path)]; import {package}.trials.reporting as t; t.main()"
 )
 # NCCL's own warnings name the cause, and its RAS port may be a running job's.
-_QUIET_NEIGHBOUR = {"NCCL_RAS_ENABLE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+_TRIAL_DEFAULTS = {"NCCL_RAS_ENABLE": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
 
 def params_of(fixes: Sequence[Fix]) -> dict[str, object]:
@@ -55,7 +55,7 @@ def body_command(body: str, params: Mapping[str, object], children: Children, co
 def start_bodies(
     trial: Trial, context: TrialContext, fixes: Sequence[Fix], children: Children, tracker: Tracker
 ) -> None:
-    environment = {"NCCL_DEBUG": "WARN", **context.environment_with(fixes), **_QUIET_NEIGHBOUR}
+    environment = {"NCCL_DEBUG": "WARN", **context.environment_with(fixes), **_TRIAL_DEFAULTS}
     for place, params in enumerate(trial.processes):
         rank, role = params.get("rank"), "rank" if "rank" in params else "process"
         command = body_command(trial.body, {**params, **params_of(fixes)}, children, context)

@@ -63,23 +63,23 @@ def conclusion_of(name: str, found: Search) -> str:
     num_tried = sum(bool(fixes) and outcome.passed is not None for fixes, outcome in found.runs)
     if found.is_flaky:
         return f"The {name} trial is flaky: it failed, and later passed with nothing changed."
-    if found.cure:
-        outcome = found.outcome_with(found.cure)
+    if found.solution:
+        outcome = found.outcome_with(found.solution)
         left = f", at {outcome.gb_per_s:g} GB/s" if outcome and outcome.gb_per_s else ""
-        return f"The {name} trial fails as things are, and passes with {_in_short(found.cure)}{left}."
+        return f"The {name} trial fails as things are, and passes with {_in_short(found.solution)}{left}."
     if found.runs[-1][1].passed is None:
         return f"The search for a remedy was cut short, with {num_tried} tried."
     if not num_tried:
-        return "No setting is known to cure it."
+        return "No setting is known to fix it."
     fixes, furthest = max(found.runs, key=lambda run: run[1].reached)
     further = f" With {_in_short(fixes)} it gets further: {furthest.summary}" if fixes else ""
-    return f"No remedy cures the {name} trial ({num_tried} tried).{further}"
+    return f"No remedy fixes the {name} trial ({num_tried} tried).{further}"
 
 
 def proved_findings(
     name: str, found: Search, known: Sequence[Finding] = (), job: Evidence | None = None
 ) -> list[Finding]:
-    """The `known` findings about a `job` and the trial's own, with fixes marked. The cured one is first."""
+    """The `known` findings about a `job` and the trial's own, with fixes marked. The fixed one is first."""
     findings = {each.cause: each for each in known}
     offered = {each.cause: [*each.fixes, *(candidates_of(each, job) if job else [])] for each in known}
     reached = -1
@@ -90,11 +90,11 @@ def proved_findings(
                 findings.setdefault(finding.cause, finding)
                 offered.setdefault(finding.cause, []).extend(candidates_of(finding, outcome.evidence))
     home = None
-    if found.cure:
-        last = found.cure[-1]
+    if found.solution:
+        last = found.solution[-1]
         home = next((cause for cause, fixes in offered.items() if last in fixes), None)
         owner = next((each for each in CATALOGUE.values() if any(r.id in last.remedy_ids for r in each.remedies)), None)
-        if home is None and owner and not known:  # what cures it tells what it was
+        if home is None and owner and not known:  # the remedy that works shows what it was
             home = owner.id
             findings.setdefault(home, finding_for(owner, "likely", [found.first.summary]))
     home = home or next(iter(findings), None)
@@ -121,9 +121,9 @@ def _marked(finding: Finding, offered: Sequence[Fix], found: Search) -> Finding:
 
 def _concluded(finding: Finding, name: str, found: Search) -> Finding:
     finding = replace(finding, evidence=[conclusion_of(name, found), *finding.evidence])
-    if not found.cure:
+    if not found.solution:
         return finding
-    fixes = distinct([replace(combined(found.cure), verified=True), *finding.fixes])
+    fixes = distinct([replace(combined(found.solution), verified=True), *finding.fixes])
     return replace(
         finding, fixes=fixes, confidence="likely" if finding.confidence == "possible" else finding.confidence
     )

@@ -18,7 +18,7 @@ Suggest = Callable[[Outcome], Sequence[Fix]]
 class Search:
     runs: list[tuple[list[Fix], Outcome]] = field(default_factory=list)
     """In order. The first is without any remedy."""
-    cure: list[Fix] = field(default_factory=list)
+    solution: list[Fix] = field(default_factory=list)
     """Set only if the trial failed before and after without it."""
 
     @property
@@ -26,13 +26,13 @@ class Search:
         return self.runs[0][1]
 
     @property
-    def as_it_is(self) -> Outcome:
+    def baseline(self) -> Outcome:
         """The better of the runs without a remedy."""
         return next((outcome for fixes, outcome in self.runs if outcome.passed and not fixes), self.first)
 
     @property
     def is_flaky(self) -> bool:
-        return self.as_it_is is not self.first
+        return self.baseline is not self.first
 
     @property
     def fails_again(self) -> bool:
@@ -43,16 +43,16 @@ class Search:
         return next((outcome for tried, outcome in self.runs if {fix.setting for fix in tried} == wanted), None)
 
     def verdict_on(self, fix: Fix) -> bool | None:
-        """Whether it alone cures the trial. Where the failure comes and goes, nothing is proved."""
+        """Whether it alone fixes the trial. Where the failure comes and goes, nothing is proved."""
         outcome = self.outcome_with([fix])
         if outcome is None or self.is_flaky or (outcome.passed and not self.fails_again):
             return None
-        is_half_a_cure = outcome.reached > self.first.reached or fix in self.cure
+        is_half_a_cure = outcome.reached > self.first.reached or fix in self.solution
         return None if outcome.passed is False and is_half_a_cure else outcome.passed
 
 
 def search(run: Run, suggest: Suggest, also_try: Sequence[Fix] = ()) -> Search:
-    """`also_try` get a run each even after a cure has been found."""
+    """`also_try` get a run each even after a solution has been found."""
     found = Search([([], run([]))])
     if found.first.passed is not False or found.first.is_bad_input:
         return found
@@ -64,13 +64,13 @@ def search(run: Run, suggest: Suggest, also_try: Sequence[Fix] = ()) -> Search:
         return outcome
 
     try:
-        cure = _without_spares(_climb(found.first, attempt, suggest), attempt)
+        solution = _minimized(_add_remedies(found.first, attempt, suggest), attempt)
         for fix in also_try:
             _passes(attempt([fix]))
     except _OutOfTime:
         return found
     found.runs.append(([], run([])))  # else a failure that has gone by itself would be put down to the remedy
-    found.cure = cure if found.fails_again else []
+    found.solution = solution if found.fails_again else []
     return found
 
 
@@ -84,7 +84,7 @@ def _passes(outcome: Outcome) -> bool:
     return outcome.passed
 
 
-def _climb(failure: Outcome, attempt: Callable[[list[Fix]], Outcome], suggest: Suggest) -> list[Fix]:
+def _add_remedies(failure: Outcome, attempt: Callable[[list[Fix]], Outcome], suggest: Suggest) -> list[Fix]:
     """One at a time, keeping those that get the trial further. At last, all together."""
     kept: list[Fix] = []
     useless: list[Fix] = []
@@ -106,11 +106,11 @@ def _climb(failure: Outcome, attempt: Callable[[list[Fix]], Outcome], suggest: S
     return kept if kept and _passes(attempt(kept)) else []
 
 
-def _without_spares(cure: list[Fix], attempt: Callable[[list[Fix]], Outcome]) -> list[Fix]:
-    for fix in sorted(cure, key=cost, reverse=True):
-        rest = [each for each in cure if each is not fix]
+def _minimized(solution: list[Fix], attempt: Callable[[list[Fix]], Outcome]) -> list[Fix]:
+    for fix in sorted(solution, key=cost, reverse=True):
+        rest = [each for each in solution if each is not fix]
         if rest and _passes(attempt(rest)):
-            cure = rest
+            solution = rest
     return cure
 
 

@@ -1,4 +1,4 @@
-"""Applies remedies to an environment and a command line, and spells the result for a shell."""
+"""Applies remedies to an environment and a command line, and formats the result for a shell."""
 
 from __future__ import annotations
 

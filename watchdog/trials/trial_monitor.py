@@ -98,7 +98,7 @@ class TrialMonitor:
         return self._outcome(False, "", evidence)
 
     def _is_someone_starting(self) -> bool:
-        """A worker that hasn't spoken yet is unknown to the tracker."""
+        """A worker that hasn't sent an event yet is unknown to the tracker."""
         strangers = {each.pid for each in self._children.family()} - set(self._tracker.live_pids())
         return any(counters and counters.state == "R" for counters in map(read_counters, strangers))
 

@@ -48,7 +48,7 @@ def verify(
 
     for name, suspected in _trials_for(report).items():
         try:
-            context = _bench_of(evidence, report, deadline)
+            context = _context_of(evidence, report, deadline)
             trial, gpus = _PLANS[name](evidence, suspected, partial(_gpus_for, evidence, context.environment, force))
         except Unavailable as reason:
             note(Attempt(name, "", None, f"{reason}."))
@@ -93,7 +93,7 @@ def _trials_for(report: Report) -> dict[str, list[Finding]]:
     return by_trial or ({} if is_explained else {"collectives": []})
 
 
-def _bench_of(evidence: Evidence, report: Report, deadline: Deadline) -> TrialContext:
+def _context_of(evidence: Evidence, report: Report, deadline: Deadline) -> TrialContext:
     """The last process before the first, which may be a launcher with a Python of its own."""
     others = [each.member.pid for each in [*evidence.workers, *reversed(evidence.processes)]]
     found = find_interpreter([pid for pid in [*(each.pid for each in report.culprits), *others] if pid])

@@ -30,23 +30,23 @@ def test_exactly_the_remedies_that_are_needed_are_found(needed, shows_progress):
         met = needed & {fix.summary for fix in fixes}
         return Outcome(met == needed, reached=len(met) * shows_progress)
 
-    assert {fix.summary for fix in search(run, lambda _: FIXES).cure} == needed
+    assert {fix.summary for fix in search(run, lambda _: FIXES).solution} == needed
 
 
 def test_the_cheapest_cure_ends_the_search_and_is_confirmed_by_failing_again():
     found = scripted(False, False, True, False)
-    assert found.cure == [B] and [fixes for fixes, _ in found.runs] == [[], [A], [B], []]
+    assert found.solution == [B] and [fixes for fixes, _ in found.runs] == [[], [A], [B], []]
     assert list(map(found.verdict_on, FIXES)) == [False, True, None, None]
 
 
 def test_a_failure_that_goes_by_itself_is_not_put_down_to_a_remedy():
     found = scripted(False, False, True, True)
-    assert found.is_flaky and found.cure == [] and set(map(found.verdict_on, FIXES)) == {None}
+    assert found.is_flaky and found.solution == [] and set(map(found.verdict_on, FIXES)) == {None}
 
 
 def test_what_was_cut_short_proves_nothing():
     for found in (scripted(False, None), scripted(False, True, None)):
-        assert found.cure == [] and not found.is_flaky and found.verdict_on(A) is None
+        assert found.solution == [] and not found.is_flaky and found.verdict_on(A) is None
 
 
 def test_the_search_is_bounded_and_never_gives_a_variable_two_values():

@@ -230,7 +230,7 @@ hub_lock_held = Cause(
 
 
 def _cache_without_locks(evidence: Evidence, log: ParsedLog) -> Match | None:
-    """A lock wait with no holder in sight, on a network file system."""
+    """A lock wait with no visible holder, on a network file system."""
     cache = evidence.file_system("hub cache")
     no_holder = _in_any_thread(evidence, Wait.FILE_LOCK) and not (evidence.hub_cache and evidence.hub_cache.locks)
     if cache and no_holder and cache.kind.startswith(_NETWORK_MOUNTS):

@@ -71,7 +71,7 @@ def _blocked_on(evidence: Evidence, name: str, fds: tuple[int, ...]) -> list[tup
 
 
 def _prompting(evidence: Evidence, log: ParsedLog) -> Match | None:
-    """The main thread is blocked reading standard input, or stands in a known prompt."""
+    """The main thread is blocked reading standard input, or is in a known prompt."""
     readers = [(process, file) for process, file in _blocked_on(evidence, "read", (0,)) if _may_prompt(process, file)]
     if readers:
         process, file = readers[0]
@@ -83,7 +83,7 @@ def _prompting(evidence: Evidence, log: ParsedLog) -> Match | None:
         for each in evidence.processes
         if evidence.may_be_stuck and not _PROMPTS.isdisjoint(map(short_name, each.main_frames[:3]))
     ]
-    return Match("likely", [f"{names(askers)} stands in a prompt (stack)."], culprits=askers) if askers else None
+    return Match("likely", [f"{names(askers)} is in a prompt (stack)."], culprits=askers) if askers else None
 
 
 def _may_prompt(process: Process, file: str) -> bool:
@@ -96,7 +96,7 @@ def _may_prompt(process: Process, file: str) -> bool:
 
 stdin_prompt = Cause(
     "stdin-prompt",
-    "A process waits for an answer on standard input, to a prompt that may be out of sight.",
+    "A process waits for an answer on standard input, to a prompt that may be hidden.",
     [
         Remedy("Answer it, or remove the `input()` or breakpoint."),
         Remedy("If it asks about custom code, read that code first; `--trust-remote-code` runs it."),
@@ -124,7 +124,7 @@ def _pipe_full(evidence: Evidence, log: ParsedLog) -> Match | None:
             return Match("likely", [f"{process.name} waits in the kernel's pipe_write (/proc)."], culprits=[process])
         tops = (thread.frames[0] for thread in process.threads if thread.frames)
         if any(top.file.endswith("logging/__init__.py") and short_name(top) in ("flush", "emit") for top in tops):
-            return Match("likely", [f"{process.name} stands in logging's write (stack)."], culprits=[process])
+            return Match("likely", [f"{process.name} is in logging's write (stack)."], culprits=[process])
     return None
 
 

@@ -12,7 +12,7 @@ from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process, Site
 from stallwatch.watchdog.wait_graph.processes import uses_nccl
 
-_RESENT_IN_VAIN = 3  # each wait is twice the one before, so this is well over a second
+_MIN_RETRANSMITS = 3  # each wait is twice the one before, so this is well over a second
 _CONNECT_ERROR = re.compile(r"(?i)connect.{0,300}(?:unreachable|no route|timed out|timeout)")
 _ADDRESS = re.compile(r"(?:\d{1,3}\.){3}\d{1,3}")
 
@@ -68,18 +68,18 @@ def broken_path(evidence: Evidence) -> Match | None:
     owners = _owners(evidence)
     tries = [
         (rank, address, owners[address], fact)
-        for rank, address, fact in _vain_tries(evidence)
+        for rank, address, fact in _failed_connections(evidence)
         if address in owners and owners[address].name != rank.member.host and owners[address].silent_s is None
     ]
     if not tries:
         return None
     facts = list(dict.fromkeys(fact for *_, fact in tries))[:3]
-    if astray := [(site, address) for _, address, site, _ in tries if site.address not in (None, address)]:
-        site, address = astray[0]
+    if misrouted := [(site, address) for _, address, site, _ in tries if site.address not in (None, address)]:
+        site, address = misrouted[0]
         summary = f"The ranks on {site.name} listen on {_with_interface(site, address)}, which others can't reach."
         facts.append(f"Host {site.name} does answer at {_with_interface(site, site.address)}.")
         variable = "NCCL_SOCKET_IFNAME" if uses_nccl(tries[0][0]) else "GLOO_SOCKET_IFNAME"
-        culprits = _ranks_on(evidence, [site for site, _ in astray])
+        culprits = _ranks_on(evidence, [site for site, _ in misrouted])
         return Match("likely", facts, summary, culprits, [_interface_remedy(evidence, variable)])
     # Either end may drop the packets. Only a host that is part of more broken paths than any other stands out.
     paths = {frozenset((rank.member.host, site.name)) for rank, _, site, _ in tries}
@@ -91,7 +91,7 @@ def broken_path(evidence: Evidence) -> Match | None:
     return Match("likely", facts, summary, _ranks_on(evidence, suspects), [remedy])
 
 
-def _vain_tries(evidence: Evidence) -> Iterator[tuple[Process, str, str]]:
+def _failed_connections(evidence: Evidence) -> Iterator[tuple[Process, str, str]]:
     """A rank, the address that it can't reach, and how that shows."""
     failure = evidence.failure
     for rank in evidence.workers if evidence.condition in ("silent", "dead") else []:
@@ -99,7 +99,7 @@ def _vain_tries(evidence: Evidence) -> Iterator[tuple[Process, str, str]]:
             address = each.peer.rpartition(":")[0].strip("[]").removeprefix("::ffff:")
             if each.state == "connecting":
                 yield rank, address, f"{rank.name} gets no answer from {each.peer} (SYN_SENT)."
-            elif each.resends >= _RESENT_IN_VAIN:
+            elif each.resends >= _MIN_RETRANSMITS:
                 yield rank, address, f"{rank.name} has sent the same data to {each.peer} again and again."
         if failure and failure.rank == rank.member.rank and _CONNECT_ERROR.search(failure.message):
             for address in _ADDRESS.findall(failure.message):

@@ -34,7 +34,7 @@ _NO_CUSTOM_ALL_REDUCE = Remedy(
     "Use NCCL, not the engine's own all-reduce. It is a little slower.", id="no-custom-all-reduce"
 )
 _BARE_SYSTEM_ERROR = ("NCCL ... unhandled system error",)
-_NCCL_SAYS_WHY = ("NCCL WARN", "Last error")
+_NCCL_REASON = ("NCCL WARN", "Last error")
 _NAMELESS_SEGMENT = "Error while attaching to shared memory segment"
 
 
@@ -48,8 +48,8 @@ def _p2p(evidence: Evidence, log: ParsedLog) -> Match | None:
     if any(wait_of(rank, evidence) not in (Wait.COLLECTIVE, Wait.DEVICE) for rank in ranks):
         return None
     is_off = evidence.variable("NCCL_P2P_DISABLE") == "1" or evidence.variable("NCCL_P2P_LEVEL") == "LOC"
-    talk_by_network = len({rank.variable("NCCL_HOSTID") for rank in ranks}) == len(ranks)
-    if is_off or talk_by_network or any((count.completed or 0) > 0 for count in evidence.collectives):
+    use_the_network = len({rank.variable("NCCL_HOSTID") for rank in ranks}) == len(ranks)
+    if is_off or use_the_network or any((count.completed or 0) > 0 for count in evidence.collectives):
         return None
     facts = [f"All {len(ranks)} ranks wait in NCCL or for their GPUs (stacks), with peer-to-peer on (settings)."]
     facts += [
@@ -75,7 +75,7 @@ def _paths(evidence: Evidence) -> set[str]:
     return {link.path for gpu in evidence.gpus for link in gpu.links or []}
 
 
-def _way_between_gpus(evidence: Evidence) -> list[str]:
+def _topology_facts(evidence: Evidence) -> list[str]:
     paths = _paths(evidence)
     by_pcie = [f"The GPUs are joined by PCIe alone: {', '.join(sorted(paths))} (topology)."]
     return _obstacles_to_p2p(evidence) + (by_pcie if paths and "NVLink" not in paths else [])
@@ -112,7 +112,7 @@ p2p_broken = Cause(
     inspect=_p2p,
     suspect_in=["comm_init", "Processed prompts"],
     cleared_by=[*ONE_GPU, "nNodes ... localRanks 1"],
-    circumstances=_way_between_gpus,
+    circumstances=_topology_facts,
     next_step=try_it("`NCCL_P2P_DISABLE=1`"),
     blames_speaker=False,
 )
@@ -166,7 +166,7 @@ shm_too_small = Cause(
             "Bus error", "signal 7 (SIGBUS)", "Signal 7 ... SIGBUS", "return code = -7", "exitcode: -7", "exit code: -7"
         ),
         possible("/dev/shm has only ... bytes available"),
-        possible(*_BARE_SYSTEM_ERROR, without=_NCCL_SAYS_WHY),
+        possible(*_BARE_SYSTEM_ERROR, without=_NCCL_REASON),
     ],
     inspect=_small_shm,
     next_step=f"Run `stallwatch check` in the container. {ASK_NCCL}",
@@ -243,7 +243,7 @@ duplicate_gpu = Cause(
     stage="comm_init",
     log_patterns=[
         confirmed("Duplicate GPU detected", "Multiple Ranks are using the same GPU"),
-        possible("NCCL ... invalid usage", without=[*_NCCL_SAYS_WHY, "Capturing ... CUDA", "Capture cuda graph"]),
+        possible("NCCL ... invalid usage", without=[*_NCCL_REASON, "Capturing ... CUDA", "Capture cuda graph"]),
     ],
     inspect=_shared_gpu,
     next_step=ASK_NCCL,
@@ -334,7 +334,7 @@ mnnvl_imex = Cause(
     "mnnvl-imex",
     "Multi-node NVLink is there, but the container can't use its IMEX channels.",
     [
-        Remedy("Do without it. NVLink between nodes is lost.", "NCCL_MNNVL_ENABLE=0", "no-mnnvl"),
+        Remedy("Turn it off. NVLink between nodes is lost.", "NCCL_MNNVL_ENABLE=0", "no-mnnvl"),
         Remedy("For good: give the container the IMEX channels, /dev/nvidia-caps-imex-channels."),
     ],
     ["sandbox-blocks-cuda"],

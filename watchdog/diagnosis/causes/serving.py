@@ -21,7 +21,7 @@ _IMPORT_BANNERS = (
 _RUNAWAY_INTERVALS = 6
 
 
-def _standstill(log: ParsedLog) -> list[Throughput]:
+def _lines_without_tokens(log: ParsedLog) -> list[Throughput]:
     """The last run of statistics lines with no tokens."""
     return list(
         itertools.takewhile(lambda each: each.prompt_rate == each.generation_rate == 0, reversed(log.throughput))
@@ -35,7 +35,7 @@ def _step_stall(evidence: Evidence, log: ParsedLog) -> Match | None:
             "possible", [f"After readiness, the log says {log.wait.entries[0].quote}."], entry=log.wait.entries[0]
         )
     if evidence.source == "log":
-        stuck = list(itertools.takewhile(lambda each: each.num_running > 0, _standstill(log)))
+        stuck = list(itertools.takewhile(lambda each: each.num_running > 0, _lines_without_tokens(log)))
         facts = [f"Its last statistics show running requests and no tokens: {stuck[0].entry.quote}."] if stuck else []
         return Match("likely" if len(stuck) > 1 else "possible", facts, entry=stuck[0].entry) if stuck else None
     if evidence.condition != "silent" or evidence.stage != "serving":
@@ -99,7 +99,7 @@ respawn_while_serving = Cause(
 
 def _queue_stuck(evidence: Evidence, log: ParsedLog) -> Match | None:
     """Requests wait while none runs and no tokens move, or the log ends with the KV cache full."""
-    stuck = list(itertools.takewhile(lambda each: each.num_running == 0 < each.num_waiting, _standstill(log)))
+    stuck = list(itertools.takewhile(lambda each: each.num_running == 0 < each.num_waiting, _lines_without_tokens(log)))
     if stuck:
         return Match("likely", [f"Requests wait, and none runs: {stuck[0].entry.quote}."], entry=stuck[0].entry)
     last = log.throughput[-1:]
@@ -127,7 +127,7 @@ scheduler_kv_stall = Cause(
 
 
 def _grammar(evidence: Evidence, log: ParsedLog) -> Match | None:
-    """A stack stands in the outlines library."""
+    """A stack is in the outlines library."""
     found = [
         each
         for each in evidence.processes
@@ -196,8 +196,8 @@ def _quiet(evidence: Evidence, log: ParsedLog) -> Match | None:
         listening = f" It listens on port {', '.join(map(str, ports[:4]))}." if ports else ""
         return Match("possible", [f"All its processes wait for work (stacks).{listening}"])
     is_idle = all(each.num_running == each.num_waiting == each.generation_rate == 0 for each in log.throughput[-1:])
-    has_spoken = log.ready and (log.ready.stage is None or log.throughput)
-    if evidence.source == "log" and log.ready and has_spoken and is_idle and not (log.was_shut_down or log.failure):
+    is_announced = log.ready and (log.ready.stage is None or log.throughput)
+    if evidence.source == "log" and log.ready and is_announced and is_idle and not (log.was_shut_down or log.failure):
         return Match("possible", [f"The log says {log.ready.quote}."], entry=log.ready, is_guess=True)
     return None
 
