@@ -53,7 +53,8 @@ class LogFilter:
         """Takes whole lines, and returns those that have a phrase."""
         lines, found = block.split(b"\n"), []
         if b'{"' in block or b'{ "' in block:
-            lines = [each for line in lines for each in unwrap(line)]
+            places = sorted({*_worth_reading(lines), *range(len(lines))[-_TAIL_LINES:]})
+            lines = [each for place in places for each in unwrap(lines[place])]
         lines = list(filter(None, lines))
         recent = [*(line for _, line in reversed(list(itertools.islice(reversed(self._tail), 100)))), *lines]
         errors: list[int] = []

@@ -47,8 +47,8 @@ class Search:
         outcome = self.outcome_with([fix])
         if outcome is None or self.is_flaky or (outcome.passed and not self.fails_again):
             return None
-        is_half_a_cure = outcome.reached > self.first.reached or fix in self.solution
-        return None if outcome.passed is False and is_half_a_cure else outcome.passed
+        is_partial_fix = outcome.reached > self.first.reached or fix in self.solution
+        return None if outcome.passed is False and is_partial_fix else outcome.passed
 
 
 def search(run: Run, suggest: Suggest, also_try: Sequence[Fix] = ()) -> Search:
@@ -111,7 +111,7 @@ def _minimized(solution: list[Fix], attempt: Callable[[list[Fix]], Outcome]) -> 
         rest = [each for each in solution if each is not fix]
         if rest and _passes(attempt(rest)):
             solution = rest
-    return cure
+    return solution
 
 
 def _fits(fix: Fix, others: Sequence[Fix]) -> bool:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stallwatch.watchdog.checks.results import CheckResults
 from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.model.report import Fix
-from stallwatch.watchdog.trials.launching import orders_of
+from stallwatch.watchdog.trials.launching import params_of
 from stallwatch.watchdog.trials.results import proved_findings, suggestions_for
 from stallwatch.watchdog.trials.search import MAX_SINGLE_TRIES, search
 from stallwatch.watchdog.trials.trial import Outcome
@@ -81,7 +81,7 @@ def test_two_faults_get_two_remedies_and_half_a_cure_is_not_refuted():
     def run(fixes):
         if not any("NCCL_P2P_DISABLE" in fix.env for fix in fixes):
             return failing_in("comm_init", 1)
-        return Outcome(True) if orders_of(fixes) == {"is_eager": True} else failing_in("graph_capture", 2)
+        return Outcome(True) if params_of(fixes) == {"is_eager": True} else failing_in("graph_capture", 2)
 
     findings = proved_findings("collectives", search(run, suggestions_for))
     marks = {fix.setting: fix.verified for finding in findings for fix in finding.fixes if fix.setting}

@@ -59,7 +59,7 @@ def _slow_load(evidence: Evidence, log: ParsedLog) -> Match | None:
 
 slow_weight_load = Cause(
     "slow-weight-load",
-    "The weights load slowly: mapping them makes many small reads, which are slow on network storage or with little RAM.",
+    "The weights load slowly: mapping them makes many small reads, which is slow on NFS or with little RAM.",
     [
         Remedy("Read whole files, not mapped pages. It takes more RAM.", id="no-mmap"),
         Remedy("Read the files once beforehand, into the page cache. It takes RAM for all of them."),
