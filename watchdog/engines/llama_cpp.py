@@ -18,6 +18,7 @@ PROFILE = EngineProfile(
     ready_markers=("main: server is listening on", "srv ... model loaded"),
     shutdown_markers=["cleaning up before exit"],
     failure_notices=("exiting due to model loading error", "exiting due to HTTP server error"),
+    opaque_errors=("Failed to load model", "Failed to create llama_context"),
     harmless_errors=["exceeds the available context size"],
     default_port=8080,
     in_flight=("llamacpp:requests_processing", "llamacpp:requests_deferred"),

@@ -11,7 +11,7 @@ from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.model.progress import STAGES
 
 CLOCK = r"(?P<clock>\d\d:\d\d:\d\d(?:[.,]\d+)?)"
-WORKERS = "its workers"
+WORKERS = "the workers"
 
 
 class Wait(Enum):
@@ -105,12 +105,17 @@ class EngineProfile:
     """Phrases that say that the job has failed, but not why."""
     engine_deaths: Sequence[str] = ()
     """Failure notices after which it may still exit with status 0."""
+    opaque_errors: Sequence[str] = ()
+    """Phrases of errors whose reason is in another line nearby."""
     harmless_errors: Sequence[str] = ()
     """Phrases of errors that a healthy server logs, such as a bad request's."""
     waiting_lines: Mapping[str, str] = field(default_factory=dict)
     """For each phrase, what the process that prints it is waiting for."""
     token_rate_pattern: str = ""
     """Precedes the rate of generated tokens in its statistics line."""
+    statistics_markers: Sequence[str] = ()
+    statistics_pattern: str = ""
+    """For a line with such a phrase. Its groups: prompt rate, generation rate, running, waiting, and cache percent."""
 
     # Stacks
     wait_frames: Mapping[Wait, Sequence[FramePattern]] = field(default_factory=dict)
@@ -147,8 +152,9 @@ class EngineProfile:
         patterns = (self.command, self.child_command, self.launcher_command, self.token_rate_pattern)
         for pattern in (*patterns, *self.titles.values(), *self.size_patterns.values(), *self.log_prefixes):
             re.compile(f"(?:{pattern})")
-        if self.version_pattern and not re.compile(self.version_pattern).groups:
-            raise ValueError("version_pattern needs a group")
+        for pattern, count in ((self.version_pattern, 1), (self.statistics_pattern, 5)):
+            if pattern and re.compile(pattern).groups != count:
+                raise ValueError(f"{pattern!r} needs {count} groups")
         unknown = {*self.stage_markers, *self.stage_frames} - {*STAGES}
         if unknown := unknown | {*self.rank_variables} - {"number", "dp"}:
             raise ValueError(f"unknown stage or rank field: {', '.join(sorted(unknown))}")
@@ -158,8 +164,9 @@ class EngineProfile:
     @property
     def phrases(self) -> list[str]:
         stages = (*self.stage_markers.values(), self.banners, self.ready_markers, self.shutdown_markers)
-        errors = (self.death_notices, self.failure_notices, self.engine_deaths, self.harmless_errors)
-        return [phrase for group in (self.log_names, *stages, *errors, self.waiting_lines) for phrase in group]
+        errors = (self.death_notices, self.failure_notices, self.engine_deaths, self.opaque_errors)
+        others = (self.harmless_errors, self.waiting_lines, self.statistics_markers)
+        return [phrase for group in (self.log_names, *stages, *errors, *others) for phrase in group]
 
     def sizes_in(self, text: str) -> dict[str, int]:
         found = {axis: re.search(rf"(?:{name})\W{{1,4}}(\d{{1,5}})", text) for axis, name in self.size_patterns.items()}

@@ -8,6 +8,11 @@ _NCCL_ONLY = {
     "0": "--disable-custom-all-reduce",
     "0.10": "VLLM_ALLREDUCE_USE_FLASHINFER=0 VLLM_ALLREDUCE_USE_SYMM_MEM=0 --disable-custom-all-reduce",
 }
+_NUMBER = r"(\d{1,12}(?:\.\d{1,20})?)"
+_STATISTICS = (
+    rf"prompt throughput: ?{_NUMBER}.{{0,40}}?throughput: ?{_NUMBER}.{{0,40}}?Running: ?{_NUMBER}"
+    rf"(?:.{{0,60}}?(?:Waiting|Pending): ?{_NUMBER})?(?:.{{0,80}}?cache usage: ?{_NUMBER})?"
+)
 
 PROFILE = EngineProfile(
     name="vllm",
@@ -107,6 +112,9 @@ PROFILE = EngineProfile(
         "Waiting for init message from front-end": "the API server",
         "Waiting for creating a placement group": "Ray to find the resources",
     },
+    opaque_errors=("Worker failed with error", "failed to be inspected"),
+    statistics_markers=("prompt throughput ... Running", "prompt throughput ... Running ... KV cache usage"),
+    statistics_pattern=_STATISTICS,
     token_rate_pattern="generation throughput",
     wait_frames={
         Wait.COLLECTIVE: [innermost("pynccl"), innermost("/custom_all_reduce.py")],

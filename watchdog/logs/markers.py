@@ -51,7 +51,6 @@ _LIBRARY_WAITS = {
     "using MpiPoolSession to spawn": "MPI to start the other ranks",
     "MPI process ... unable to complete a TCP connection": "another MPI rank",
 }
-THROUGHPUT = ("prompt throughput ... Running", "prompt throughput ... Running ... KV cache usage")
 HOST_FACTS = ("Python platform", "PyTorch version", "Nvidia driver version", "NCCL version", "GPU0 X")
 COUNTS = ("last enqueued ... last completed", "launched up to operation", "operation counts", "has not launched any")
 
@@ -76,6 +75,8 @@ class _Markers:
         lambda engine: (*engine.failure_notices, *engine.engine_deaths),
         "Test NCCL failure",
     )
+    opaque = _merged(lambda engine: engine.opaque_errors)
+    statistics = _merged(lambda engine: engine.statistics_markers)
     harmless = _merged(lambda engine: engine.harmless_errors)
 
     @cached_property
@@ -98,7 +99,7 @@ class _Markers:
         return [
             *(phrase for engine in PROFILES.values() for phrase in engine.phrases),
             *(*self.stage_of, *self.shutdown, *self.deaths, *self.failures, *self.waits),
-            *(*HTTP_IS_UP, *THROUGHPUT, *HOST_FACTS, *COUNTS),
+            *(*HTTP_IS_UP, *HOST_FACTS, *COUNTS),
         ]
 
 

@@ -20,12 +20,6 @@ from stallwatch.watchdog.logs.waits import LoggedWait, find_wait
 
 __all__ = ["Entry", "ParsedLog", "Throughput"]
 
-_NUMBER = r"(\d{1,12}(?:\.\d{1,20})?)"
-_THROUGHPUT = re.compile(
-    rf"prompt throughput: ?{_NUMBER}.{{0,40}}?throughput: ?{_NUMBER}.{{0,40}}?Running: ?{_NUMBER}"
-    rf"(?:.{{0,60}}?(?:Waiting|Pending): ?{_NUMBER})?(?:.{{0,80}}?cache usage: ?{_NUMBER})?"
-)
-
 
 @dataclass(frozen=True)
 class Throughput:
@@ -84,9 +78,10 @@ class ParsedLog:
     @cached_property
     def throughput(self) -> list[Throughput]:
         """People cut these long lines short, so what is missing from their end counts as zero."""
-        wrapped = {entry.place - 1 for entry in self.this_run if entry.is_joined and entry.has(markers.THROUGHPUT)}
-        lines = (entry for entry in self.this_run if entry.has(markers.THROUGHPUT) and entry.place not in wrapped)
-        found = ((entry, _THROUGHPUT.search(entry.message)) for entry in lines)
+        wrapped = {entry.place - 1 for entry in self.this_run if entry.is_joined and entry.has(MARKERS.statistics)}
+        lines = (entry for entry in self.this_run if entry.has(MARKERS.statistics) and entry.place not in wrapped)
+        patterns = [each.statistics_pattern for each in PROFILES.values() if each.statistics_pattern]
+        found = ((entry, re.search(pattern, entry.message)) for entry in lines for pattern in patterns)
         return [Throughput(entry, *map(float, numbers.groups("0"))) for entry, numbers in found if numbers]
 
     def has_passed(self, entry: Entry, stage: str | None) -> bool:

@@ -27,7 +27,6 @@ _INTERRUPTION = re.compile("KeyboardInterrupt|Cancelled|SystemExit")
 _OPAQUE = any_of(
     r"NCCL(?!.*Last error: \w).{0,200}(?:unhandled \w+ error|invalid usage|internal error)|(?:CUDA|ROCm) error\W*$",
     r"returned non-zero exit status|[Nn]inja(?::| build)|Error building extension|NameError",
-    r"Failed to (?:load model|create llama_context)|Worker failed with error|failed to be inspected",
 )
 _TIMEOUT = re.compile(r"(?i)time[d ]*out")
 _BAD_REQUEST = any_of(
@@ -161,7 +160,7 @@ def _reason_for(error: LoggedError, errors: list[LoggedError]) -> LoggedError | 
     place = error.entry.place
     if error.form in (Form.LOGGED, Form.TOOL):
         return None
-    is_opaque = _OPAQUE.search(error.text)
+    is_opaque = _is_opaque(error)
     reach = _NEARBY * 4 if is_opaque else _NEARBY if _says_little(error) else 0
     reach = 8 if error.form is Form.SIGNAL else reach
     tools = [each for each in errors if each.form is Form.TOOL and abs(each.entry.place - place) <= reach]
@@ -170,11 +169,15 @@ def _reason_for(error: LoggedError, errors: list[LoggedError]) -> LoggedError | 
     repeated = [
         e for e in errors if e.form is Form.LOGGED and e.entry.place < place and e.text[-80:] in error.entry.message
     ]
-    return next(iter(tools + [each for each in logged if not _OPAQUE.search(each.text)] + repeated), None)
+    return next(iter(tools + [each for each in logged if not _is_opaque(each)] + repeated), None)
 
 
 def _says_little(error: LoggedError) -> bool:
-    return error.form in (Form.SIGNAL, Form.DEATH) or _is_consequence(error) or bool(_OPAQUE.search(error.text))
+    return error.form in (Form.SIGNAL, Form.DEATH) or _is_consequence(error) or _is_opaque(error)
+
+
+def _is_opaque(error: LoggedError) -> bool:
+    return error.entry.has(MARKERS.opaque) or _OPAQUE.search(error.text) is not None
 
 
 def _is_consequence(error: LoggedError) -> bool:

@@ -123,7 +123,8 @@ def _crashed_in_log(evidence: Evidence, log: ParsedLog, root: RootError) -> Matc
     if evidence.source != "log" and not (is_reported or root.frames):
         return None  # a running job may only be quoting it
     culprits = process_that_failed(evidence, log, root)
-    summary = f"{sentence(names(culprits)) or 'A process'} {'died' if has_died else 'failed'}: {root.report}."
+    who = sentence(names(culprits)) or "A process"
+    summary = f"{who} {'died' if has_died else 'failed'}: {replace(root.report, process=None)}."
     remedies = [_NATIVE_CRASH, RESTART] if root.error.form is Form.SIGNAL else None
     confidence: Confidence = "likely" if is_reported else "possible"
     return Match(confidence, facts, summary, culprits, remedies, entry=entry, action=_action_after(root, evidence))
