@@ -6,7 +6,9 @@ isn't on PyPI, or are wrong. It exits with 1 if the newest releases have lost an
 """
 
 import argparse
+import functools
 import gzip
+import itertools
 import re
 import subprocess
 import sys
@@ -16,7 +18,7 @@ from pathlib import Path
 from stallwatch.watchdog.diagnosis.causes import CATALOGUE
 from stallwatch.watchdog.engines import PROFILES, frames
 from stallwatch.watchdog.logs.markers import MARKERS
-from stallwatch.watchdog.logs.phrases import TO_WORDS, words_of
+from stallwatch.watchdog.logs.phrases import TO_WORDS, spaced, words_of
 
 # The releases that our rules were last checked against.
 PINNED = {
@@ -36,26 +38,29 @@ PINNED = {
     "nvidia-cuda-runtime-cu12": "12.9.79",
     "uvicorn": "0.58.0",
 }
-OLDER = ["vllm==0.6.3", "vllm==0.10.0", "sglang==0.4.6", "nvidia-nccl-cu12==2.21.5", "huggingface_hub==0.30.2"]
+OLDER = ["vllm==0.6.3", "sglang==0.4.6", "nvidia-nccl-cu12==2.21.5", "huggingface_hub==0.30.2"]
 """Still in use, so their words stay ours, though no newer release has them."""
 _STRING = re.compile(rb"\0([ -~\n]{8,})(?=\0)")
 
 
-def text_of(requirement: str, folder: Path) -> bytes:
-    """The wheel's Python files as `FILE path` lines with their words, and the strings in its binaries."""
+def download(requirement: str, folder: Path) -> str:
     pip = [sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--dest", folder, requirement]
     said = subprocess.run(pip, capture_output=True, text=True)
-    wheel = re.search(r"(?:Saved|already downloaded) (.*\.whl)", said.stdout)
-    if wheel is None:
-        sys.exit(f"Can't download {requirement}:\n{said.stderr}")
-    if not (cache := Path(f"{wheel[1]}.words.gz")).exists():
+    if wheel := re.search(r"(?:Saved|already downloaded) (.*\.whl)", said.stdout):
+        return str(Path(wheel[1]).resolve())
+    sys.exit(f"Can't download {requirement}:\n{said.stderr}")
+
+
+def text_of(wheel: str) -> bytes:
+    """The words of its Python files, a line for each after `FILE path`, and of the strings in its binaries."""
+    if not (cache := Path(f"{wheel}.words.gz")).exists():
         parts = []
-        with zipfile.ZipFile(wheel[1]) as files:
+        with zipfile.ZipFile(wheel) as files:
             for name in files.namelist():
-                if name.endswith((".py", ".h", ".cuh", ".cu")):
+                if name.endswith(".py"):
                     words = re.sub(rb"""\bf(?=["'])|\\n""", b"", files.read(name)).translate(TO_WORDS).split()
                     parts.append(b"FILE /%s  %s " % (name.encode(), b" ".join(words)))
-                elif re.search(r"\.so[.\d]*$|/raylet$|/ptxas$", name):
+                elif re.search(r"\.so[.\d]*$|/raylet$", name) and "flashinfer" not in name:
                     texts = {each for each in _STRING.findall(files.read(name)) if not each.startswith((b"_Z", b"."))}
                     parts.append(b" %s " % b" ".join(b" ".join(texts).translate(TO_WORDS).split()))
         cache.write_bytes(gzip.compress(b"\n".join(parts), 1))
@@ -67,6 +72,7 @@ def library_frames() -> list:
     return waits + [pattern for group in frames._LIBRARY_STAGES.values() for pattern in group]
 
 
+@functools.cache
 def ours() -> dict[str, tuple[str, str, list[str]]]:
     """By description: the only package that counts, a part of the file's path, and the words to find."""
     phrases = {*MARKERS.phrases, *(phrase for cause in CATALOGUE.values() for phrase in cause.phrases)}
@@ -87,17 +93,28 @@ def ours() -> dict[str, tuple[str, str, list[str]]]:
     return found
 
 
-def present_in(requirements: list[str], wanted: dict, folder: Path) -> set[str]:
+def present_in(requirements: list[str], folder: Path) -> set[str]:
+    return {name for each in requirements for name in in_wheel(each.partition("==")[0], download(each, folder))}
+
+
+@functools.cache
+def in_wheel(package: str, wheel: str) -> set[str]:
+    wanted = {
+        name: (path, list(map(words_of, parts)))
+        for name, (only, path, parts) in ours().items()
+        if only in ("", package)
+    }
+    # Words and pairs of words rule out nearly every search in one pass.
+    absent = {each for _, parts in wanted.values() for words in parts for each in (*words, *itertools.pairwise(words))}
+    lines = text_of(wheel).split(b"\n")
+    for words in map(bytes.split, lines):
+        absent.difference_update(words, itertools.pairwise(words))
     found = set()
-    for requirement in requirements:
-        text = text_of(requirement, folder)
-        files = [line for line in text.split(b"\n") if line.startswith(b"FILE ")]
-        for name, (package, path, parts) in wanted.items():
-            if name not in found and package in ("", requirement.partition("==")[0]):
-                texts = [each for each in files if path.encode() in each[: each.index(b"  ")]] if path else [text]
-                needles = [b" %s " % b" ".join(words_of(part)) for part in parts]
-                if any(all(needle in each for needle in needles) for each in texts):
-                    found.add(name)
+    for name, (path, parts) in wanted.items():
+        if all(absent.isdisjoint((*words, *itertools.pairwise(words))) for words in parts):
+            texts = (line for line in lines if path.encode() in line[:300].partition(b"  ")[0])
+            if any(all(spaced(words) in text for words in parts) for text in texts):
+                found.add(name)
     return found
 
 
@@ -105,9 +122,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cache", type=Path, default=Path("build/upstream"), help="where the wheels are kept")
     folder, wanted = parser.parse_args().cache, ours()
-    pinned = present_in([f"{name}=={version}" for name, version in PINNED.items()], wanted, folder)
-    lost = pinned - present_in(list(PINNED), {name: wanted[name] for name in pinned}, folder)
-    older = present_in(OLDER, {name: wanted[name] for name in wanted.keys() - pinned}, folder)
+    pinned = present_in([f"{name}=={version}" for name, version in PINNED.items()], folder)
+    lost = pinned - present_in(list(PINNED), folder)
+    older = present_in(OLDER, folder) - pinned
     groups = {
         "In no wheel": wanted.keys() - pinned - older,
         "Only in older releases": older,
