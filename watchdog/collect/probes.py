@@ -99,8 +99,12 @@ def _with_peers(evidence: Evidence) -> Evidence:
         for each in live
         if each.threads
     }
-    strangers = set(procfs.pids()) - {os.getpid()}
-    peers = probes.start("peers", partial(find_peers, awaited_files(live), strangers))() or {}
+    # The whole host may take too long to search, and then the job's own processes have to do.
+    scopes = {"peers in the job": {each.member.pid or 0 for each in live}, "peers": set(procfs.pids()) - {os.getpid()}}
+    in_job, anywhere = (
+        probes.start(name, partial(find_peers, awaited_files(live), pids)) for name, pids in scopes.items()
+    )
+    peers = anywhere() or in_job() or {}
     processes = [
         replace(each, peers=peers.get(pid or 0, []), threads=(pid in sources and sources[pid]()) or each.threads)
         for each in evidence.processes

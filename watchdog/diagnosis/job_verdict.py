@@ -56,6 +56,7 @@ def with_wait_chain(report: Report, evidence: Evidence, error: ErrorReport | Non
     if report.verdict == "unknown" and graph.doubt:
         summary += f" {graph.doubt}"
         summary += ", so nothing is done about it without --act-on-unknown." if evidence.source == "watch" else "."
+    error = None if error and error.line in summary else error
     is_readable = graph.end is not None and graph.end.state is not State.UNREADABLE
     if not (steps := steps_of(graph, error) if is_readable else []):
         return replace(report, summary=summary)

@@ -17,6 +17,7 @@ from stallwatch.watchdog.supervisor.context import SupervisorContext
 
 _RECHECK_S = 10  # a process that was computing may be stuck by now, or the other way round
 _MAX_RECHECK_S = 60
+_CONFIRM_S = 5
 _COLLECT_LIMIT_S = 15  # each probe has a shorter deadline, but reading /proc around them can block too
 
 
@@ -30,7 +31,7 @@ class Incidents:
         self._collection: Future[Evidence] | None = None
         self._sampled_at_s: tuple[Condition, float] | None = None
         self._quiet_s = 0.0
-        self._is_final = False
+        self._is_final = self._is_unconfirmed = False
         self._is_announced = True
         self._unknown_bundle: str | None = None
         """Of an `unknown` that passed. A job that computes in long stretches is reported only once."""
@@ -42,6 +43,7 @@ class Incidents:
             return
         self._quiet_s = progress.quiet_s
         pause_s = min(max(_RECHECK_S, progress.quiet_s / 4), _MAX_RECHECK_S)
+        pause_s = _CONFIRM_S if self._is_unconfirmed else pause_s
         is_new = self._sampled_at_s is None or self._sampled_at_s[0] != progress.condition
         age_s = progress.elapsed_s - self._sampled_at_s[1] if self._sampled_at_s else 0
         if is_new or (age_s >= pause_s and self._collection is None and progress.condition != "dead"):
@@ -111,7 +113,10 @@ class Incidents:
     def _record(self, collection: Future[Evidence], progress: Progress) -> None:
         evidence = self._evidence_from(collection, progress)
         report, earlier = self._diagnosis(evidence, progress), self.report
-        if earlier and _essentials(earlier) == _essentials(report):
+        # One sample can catch a working job between two steps, so it takes two to turn `unknown` into a stall.
+        is_escalation = earlier is not None and (earlier.verdict, report.verdict) == ("unknown", "stalled")
+        self._is_unconfirmed = is_escalation and progress.condition == "silent" and not self._is_unconfirmed
+        if self._is_unconfirmed or (earlier and _essentials(earlier) == _essentials(report)):
             return
         is_repeat = report.verdict == "unknown" and self._unknown_bundle is not None and earlier is None
         # A crash gets a bundle of its own, so that the stacks of the stall before it are kept.

@@ -51,7 +51,11 @@ class Edges:
         if state is State.COLLECTIVE:
             return self._to_ranks
         if state is State.GIL:
-            return [Edge(each, "holds the GIL") for each in own if each.state is State.BUSY and each.frames]
+            busy = [each for each in own if each.state is State.BUSY and each.frames]
+            in_c_calls = [
+                each for each in _active(own) if each.frames and each.wait is None and each.state is not state
+            ]
+            return [Edge(each, "holds the GIL", is_guess=not busy) for each in busy or in_c_calls]
         if state is State.MUTEX:
             return self._to_lock_holder(thread)
         if edges := self._to_peers(thread):
@@ -93,7 +97,7 @@ class Edges:
     def _to_lock_holder(self, thread: Thread) -> list[Edge]:
         own, owner = self.beside(thread.process), thread.kernel and thread.kernel.awaited_id
         if holder := next((each for each in own if owner and each.kernel and each.kernel.tid == owner), None):
-            return [Edge(holder, "holds the mutex")]
+            return [Edge(holder, "holds the mutex, or is being joined")]
         others = [each for threads in self._within_reach(thread) for each in threads if each is not thread]
         inside = [(each, name) for each in (*others, thread) for frame in each.frames for name in frame.inside_with]
         # One lock may go by several names, such as `self.lock` and `cache.lock`. One name may be several locks.

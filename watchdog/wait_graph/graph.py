@@ -14,6 +14,7 @@ from stallwatch.watchdog.wait_graph.threads import BLOCKED, State, Thread
 _MAX_DEPTH = 24
 _MAX_BRANCHES = 4
 _MAX_FOLLOWED = 8  # of threads that look the same
+_WOKEN_BY_OTHERS = (State.MUTEX, State.EVENT)
 _TIMED_WAIT_S = (1.5, 600)  # a shorter wait is a polling loop, and a longer one as good as for ever
 
 
@@ -114,6 +115,8 @@ class WaitGraph:
             return "It may be computing" if self.busy[0].state is State.BUSY else "Its state could not be read"
         if self.is_guess and self.evidence.movements:
             return "Other threads of the job are still at work"
+        if end.state in _WOKEN_BY_OTHERS and end.kernel and end.kernel.wakeups_per_s and end.timeout_s is None:
+            return "It was woken just now"
         if self.cycle or end.state in (State.STOPPED, State.MUTEX):
             return None
         if end.state is State.SLEEP and end.call != "pause" and (end.timeout_s or 0) <= _TIMED_WAIT_S[1]:
@@ -129,6 +132,8 @@ class WaitGraph:
             return None
         if service and service.answers and service.num_open_requests and (end.timeout_s or 0) < _TIMED_WAIT_S[1]:
             return "It may be a long poll"
+        if service is None and self.evidence.engine is None and _listens(self.edges.beside(end.process)):
+            return "It may be an idle server"
         return "It may be an idle consumer" if service is None and self._awaits_outside_input() else None
 
     def _awaits_outside_input(self) -> bool:
@@ -202,7 +207,7 @@ def _is_a_deadlock(loop: list[Node], back: Edge) -> bool:
     if any(node.thread.state is State.COLLECTIVE for node in loop):
         return False
     if all(node.thread.state is State.MUTEX for node in loop):
-        return not back.is_guess or bool(back.fact) or len(loop) > 1 or sum(each.count for each in loop[0].threads) > 1
+        return not back.is_guess or bool(back.fact) or len(loop) > 1
     return not back.is_guess and not any(node.is_guess and node.thread.state not in BLOCKED for node in loop[1:])
 
 
@@ -219,6 +224,11 @@ def _rank_of_end(node: Node) -> tuple[bool, bool, bool, int]:
         node = node.children[0]
     is_proof = node.thread.state is State.STOPPED or (node.cycle is not None and not node.cycle.is_guess)
     return not is_proof, node.is_redundant, node.thread.is_idle, node.thread.state.value
+
+
+def _listens(threads: list[Thread]) -> bool:
+    has_a_port = any(each.state == "listening" for each in threads[0].process.sockets or [])
+    return has_a_port and threads[0].state is State.EVENT_LOOP
 
 
 def _reads_from_outside(thread: Thread, job_pids: set[int | None]) -> bool:

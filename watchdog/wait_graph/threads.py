@@ -48,6 +48,8 @@ _HOUSEKEEPING_THREADS = ("gloo_tcp_loop", "stallwatch-dump")
 _WITH_A_LOCK = re.compile(r"(?:async )?with ([\w.\[\]'\", ]+?)(?: as \w+)?:")
 _ACQUIRE = re.compile(r"([\w.\[\]'\"]+)\.acquire\(")
 _THREAD_STARTERS = ("_bootstrap", "_bootstrap_inner", "run", "<module>", "_run_module_as_main", "_run_code")
+_WAITS_FOR_AN_EVENT = re.compile(r"\.(wait|join|put)\(")  # multiprocessing builds these on semaphores
+_WORK_ITEM = anywhere("/concurrent/futures/thread.py", "run")
 _LOCKS = [
     innermost(file, "acquire", "__enter__", "__aenter__", "_acquire_restore", "_acquireLock")
     for file in ("/threading.py", "/synchronize.py", "/asyncio/locks.py", "/logging/", "importlib._bootstrap")
@@ -204,7 +206,7 @@ def _locks_wanted(thread: Thread) -> list[str]:
     line = next((each for each in frames if in_a_lock and not is_standard_library(each)), frames[0]).source
     if found := _WITH_A_LOCK.match(line) or _ACQUIRE.search(line):
         return [name.strip() for name in found[1].split(",")]
-    return [""] if in_a_lock else []
+    return [""] if in_a_lock and not _WAITS_FOR_AN_EVENT.search(line) else []
 
 
 def _state_of(thread: Thread, runs: bool, has_busy_python: bool) -> State:
@@ -224,7 +226,8 @@ def _state_of(thread: Thread, runs: bool, has_busy_python: bool) -> State:
         return State.FILE_LOCK
     if call == "open" or (call == "read" and any(map(_is_a_file, thread.files))):
         return State.STORAGE
-    if call == "futex" and frames and has_busy_python and timeout_s is not None and timeout_s <= _GIL_INTERVAL_S:
+    may_want_the_gil = bool(frames) and (has_busy_python or wait in (None, Wait.REQUESTS))
+    if call == "futex" and may_want_the_gil and timeout_s is not None and timeout_s <= _GIL_INTERVAL_S:
         return State.GIL
     if wait in (Wait.HTTP, Wait.HUB) or call == "connect" or any(each.matches(frames) for each in _CLIENTS):
         return State.REPLY
@@ -242,7 +245,7 @@ def _state_of(thread: Thread, runs: bool, has_busy_python: bool) -> State:
         return State.EVENT_LOOP
     if wait is Wait.MESSAGE or call in ("read", "poll") or any(each.matches(frames) for each in _ASYNC_READ):
         return State.INPUT
-    if _ASYNC_SLEEP.matches(frames) or timeout_s is not None:
+    if _ASYNC_SLEEP.matches(frames) or timeout_s is not None or any("sleep(" in each.source for each in frames[:1]):
         return State.SLEEP
     in_futex = call == "futex" or (
         thread.kernel is None and process.state and "futex" in str(process.state.wait_channel)
@@ -269,7 +272,7 @@ def _is_idle(thread: Thread) -> bool:
         return True
     if state in (State.STOPPED, State.BUSY, State.UNREADABLE, *BLOCKED):
         return False
-    if any(map(is_users, thread.frames)) or runs_a_request(thread.frames):
+    if any(map(is_users, thread.frames)) or runs_a_request(thread.frames) or _WORK_ITEM.matches(thread.frames):
         return False
     if thread.is_main:
         is_known = bool(thread.frames) or process.member.role == "helper"

@@ -130,6 +130,34 @@ HANGS = {
         "thread-blocked",
         "the system call open on {folder}/weights.gguf",
     ),
+    "a C call that sleeps with the GIL": (
+        """
+        import ctypes
+        def engine():
+            time.sleep(0.1)
+            ctypes.PyDLL(None).pause()  # here
+        threading.Thread(target=engine).start()
+        while True: print("running"); time.sleep(0.2)
+        """,
+        "stalled",
+        "thread-blocked",
+        "holds the GIL",
+    ),
+    "an async context manager that waits on a thread": (
+        """
+        import contextlib
+        @contextlib.asynccontextmanager
+        async def lifespan():
+            await asyncio.to_thread(threading.Event().wait)  # here
+            yield
+        async def main():
+            async with lifespan(): pass
+        asyncio.run(main())
+        """,
+        "stalled",
+        "thread-blocked",
+        "in lifespan",
+    ),
 }
 SERVERS = {
     "an engine thread that deadlocks": (
@@ -254,6 +282,12 @@ HEALTHY = {
         asyncio.run(main(asyncio.Semaphore()))
     """,
     "a subshell that sleeps": "subprocess.run(['bash', '-c', '(sleep 300; echo); echo'])  # here",
+    "an idle server that is not HTTP": """
+        async def main():
+            await asyncio.start_server(lambda reader, writer: writer.write(b"hello\\n"), "127.0.0.1", 0)
+            await asyncio.Event().wait()  # here
+        asyncio.run(main())
+    """,
     "a pause that ends by itself": "time.sleep(500)  # here",
 }
 
@@ -298,7 +332,7 @@ def check(job, verdict, cause, words, monkeypatch):
     return report
 
 
-@pytest.mark.parametrize("name", cases(HANGS, list(HANGS)[:4] + list(HANGS)[5:7] + list(HANGS)[8:]))
+@pytest.mark.parametrize("name", cases(HANGS, list(HANGS)[:4] + list(HANGS)[5:7] + list(HANGS)[8:9]))
 def test_a_hang_is_followed_to_its_line_with_or_without_the_catalogue(start, name, monkeypatch):
     code, *expected = HANGS[name]
     check(start(textwrap.dedent(code)), *expected, monkeypatch)

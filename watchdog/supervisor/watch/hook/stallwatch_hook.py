@@ -123,9 +123,15 @@ def _suspended_tasks() -> "list[dict[str, object]]":
     dumps: list[dict[str, object]] = []
     for task in list(known)[:_MAX_TASKS]:
         frames, awaited = [], task.get_coro()
-        while frame := getattr(awaited, "cr_frame", None) or getattr(awaited, "gi_frame", None):
+        while awaited is not None:
+            if type(awaited).__name__.startswith("async_generator_"):  # `asend` has no attribute for its generator
+                awaited = __import__("gc").get_referents(awaited)[0]
+            kind = next((each for each in ("cr", "gi", "ag") if getattr(awaited, f"{each}_frame", None)), None)
+            if kind is None:
+                break
+            frame = getattr(awaited, f"{kind}_frame")
             frames.append({"function": frame.f_code.co_name, "file": frame.f_code.co_filename, "line": frame.f_lineno})
-            awaited = getattr(awaited, "cr_await", None) or getattr(awaited, "gi_yieldfrom", None)
+            awaited = getattr(awaited, "gi_yieldfrom" if kind == "gi" else f"{kind}_await")
         if frames and not getattr(task.get_coro(), "cr_running", False):
             dumps.append({"name": task.get_name(), "frames": frames[::-1], "is_task": True})
     return dumps
