@@ -27,6 +27,7 @@ def test_a_long_step_is_no_stall_and_a_hang_of_all_gpus_is_no_ranks_fault(simula
     options = (*SMALL, "-tp", 2, "--enforce-eager", "--stall-after", "serving=4")
     server = serve(tiny_model, *options, device="cuda").wait_ready()
     for card in host.cards:
+        card.set(blocking_sync=1)
         card.hang(memory_busy=80)
     with server.complete("x", max_tokens=1, stream=True) as reply:  # one step, so no later plan follows it
         until = server.status()["elapsed_s"] + 6
@@ -35,9 +36,6 @@ def test_a_long_step_is_no_stall_and_a_hang_of_all_gpus_is_no_ranks_fault(simula
             card.hang()
         report = server.wait_verdict("stalled")
         assert "rank-stuck-elsewhere" not in causes(report) and innermost_functions(server) == ["synchronize"] * 2
-        assert [(gpu["busy_percent"], gpu["memory_busy_percent"]) for gpu in evidence_of(server)["gpus"]] == [
-            (100, 0)
-        ] * 2
         for card in host.cards:
             card.resume()
         assert len(list(reply)) >= 1

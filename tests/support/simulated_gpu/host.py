@@ -30,7 +30,8 @@ class Settings:
     """Of one card, or of the driver. An absent one is 0.
 
     A card's faults in NVML: `delay_us` for each call, `stuck_from_call` and `lost_from_call` (counted from 1 in each
-    process), `ecc_errors` and `mig`. The driver's: `cuda_version`, `init_error`, and `pid_offset`, with which NVML
+    process), `ecc_errors` and `mig`. With `blocking_sync`, a wait for it sleeps and costs no CPU.
+    The driver's: `cuda_version`, `init_error`, and `pid_offset`, with which NVML
     gives the pids of another namespace.
     """
 

@@ -7,6 +7,7 @@ it is awaited, and a wait for work that was queued behind a hang lasts as long a
 import contextlib
 import os
 import sys
+import time
 import types
 import weakref
 from collections import Counter
@@ -47,16 +48,16 @@ def poison(tensor):
     tensor.untyped_storage().fill_(0xFF)
 
 
-def _spin(flag):
+def _spin(flag, sleeps):
     while os.access(flag, os.F_OK):
-        os.sched_yield()
+        time.sleep(0.01) if sleeps else os.sched_yield()
 
 
-def spin_in(code, flag):
+def spin_in(code, flag, sleeps):
     """Busy-waits as CUDA does, under the frame that a stack dump shows of the real wait."""
     names = ("co_filename", "co_name", "co_qualname", "co_firstlineno")
     place = {name: getattr(code, name) for name in names if hasattr(code, name)}
-    types.FunctionType(_spin.__code__.replace(**place), globals())(flag)
+    types.FunctionType(_spin.__code__.replace(**place), globals())(flag, sleeps)
 
 
 def calling_code():
@@ -165,6 +166,6 @@ class Runtime:
         self._copies = [copy for copy in self._copies if id(copy) not in arrived]
 
     def wait_out(self, flag, code):
-        spin_in(code, flag)
+        spin_in(code, flag, self.card.number("blocking_sync"))
         self._hang_flag = None
         self.card.report_use()
