@@ -58,7 +58,7 @@ def text_of(wheel: str) -> bytes:
         with zipfile.ZipFile(wheel) as files:
             for name in files.namelist():
                 if name.endswith(".py"):
-                    words = re.sub(rb"""\bf(?=["'])|\\n""", b"", files.read(name)).translate(TO_WORDS).split()
+                    words = re.sub(rb"""\bf(?=["'])|\\n""", b" ", files.read(name)).translate(TO_WORDS).split()
                     parts.append(b"FILE /%s  %s " % (name.encode(), b" ".join(words)))
                 elif re.search(r"\.so[.\d]*$|/raylet$", name) and "flashinfer" not in name:
                     texts = {each for each in _STRING.findall(files.read(name)) if not each.startswith((b"_Z", b"."))}
@@ -83,7 +83,7 @@ def ours() -> dict[str, tuple[str, str, list[str]]]:
         patterns += [each for group in (*groups, profile.request_frames, profile.idle_frames) for each in group]
         settings = " ".join(profile.setting_for(remedy) for remedy in profile.remedies)
         for name in [*re.findall(r"--[\w-]+|\b[A-Z_]{4,}", settings), *profile.in_flight, *profile.work]:
-            found[f"{profile.name}'s {name}"] = profile.package, "", [name]
+            found[f"{profile.name}'s {name}"] = profile.package, "", [name.removesuffix("_total")]
     for each in patterns:
         for name in each.functions or [""]:
             found[f"frame {name or '*'} in {each.file or '*'}"] = "", each.file, [f"def {name}"]

@@ -27,7 +27,6 @@ parallel_size_mismatch = Cause(
             "invalid device ordinal",
             "local rank ... is out of bounds",
             "tensor_parallel_size ... number of",
-            "is greater than the number of available GPUs",
         )
     ],
     error_frames=[anywhere("", "ensure_divisibility", "verify_with_parallel_config")],
@@ -55,7 +54,6 @@ model_unsupported = Cause(
             "not supported yet",
             "wrong number of tensors",
             "missing tensor",
-            "Cannot find any model implementation",
             "unknown model architecture",
             "unknown pre-tokenizer type",
             "Unknown architecture",

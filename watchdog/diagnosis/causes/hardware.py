@@ -232,7 +232,6 @@ cuda_oom = Cause(
             "cudaMalloc failed: out of memory",
             "CUDA_ERROR_OUT_OF_MEMORY",
             "cudaErrorMemoryAllocation",
-            "CUDA failure 2: out of memory",
             "failed to allocate CUDA0 buffer",
             "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
             "MPS backend out of memory",

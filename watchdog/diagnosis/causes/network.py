@@ -119,7 +119,7 @@ ifname_invalid = Cause(
     note="Names differ between nodes, so a copied `eth0` often fails. Gloo has no `^` for exclusion.",
     log_patterns=[
         confirmed(*_NO_SUCH_INTERFACE),
-        likely("is neither AF_INET(2) nor AF_INET6", "NET/Socket : no interface found"),
+        likely("is neither AF_INET(2) nor AF_INET6", "NCCL WARN ... no interface found", unless=["in the same subnet"]),
     ],
     inspect=_absent_interface,
     next_step="Run `stallwatch check` on each node with the job's variables. It tries each usable interface.",
@@ -156,6 +156,7 @@ firewall_or_route = Cause(
         likely(
             "socketPollConnect ... Connect",
             "socketStartConnect ... Connect",
+            "ncclOsSocketPollConnect ... failed",
             "connect to ... exceeded error retry count",
             "NCCL WARN ... No route to host",
             "NCCL WARN Net : Connect to ... failed",
@@ -165,6 +166,7 @@ firewall_or_route = Cause(
         possible(
             "socketPollConnect ... Connect",
             "socketStartConnect ... Connect",
+            "ncclOsSocketPollConnect ... failed",
             "connect to ... exceeded error retry count",
         ),
         possible(
