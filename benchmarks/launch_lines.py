@@ -5,11 +5,13 @@ loopback. So this tests the flags, and not the models. Exits with 1 if fewer tha
 names no flag of its line.
 """
 
+import argparse
 import os
 import shlex
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -18,13 +20,13 @@ from support.models import save_tiny_model
 
 SHAPE = {"num_attention_heads": 8, "num_key_value_heads": 8, "hidden_size": 16, "max_position_embeddings": 1 << 20}
 ASK = (
-    "import openai; client = openai.OpenAI(api_key='none'); "
-    "client.chat.completions.create(model=client.models.list().data[0].id, max_tokens=2, "
-    "messages=[{'role': 'user', 'content': 'Hello'}])"
+    "import json, os, urllib.request as http; "
+    "http.urlopen(os.environ['OPENAI_BASE_URL'] + '/chat/completions', "
+    "json.dumps({'messages': [{'role': 'user', 'content': 'Hello'}], 'max_tokens': 2}).encode())"
 )
 
 
-def run(words: list[str], model: Path) -> subprocess.CompletedProcess[str]:
+def run(words: list[str], model: Path, max_ranks: int) -> subprocess.CompletedProcess[str]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, words[0]).parent.mkdir()
         Path(folder, words[0]).symlink_to(model)
@@ -33,6 +35,8 @@ def run(words: list[str], model: Path) -> subprocess.CompletedProcess[str]:
             template.parent.mkdir()
             template.write_text("{{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}")
         ours = ["--host", "127.0.0.1", "--port", "0", "--watch", "--report-dir", "reports"]
+        for flag in {"-tp", "--tensor-parallel-size"}.intersection(words):
+            ours += [flag, str(min(int(words[words.index(flag) + 1]), max_ranks))]
         command = [sys.executable, "-m", "stallwatch.cli", "serve", *words, *ours]
         command += ["--then", shlex.join([sys.executable, "-c", ASK])]
         environment = os.environ | {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
@@ -40,13 +44,15 @@ def run(words: list[str], model: Path) -> subprocess.CompletedProcess[str]:
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--max-ranks", type=int, default=8, help="Lowers the lines' own, for a small machine.")
+    max_ranks = parser.parse_args().max_ranks
     text = Path(__file__).with_suffix(".txt").read_text()
     lines = [words for line in text.splitlines() if (words := shlex.split(line, comments=True))]
     num_started = num_unexplained = 0
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         model = save_tiny_model(Path(folder), "llama", **SHAPE)
-        for words in lines:
-            ended = run(words, model)
+        for words, ended in zip(lines, pool.map(lambda each: run(each, model, max_ranks), lines), strict=True):
             reason = ended.stderr.strip().rpartition("\n")[2]
             names_flag = ended.returncode == 2 and any(word in reason for word in words if word.startswith("-"))
             num_started += ended.returncode == 0

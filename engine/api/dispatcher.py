@@ -59,7 +59,7 @@ class Dispatcher:
         watch.add_done_callback(self._watches.discard)
         if grammar:
             await self._compile(stream, grammar, watch)
-        watch.add_done_callback(lambda _: self._abort(stream))
+        watch.add_done_callback(lambda _: self._abort(stream, ApiError(400, "The client left.")))
         self.check_open()
         for generation in stream.generations:
             self._unfinished[generation] = stream
@@ -95,7 +95,7 @@ class Dispatcher:
         for stream in set(self._unfinished.values()):
             self._abort(stream, error)
 
-    def _abort(self, stream: RequestStream, error: ApiError | None = None) -> None:
+    def _abort(self, stream: RequestStream, error: ApiError) -> None:
         stream.error = stream.error or error
         for generation in stream.generations:
             if self._unfinished.pop(generation, None):

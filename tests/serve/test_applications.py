@@ -8,6 +8,7 @@ import socket
 
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.models import save_reciting_model
@@ -55,7 +56,7 @@ def ask(server, cue, **options):
 
 def ask_streaming(server, cue, **options):
     """The client's own assembly of the chunks."""
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in ask(server, cue, stream=True, **options):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot
@@ -214,6 +215,15 @@ def test_a_full_queue_gets_429_and_clients_that_leave_without_reading_leak_nothi
             server.complete()
     wait_for(lambda: metric(server, "kv_cache_usage_perc") == metric(server, "num_requests_waiting") == 0)
     assert metric(server, "request_success_total") == aborted + QUEUE
+
+
+def test_a_client_that_leaves_while_its_prompt_is_scored_causes_no_error(server):
+    body = json.dumps({"prompt": "a" * 90_000, "echo": True, "logprobs": 0, "max_tokens": 0})
+    with contextlib.closing(server.connect()) as connection:
+        connection.request("POST", "/v1/completions", body, AUTHORISED)
+        wait_for(lambda: metric(server, "num_requests_running") == 1)
+    wait_for(lambda: metric(server, "num_requests_running") == 0)
+    assert server.complete().choices and "Traceback" not in server.output
 
 
 def test_metrics_count_tokens_and_first_tokens(server):
