@@ -14,6 +14,8 @@ from pathlib import Path
 
 import psutil
 
+from stallwatch.probes import children
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 LIMIT_S = 540
@@ -91,13 +93,11 @@ def run(name: str, part: Part, machine: Machine, folder: Path) -> None:
 
 
 def _end(child: psutil.Popen) -> None:
-    """Nothing may keep the card from the next part."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        family = [child, *child.children(recursive=True)]
+    """Nothing may keep the card from the next part. Orphans are our children too, since we adopt them."""
+    with contextlib.suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
         child.send_signal(signal.SIGINT)
-        for process in psutil.wait_procs(family, _CLEAN_UP_S)[1]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+        child.wait(_CLEAN_UP_S)
+    children.kill_all(lambda: psutil.Process().children(recursive=True))
 
 
 def outcomes_of(stem: Path) -> dict[str, str]:
@@ -135,6 +135,7 @@ def main() -> int:
     if unknown := [name for name in options.parts if name not in parts]:
         parser.error(f"There is no part {unknown[0]!r}. Use {', '.join(parts)}.")
     folder.mkdir(parents=True, exist_ok=True)
+    children.adopt_orphans()
     chosen = options.parts or list(parts)
     for name in chosen:
         print(f"{name}: writing to {folder / name}.*", file=sys.stderr)
