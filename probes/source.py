@@ -16,6 +16,7 @@ from stallwatch.probes.stacks import Frame, ThreadStack
 _MAX_FILE_BYTES = 1 << 20
 _MAX_LINE_CHARS = 160
 _MAX_FRAMES = 30
+_TAKES_AN_ITEM = re.compile(r":=|\bnext\(|\.(get|pop\w*|recv\w*|read\w*)\(\)")
 _SLEEPS_OR_LOGS = re.compile(r"sleep$|wait$|^print$|^log")
 _STANDARD_LIBRARY = re.compile(r"^<frozen|/python3\.\d+t?/(?!site-packages|dist-packages)")
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/bin/[\w-]+$|\.(so[.\d]*|c|cc|cpp|cu|h|hpp|pyx)$")
@@ -99,7 +100,7 @@ def _parse(text: str) -> _Source:
 
 def _only_polls(loop: ast.While | ast.For | ast.AsyncFor) -> bool:
     """It retries until it can leave, or its body only sleeps and logs. Any other loop may do work in each round."""
-    if not isinstance(loop, ast.While):
+    if not isinstance(loop, ast.While) or _TAKES_AN_ITEM.search(ast.unparse(loop.test)):
         return False
     nodes = [node for statement in loop.body for node in ast.walk(statement)]
     can_leave = any(isinstance(node, ast.Break | ast.Return) for node in nodes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from stallwatch.probes import procfs
 from stallwatch.watchdog.model.evidence import Evidence, Process
-from stallwatch.watchdog.wait_graph.graph import Node, WaitGraph
+from stallwatch.watchdog.wait_graph.graph import WaitGraph
 from stallwatch.watchdog.wait_graph.threads import BLOCKED, State, Thread
 
 
@@ -30,19 +30,13 @@ def blocked_threads(processes: list[Process]) -> Blocked:
     graph = WaitGraph(Evidence("silent", None, processes))
     threads = (each for own in graph.edges.job for each in own)
     handlers = [each for each in threads if each.handles_a_request and not each.is_idle and _is_asleep(each)]
-    ends = [*graph.chain[-1:], *(leaf for root in graph.roots for leaf in _certain_leaves(root))]
+    ends = [*graph.chain[-1:], *(leaf for root in graph.roots for leaf in root.certain_leaves())]
     ends = [each for each in ends if each.cycle or not each.thread.is_idle]
     is_blocked = not graph.busy and all(
         _is_asleep(each.thread) and (each.cycle or each.thread.state in BLOCKED) for each in ends
     )
     asleep = [each.thread for each in ends if is_blocked and each.thread.state is not State.COLLECTIVE]
     return Blocked(frozenset(map(_identity, asleep)), bool(graph.cycle), frozenset(map(_identity, handlers))).still()
-
-
-def _certain_leaves(node: Node) -> list[Node]:
-    if not node.children:
-        return [node]
-    return [leaf for child in node.children if not child.is_guess for leaf in _certain_leaves(child)]
 
 
 def _is_asleep(thread: Thread) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from stallwatch.probes.peers import Peer
@@ -112,6 +112,10 @@ class Edges:
     def _to_peers(self, thread: Thread) -> list[Edge]:
         process, peers = thread.process, self._peers_of(thread)
         others = [peer for peer in peers if peer.pid != process.member.pid]
+        if not others:  # a writer may poll its own end of a pipe, to notice that the reader has gone
+            peers = [
+                each for each in peers if each.relation != "writes" or replace(each, relation="reads") in process.peers
+            ]
         edges = []
         for peer in others or peers:
             threads = self.beside(process, peer.pid)

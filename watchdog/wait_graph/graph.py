@@ -9,13 +9,12 @@ from functools import cached_property
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.wait_graph.collectives import by_collective
 from stallwatch.watchdog.wait_graph.edges import Edge, Edges
-from stallwatch.watchdog.wait_graph.threads import BLOCKED, State, Thread
+from stallwatch.watchdog.wait_graph.threads import BLOCKED, LONGEST_PAUSE_S, State, Thread
 
 _MAX_DEPTH = 24
 _MAX_BRANCHES = 4
 _MAX_FOLLOWED = 8  # of threads that look the same
 _WOKEN_BY_OTHERS = (State.MUTEX, State.EVENT)
-_TIMED_WAIT_S = (1.5, 600)  # a shorter wait is a polling loop, and a longer one as good as for ever
 
 
 @dataclass(eq=False)
@@ -34,6 +33,12 @@ class Node:
     @property
     def thread(self) -> Thread:
         return self.threads[0]
+
+    def certain_leaves(self) -> list[Node]:
+        """The ends that it reaches without a guess."""
+        if not self.children:
+            return [self]
+        return [leaf for child in self.children if not child.is_guess for leaf in child.certain_leaves()]
 
     def walk(self) -> Iterator[Node]:
         yield self
@@ -119,18 +124,16 @@ class WaitGraph:
             return "It was woken just now"
         if self.cycle or end.state in (State.STOPPED, State.MUTEX):
             return None
-        if end.state is State.SLEEP and end.call != "pause" and (end.timeout_s or 0) <= _TIMED_WAIT_S[1]:
-            if (end.timeout_s or 0) >= _TIMED_WAIT_S[0]:
-                return "Its wait ends by itself"
-            if end.may_work_between_sleeps and (end.kernel or end.is_task):
-                return "It may be working between its sleeps"
+        awaited = [*self.chain, *(leaf for root in self.roots for leaf in root.certain_leaves())]
+        if reason := next(filter(None, (node.thread.why_it_may_be_well for node in awaited)), None):
+            return reason
         if end.state is State.CHILD and not self.edges.of(end):
             return "Its child ended before it could be read"
         if end.process.member.role == "outside" and not end.is_idle and end.kernel and end.kernel.wakeups_per_s:
             return "The process that it waits for is still running"
         if end.state in BLOCKED or any(node.thread.state in BLOCKED for node in self.chain):
             return None
-        if service and service.answers and service.num_open_requests and (end.timeout_s or 0) < _TIMED_WAIT_S[1]:
+        if service and service.answers and service.num_open_requests and (end.timeout_s or 0) < LONGEST_PAUSE_S:
             return "It may be a long poll"
         if service is None and self.evidence.engine is None and _listens(self.edges.beside(end.process)):
             return "It may be an idle server"
@@ -176,10 +179,16 @@ class WaitGraph:
                 nodes.append(node)
         return sorted(nodes, key=_rank_of_end) if path else nodes
 
+    def _waits_for(self, thread: Thread, node: Node) -> bool:
+        """Then it is a poor guess for what the node waits for. Only a sleeper is taken to need nothing from it."""
+        is_blocked = node.thread.state is State.SLEEP and thread.state in BLOCKED
+        return is_blocked and any(edge.fact and edge.to in node.threads for edge in self.edges.of(thread))
+
     def _follow(self, node: Node, path: list[Node]) -> None:
         path = [*path, node]
         above = {(_key(e), id(e.process)): depth for depth, each in enumerate(path) for e in each.threads}
         edges = list(dict.fromkeys(edge for each in node.threads[:_MAX_FOLLOWED] for edge in self.edges.of(each)))
+        edges = [edge for edge in edges if edge.fact or not edge.is_guess or not self._waits_for(edge.to, node)]
         for edge in edges:
             loop = path[above.get((_key(edge.to), id(edge.to.process)), len(path)) :]
             if loop and _is_a_deadlock(loop, edge):

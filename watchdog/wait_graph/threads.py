@@ -42,6 +42,10 @@ class State(Enum):
 BLOCKED = (State.MUTEX, State.FILE_LOCK, State.STORAGE, State.WRITE, State.REPLY, State.COLLECTIVE)
 """Waits in the middle of a piece of work. In the later states a thread may simply have nothing to do."""
 
+LONGEST_PAUSE_S = 600
+_SHORTEST_PAUSE_S = 1.5
+_SLEEP_SECONDS = re.compile(r"sleep\((\d+(?:\.\d+)?)\)")
+_CONNECTION_POOL = re.compile(r"connection_?pool\.py$|/sqlalchemy/pool/")
 _BUSY_SHARE = 0.25  # of the process's busiest thread
 _GIL_INTERVAL_S = 0.01
 _HOUSEKEEPING_THREADS = ("gloo_tcp_loop", "stallwatch-dump")
@@ -122,9 +126,16 @@ class Thread:
         return any(each.matches(self.frames[innermost_users:]) for each in _HANDLERS)
 
     @property
-    def may_work_between_sleeps(self) -> bool:
+    def why_it_may_be_well(self) -> str | None:
+        """For a sleeper, unless it only polls or sleeps as good as for ever."""
+        if self.state is not State.SLEEP or self.call == "pause" or (self.timeout_s or 0) > LONGEST_PAUSE_S:
+            return None
         caller = next((frame for frame in self.frames if not is_standard_library(frame)), None)
-        return caller is not None and bool(caller.source) and not caller.in_polling_loop
+        written = _SLEEP_SECONDS.search(caller.source if caller else "")  # the kernel knows only what is left of it
+        if (seconds := max(self.timeout_s or 0, float(written[1]) if written else 0)) >= _SHORTEST_PAUSE_S:
+            return "Its wait ends by itself" if seconds <= LONGEST_PAUSE_S else None
+        may_work = caller and caller.source and not caller.in_polling_loop and (self.kernel or self.is_task)
+        return "It may be working between its sleeps" if may_work else None
 
     @property
     def is_exiting(self) -> bool:
@@ -229,6 +240,8 @@ def _state_of(thread: Thread, runs: bool, has_busy_python: bool) -> State:
     may_want_the_gil = bool(frames) and (has_busy_python or wait in (None, Wait.REQUESTS))
     if call == "futex" and may_want_the_gil and timeout_s is not None and timeout_s <= _GIL_INTERVAL_S:
         return State.GIL
+    if wait is Wait.PARKED and any(_CONNECTION_POOL.search(each.file) for each in frames[:5]):
+        return State.MUTEX  # a pool's connections are taken and given back as locks are
     if wait in (Wait.HTTP, Wait.HUB) or call == "connect" or any(each.matches(frames) for each in _CLIENTS):
         return State.REPLY
     if call == "write" or _ASYNC_WRITE.matches(frames):

@@ -158,6 +158,18 @@ HANGS = {
         "thread-blocked",
         "in lifespan",
     ),
+    "a leaked connection pool beside a server thread": (
+        """
+        import http.server, urllib3
+        server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        pool = urllib3.HTTPConnectionPool(*server.server_address, maxsize=1, block=True)
+        kept = [pool.request("GET", "/", preload_content=False) for _ in range(2)]  # here
+        """,
+        "stalled",
+        "deadlock",
+        "never released",
+    ),
 }
 SERVERS = {
     "an engine thread that deadlocks": (
@@ -287,6 +299,14 @@ HEALTHY = {
             await asyncio.start_server(lambda reader, writer: writer.write(b"hello\\n"), "127.0.0.1", 0)
             await asyncio.Event().wait()  # here
         asyncio.run(main())
+    """,
+    "a lock whose holder works": """
+        from filelock import FileLock
+        def fill_cache():
+            with FileLock("cache.lock"):
+                for _ in range(10**6):
+                    time.sleep(0.3)  # here
+        for _ in range(2): multiprocessing.get_context("fork").Process(target=fill_cache).start()
     """,
     "a pause that ends by itself": "time.sleep(500)  # here",
 }
