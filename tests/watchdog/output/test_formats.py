@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
+from stallwatch.watchdog.diagnosis.diagnose import diagnose
 from stallwatch.watchdog.diagnosis.trial_results import conclude
 from stallwatch.watchdog.model.progress import STAGES
 from stallwatch.watchdog.model.report import SCHEMA, Report
 from stallwatch.watchdog.output.bundle import read_bundle
-from support.evidence import FIXTURES, from_log, log_cases
+from support.evidence import FIXTURES, from_log, log_cases, process, silent
 from support.jobs import gist
 
 PUBLISHED = json.loads((Path(__file__).parents[3] / "docs" / "report.schema.json").read_text())
@@ -107,3 +108,9 @@ def test_a_stored_bundle_keeps_its_verdict_and_both_reports_are_valid(name):
 def test_the_stored_bundles_use_the_fields_of_checks_and_of_several_hosts():
     used = {field for name in STORED for field, value in stored(name, "evidence.json").items() if value}
     assert used >= {"checks", "attempts", "findings", "sites"}
+
+
+def test_the_first_releases_engine_frames_still_show_their_wait():
+    waiting = process(0, ["connect /site-packages/stallwatch/engine/ranks/group.py"], cpu=100)
+    report = diagnose(silent("comm_init", waiting, process(1)))
+    assert (report.verdict, [each.rank for each in report.culprits]) == ("stalled", [1])
