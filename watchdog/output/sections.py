@@ -96,7 +96,7 @@ def trial_tables(report: Report) -> list[Table]:
 
 
 def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:
-    """Threads with the same stack share a group. Culprits come first, then the chain; idle threads are left out."""
+    """One for each distinct stack. Culprits come first, then the chain, then ranks; idle threads are left out."""
     culprits = {(each.pid, each.rank, each.host if evidence.sites else None) for each in report.culprits}
     on_a_chain = {(step.pid, step.thread) for step in report.wait_chain}
     groups: dict[tuple[bool, tuple[Frame, ...]], list[Thread]] = {}
@@ -110,10 +110,11 @@ def stack_groups(report: Report, evidence: Evidence) -> list[StackGroup]:
             if thread.frames and is_shown and not (member.role == "front" and evidence.failure):
                 groups.setdefault((not is_culprit, tuple(thread.frames)), []).append(thread)
 
-    def is_off_the_chain(threads: list[Thread]) -> bool:
-        return on_a_chain.isdisjoint((each.process.member.pid, each.name) for each in threads)
+    def order(threads: list[Thread]) -> tuple[bool, bool, int]:
+        is_off_the_chain = on_a_chain.isdisjoint((each.process.member.pid, each.name) for each in threads)
+        return is_off_the_chain, not (threads[0].is_main and threads[0].process.member.is_worker), len(threads)
 
-    ordered = sorted(groups.items(), key=lambda group: (group[0][0], is_off_the_chain(group[1]), len(group[1])))
+    ordered = sorted(groups.items(), key=lambda group: (group[0][0], *order(group[1])))
     return [
         StackGroup(
             _group_title(threads),

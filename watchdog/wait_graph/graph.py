@@ -125,6 +125,9 @@ class WaitGraph:
         if self.cycle or end.state in (State.STOPPED, State.MUTEX):
             return None
         awaited = [*self.chain, *(leaf for root in self.roots for leaf in root.certain_leaves())]
+        if service or any(node.thread.state is State.COLLECTIVE for node in self.chain):
+            # However seldom it polls, requests or ranks are kept waiting.
+            awaited = [node for node in awaited if not (node.thread.caller and node.thread.caller.in_polling_loop)]
         if reason := next(filter(None, (node.thread.why_it_may_be_well for node in awaited)), None):
             return reason
         if end.state is State.CHILD and not self.edges.of(end):

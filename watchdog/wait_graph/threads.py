@@ -126,11 +126,15 @@ class Thread:
         return any(each.matches(self.frames[innermost_users:]) for each in _HANDLERS)
 
     @property
+    def caller(self) -> Frame | None:
+        return next((frame for frame in self.frames if not is_standard_library(frame)), None)
+
+    @property
     def why_it_may_be_well(self) -> str | None:
         """For a sleeper, unless it only polls or sleeps as good as for ever."""
         if self.state is not State.SLEEP or self.call == "pause" or (self.timeout_s or 0) > LONGEST_PAUSE_S:
             return None
-        caller = next((frame for frame in self.frames if not is_standard_library(frame)), None)
+        caller = self.caller
         written = _SLEEP_SECONDS.search(caller.source if caller else "")  # the kernel knows only what is left of it
         if (seconds := max(self.timeout_s or 0, float(written[1]) if written else 0)) >= _SHORTEST_PAUSE_S:
             return "Its wait ends by itself" if seconds <= LONGEST_PAUSE_S else None

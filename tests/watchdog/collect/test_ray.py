@@ -112,13 +112,13 @@ def test_a_host_without_the_fronts_files_fetches_the_same_commit_or_says_what_it
         import sys
         from pathlib import Path
         from stallwatch.engine.config import EngineConfig
-        from stallwatch.engine.loading.checkpoint import Stored, read_json
+        from stallwatch.engine.loading.checkpoint import TensorLocation, read_json
         from stallwatch.engine.loading.remote_host import files_on_this_host
         from stallwatch.engine.model_config.parsing import choose_spec
         model, repo, theirs = sys.argv[1:]
         spec = choose_spec(read_json(Path(model, "config.json")), Path(model), EngineConfig(model))
         for name in (repo, model):
-            found = files_on_this_host({"a": Stored(theirs, "a")}, EngineConfig(name), spec)
+            found = files_on_this_host({"a": TensorLocation(theirs, "a")}, EngineConfig(name), spec)
             print(*{each.path for each in found.values()})
     """
     with contextlib.closing(Hub(tiny_model, tmp_path)) as hub:
