@@ -199,6 +199,17 @@ SERVERS = {
         "event-loop-blocked",
         "holds the GIL",
     ),
+    "a gateway whose upstream is slow": (
+        """
+        import urllib.request
+        @app.get("/work")
+        def complete():
+            urllib.request.urlopen(f"http://127.0.0.1:{os.environ['MUTE_PORT']}/v1/completions")  # here
+        """,
+        "unknown",
+        "peer-unresponsive",
+        "may only be slow",
+    ),
     "a request that computes": (
         """
         import hashlib

@@ -99,7 +99,7 @@ def _condition_of(evidence: Evidence) -> Condition:
         return "silent"
     blocked = blocked_threads([each for each in evidence.processes if each.member.role != "helper"])
     is_idle = all(_is_idle(process, evidence) for process in evidence.processes)
-    return "ready" if is_idle and not (blocked.ends or blocked.handlers) else "silent"
+    return "ready" if is_idle and not (blocked.certain_ends or blocked.handlers) else "silent"
 
 
 def _is_idle(process: Process, evidence: Evidence) -> bool:

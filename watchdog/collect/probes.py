@@ -43,7 +43,15 @@ def gather(members: list[Member], timeout_s: float, viewpoint_pid: int | None = 
     probes, for_child_s = ProbeGroup(timeout_s), timeout_s - 0.1
     living = [member for member in members if member.pid and not member.is_dead and procfs.name_of(member.pid)]
     dumped = _to_dump(living)
-    collectors = [_start_on(member, probes, for_child_s * (member.pid in dumped)) for member in members]
+    # A stop is proof, so in a large job the other processes need not be read at all.
+    is_proven = len(living) > _MAX_STACK_DUMPS and any(each.stopped_s is not None for each in living)
+    read = [each for each in living if each.pid in dumped] if is_proven else living
+    collectors = [
+        _start_on(member, probes, for_child_s * (member.pid in dumped))
+        if member in read or not is_proven
+        else partial(Process, member)
+        for member in members
+    ]
     if num_skipped := sum(each.role != "helper" for each in living) - len(dumped):
         probes.gaps[f"{num_skipped} more stacks"] = "in a large job, only some processes' stacks are read"
     pid = viewpoint_pid or next((member.pid for member in reversed(living) if member.role != "helper"), None)
@@ -56,7 +64,7 @@ def gather(members: list[Member], timeout_s: float, viewpoint_pid: int | None = 
         return partial(isolated, probe, for_child_s)
 
     gpus = probes.start("GPUs", partial(read_gpus, for_child_s - 0.3))  # its partial answers must be in on time
-    sockets = probes.start("sockets", lambda: tcp_sockets([member.pid for member in living if member.pid]))
+    sockets = probes.start("sockets", lambda: tcp_sockets([member.pid for member in read if member.pid]))
     host, cgroup = start("host", inspect_host), start("cgroup", inspect_cgroup)
     storage = start("file systems", apart(read_storage), cache or None)
     hub_cache = start("hub cache", apart(read_hub_cache), cache, repos) if cache else lambda: None

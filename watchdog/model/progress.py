@@ -102,10 +102,17 @@ class Service:
     num_open_requests: int = 0
     """Counted on its sockets, and only where it has no metrics."""
     oldest_request_s: float = 0
+    is_blocked: bool = False
+    """It has a deadlock or a blocked main thread, whatever its port says."""
 
     @property
     def is_work_due(self) -> bool:
-        return self.has_requests or not self.answers
+        return self.has_requests or self.is_blocked or not self.answers
+
+    @property
+    def seems_well(self) -> bool:
+        """It answers, and no engine has said that it owes tokens."""
+        return self.answers and (self.num_open_requests > 0 or not self.has_requests)
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,19 @@ class Blocked:
     handlers: frozenset[tuple[int, int, int]] = frozenset()
     """Those that sleep in the middle of a request."""
 
+    is_guess: bool = False
+
+    @property
+    def certain_ends(self) -> frozenset[tuple[int, int, int]]:
+        """In a server, any background thread may rightly wait for hours, as one that watches its configuration does."""
+        return frozenset() if self.is_guess and not self.is_deadlock else self.ends
+
     def still(self) -> Blocked:
         """Without those that have run since."""
         ends = self.ends if all(map(_has_not_run, self.ends)) else frozenset()
-        return Blocked(ends, self.is_deadlock and bool(ends), frozenset(filter(_has_not_run, self.handlers)))
+        return Blocked(
+            ends, self.is_deadlock and bool(ends), frozenset(filter(_has_not_run, self.handlers)), self.is_guess
+        )
 
 
 def blocked_threads(processes: list[Process]) -> Blocked:
@@ -36,7 +45,9 @@ def blocked_threads(processes: list[Process]) -> Blocked:
         _is_asleep(each.thread) and (each.cycle or each.thread.state in BLOCKED) for each in ends
     )
     asleep = [each.thread for each in ends if is_blocked and each.thread.state is not State.COLLECTIVE]
-    return Blocked(frozenset(map(_identity, asleep)), bool(graph.cycle), frozenset(map(_identity, handlers))).still()
+    return Blocked(
+        frozenset(map(_identity, asleep)), bool(graph.cycle), frozenset(map(_identity, handlers)), graph.is_guess
+    ).still()
 
 
 def _is_asleep(thread: Thread) -> bool:

@@ -64,15 +64,15 @@ class ServiceMonitor:
         if self._canary:
             has_worked |= self._canary.poll(health.endpoint, api_key_of(sample.nodes, self._profile), has_worked)
             is_due |= self._canary.is_out
-        requests = []
+        requests, is_blocked = [], False
         if not (self._sees_tokens or self._profile.default_port or is_due):
             requests = open_requests(sample.processes, health.endpoint.port)
             owed = {*((each.inode, each.bytes_received) for each in requests), *sample.blocked.handlers}
-            has_worked |= self._owed.has_advanced(frozenset(owed | sample.blocked.ends))
-            is_due = bool(owed or sample.blocked.ends)
+            has_worked |= self._owed.has_advanced(frozenset(owed | sample.blocked.certain_ends))
+            is_due, is_blocked = bool(owed), bool(sample.blocked.certain_ends)
         oldest_s = requests[0].since_received_s or 0 if requests else 0
         num_open = len(requests) or len(sample.blocked.handlers) * (not self._sees_tokens)
-        self.service = Service(health.endpoint.pid, health.answers, is_due, num_open, oldest_s)
+        self.service = Service(health.endpoint.pid, health.answers, is_due, num_open, oldest_s, is_blocked)
         self.needs_stacks = not has_worked and (self.service.is_work_due or has_clients or bool(health.in_flight))
         self._warn_of_missing_metrics(health)
         return has_worked or _compiles(sample) or (not self._sees_tokens and bool(sample.movements))

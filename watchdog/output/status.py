@@ -32,9 +32,7 @@ def notice_for(
     progress: Progress, report: Report, action_due: bool = False, ending: bool = False, tally: Counts | None = None
 ) -> Notice:
     # A long request or a long poll is no reason to take a server that answers out of service.
-    may_be_well = (
-        report.verdict == "unknown" and progress.service is not None and progress.service.num_open_requests > 0
-    )
+    may_be_well = report.verdict == "unknown" and progress.service is not None and progress.service.seems_well
     can_serve = (
         (progress.condition == "ready" or may_be_well)
         and any(each.is_responsive for each in progress.members)

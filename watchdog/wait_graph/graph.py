@@ -14,6 +14,7 @@ from stallwatch.watchdog.wait_graph.threads import BLOCKED, LONGEST_PAUSE_S, Sta
 _MAX_DEPTH = 24
 _MAX_BRANCHES = 4
 _MAX_FOLLOWED = 8  # of threads that look the same
+_ON_THE_NETWORK = (State.REPLY, State.WRITE)
 _WOKEN_BY_OTHERS = (State.MUTEX, State.EVENT)
 
 
@@ -134,6 +135,8 @@ class WaitGraph:
             return "Its child ended before it could be read"
         if end.process.member.role == "outside" and not end.is_idle and end.kernel and end.kernel.wakeups_per_s:
             return "The process that it waits for is still running"
+        if service and service.seems_well and any(node.thread.state in _ON_THE_NETWORK for node in self.chain):
+            return "The server answers, and its peer may only be slow"
         if end.state in BLOCKED or any(node.thread.state in BLOCKED for node in self.chain):
             return None
         if service and service.answers and service.num_open_requests and (end.timeout_s or 0) < LONGEST_PAUSE_S:

@@ -87,6 +87,17 @@ def test_a_server_without_metrics_owes_its_open_requests(start, name, monkeypatc
         job.wait_output(f'STALLED in serving: thread "engine" (pid {report["culprits"][0]["pid"]})')
 
 
+def test_a_background_thread_on_a_long_poll_does_not_make_a_server_unwell(start):
+    code = """
+        import http.server, urllib.request
+        watched = f"http://127.0.0.1:{os.environ['MUTE_PORT']}/config?watch=true"
+        threading.Thread(target=lambda: urllib.request.urlopen(watched)).start()
+        http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler).serve_forever()
+    """
+    job = start(textwrap.dedent(code), "--stall-after", "600,serving=1").wait_ready()
+    assert job.outlast(5) == {"ready"}
+
+
 @slow
 @pytest.mark.parametrize("name", RANKS)
 def test_the_odd_rank_is_the_culprit(start, name, monkeypatch):
