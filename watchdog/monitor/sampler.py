@@ -41,6 +41,7 @@ _PROBE_S = 3.0
 _MAX_SAMPLED = 16  # beyond the ranks there may be hundreds of data loaders
 _RECENT_SAMPLES = 8
 _VARIED_PLACES = 4
+_MAX_FAILED_DUMPS = 5
 _MAX_PLACES = 1000
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 
@@ -106,6 +107,14 @@ class _StackHistory:
     threads: list[ThreadStack] = field(default_factory=list)
     recent: deque[object] = field(default_factory=lambda: deque(maxlen=_RECENT_SAMPLES))
     ever: set[object] = field(default_factory=set)
+    num_failures: int = 0
+
+    def latest(self, threads: list[ThreadStack]) -> list[ThreadStack]:
+        """On a starved host a dump can time out. Without a stack, a waiting process's polling would pass for work."""
+        self.num_failures = 0 if threads else self.num_failures + 1
+        if threads or self.num_failures > _MAX_FAILED_DUMPS:
+            self.threads = threads
+        return self.threads
 
     def extend(self, threads: list[ThreadStack]) -> bool:
         """Whether this is new or varied work. A loop that spins also moves, but between the same few places."""
@@ -189,7 +198,7 @@ class ProcessSampler:
             threads = (asked[pid]() if pid in asked else None) or []
             if threads and self._histories[pid].extend(threads):
                 advancing.add(pid)
-            self._histories[pid].threads = threads
+            threads = self._histories[pid].latest(threads)
             earlier = [relevant_frames(process)] if threads and process.threads else []
             sampled.append(replace(process, threads=threads, earlier_stacks=earlier))
         return sampled, advancing

@@ -46,7 +46,7 @@ class Edges:
     def of(self, thread: Thread) -> list[Edge]:
         """The likeliest first."""
         state, own = thread.state, self.beside(thread.process)
-        if state is State.BUSY:
+        if state is State.BUSY or thread.is_outside:  # another program's threads serve others too
             return []
         if state is State.COLLECTIVE:
             return self._to_ranks

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.wait_graph.collectives import by_collective
 from stallwatch.watchdog.wait_graph.edges import Edge, Edges
@@ -82,7 +83,8 @@ class WaitGraph:
 
     @property
     def busy(self) -> list[Thread]:
-        return [node.thread for node in self.nodes if node.thread.state in (State.BUSY, State.UNREADABLE)]
+        own = (node.thread for node in self.nodes if not node.thread.is_outside)
+        return [each for each in own if each.state in (State.BUSY, State.UNREADABLE)]
 
     @cached_property
     def ranks(self) -> list[Thread]:
@@ -91,7 +93,7 @@ class WaitGraph:
     @cached_property
     def culprits(self) -> list[Thread]:
         """One thread for each of the job's processes at the end. Ranks that all wait for each other have none."""
-        inside = [node for node in self.chain if node.thread.process.member.role != "outside"]
+        inside = [node for node in self.chain if not node.thread.is_outside]
         if not inside or (inside[-1].thread.is_idle and inside[-1].thread.process.member.is_responsive):
             return []
         if inside[-1].thread.state is State.COLLECTIVE:
@@ -133,7 +135,11 @@ class WaitGraph:
             return reason
         if end.state is State.CHILD and not self.edges.of(end):
             return "Its child ended before it could be read"
-        if end.process.member.role == "outside" and not end.is_idle and end.kernel and end.kernel.wakeups_per_s:
+        if (
+            end.is_outside
+            and not end.is_idle
+            and (end.state is State.BUSY or (end.kernel and end.kernel.wakeups_per_s))
+        ):
             return "The process that it waits for is still running"
         if service and service.seems_well and any(node.thread.state in _ON_THE_NETWORK for node in self.chain):
             return "The server answers, and its peer may only be slow"
@@ -148,8 +154,7 @@ class WaitGraph:
     def _awaits_outside_input(self) -> bool:
         pids = {each.member.pid for each in self.evidence.processes}
         return any(
-            node.thread.process.member.role == "outside"
-            or (not node.children and _reads_from_outside(node.thread, pids))
+            node.thread.is_outside or (not node.children and _reads_from_outside(node.thread, pids))
             for node in self.nodes
         )
 
@@ -167,6 +172,9 @@ class WaitGraph:
             if ((process := own[0].process).member.host, process.state and process.state.parent_pid) not in pids
             and (process.member.role != "helper" or (process.state and process.state.parent_pid) or not own[0].is_idle)
         ]
+        # A parent that only relays its children's messages may do its own work on another thread.
+        relays = [each for each in tops if each.wait is Wait.MESSAGE and self.edges.children(each.process)]
+        tops = [each for top in relays for each in self.edges.entry_of(self.edges.beside(top.process))[1:]] + tops
         if service and not service.answers:
             tops = [own[0] for own in job if own[0].process.member.pid == service.pid] + tops
         return in_collectives or [*handlers, *tops, *stopped]
@@ -231,7 +239,7 @@ def _key(thread: Thread) -> object:
     identity: object = tuple(thread.frames) or (process.state and process.state.command, thread.name, *thread.files[:1])
     if thread.state is State.CHILD and not thread.frames:  # a subshell has the command line of its parent
         identity = process.member.pid
-    return identity, thread.state, process.member.role == "outside", thread.is_main and thread.is_idle
+    return identity, thread.state, thread.is_outside, thread.is_main and thread.is_idle
 
 
 def _rank_of_end(node: Node) -> tuple[bool, bool, bool, int]:

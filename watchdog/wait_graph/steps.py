@@ -161,7 +161,7 @@ def _outside_of(thread: Thread, graph: WaitGraph) -> str:
         return f"the system call {thread.call} on {thread.files[0]} has not returned"
     if state is State.SLEEP and (thread.timeout_s or 0) >= 1:
         return f"it wakes in {thread.timeout_s:,.0f} s"
-    if not process.threads or graph.edges.of(thread):
+    if thread.is_outside or not process.threads or graph.edges.of(thread):
         return ""
     if state is State.MUTEX:
         return "no thread at work holds that lock: it was never released, or its holder has gone"

@@ -102,6 +102,10 @@ class Thread:
     """The names of the locks that it is acquiring."""
 
     @property
+    def is_outside(self) -> bool:
+        return self.process.member.role == "outside"
+
+    @property
     def call(self) -> str | None:
         return self.kernel.call if self.kernel else None
 

@@ -8,6 +8,7 @@ from stallwatch.probes.gpus import Gpu
 from stallwatch.probes.host import Host
 from stallwatch.probes.hub_cache import HeldLock, HubCache
 from stallwatch.probes.nccl import CollectiveCount
+from stallwatch.probes.peers import Peer
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import ThreadStack
 from stallwatch.probes.storage import FileSystem, Storage
@@ -238,3 +239,12 @@ def test_weights_that_crawl_under_a_tracer_are_not_the_disks_fault(top, cause):
     loading = [process(0, [f"{top} /srv/job.py"])]
     evidence = Evidence("starting", "weight_load", loading, "pid", movements=[Movement("reads", 100, 1e5)])
     assert diagnose(evidence).findings[0].cause == cause
+
+
+def test_a_busy_process_outside_the_job_is_doubt_only_where_no_cause_is_sure():
+    def held_by_a_busy_stranger(*stack):
+        waiter = replace(process(0, stack), peers=[Peer("/cache/.locks/a.lock", 777, "locks")])
+        holder = replace(process(None, cpu=100), member=Member(777, "outside"))
+        return diagnose(silent("download", waiter, outside=[holder], hub_cache=HELD)).verdict
+
+    assert [held_by_a_busy_stranger(*IN_LOCK), held_by_a_busy_stranger(IN_LOCK[0])] == ["stalled", "unknown"]
