@@ -15,7 +15,8 @@ _EARLY = (None, "spawn", "import")
 
 def with_stage_of_crash(evidence: Evidence, log: ParsedLog, is_always_in_a_stage: bool) -> Evidence:
     """A program can pass several stages between two samples. Its traceback shows the true one."""
-    frames = log.failure.frames if log.failure else []
+    errors = [log.failure.error, *log.failure.related] if log.failure else []
+    frames = [frame for error in errors for frame in error.frames]  # the root of a chain has only the innermost
     if evidence.stage not in _EARLY or not frames:
         return evidence
     # A traceback leaves importlib's frames out.

@@ -6,6 +6,10 @@ import sys
 
 import pytest
 
+from stallwatch.watchdog.collect.crash import with_stage_of_crash
+from stallwatch.watchdog.diagnosis.causes import vocabulary
+from stallwatch.watchdog.logs.parsed_log import ParsedLog
+from stallwatch.watchdog.model.evidence import Evidence
 from support import faults
 from support.hub import REPO, WEIGHTS, Hub
 from support.jobs import run_diagnose
@@ -124,3 +128,20 @@ def test_the_slow_rank_is_named_and_not_the_one_that_gave_up_waiting(watch, tmp_
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     job = watch([*torchrun, tmp_path / "job.py"])
     assert (job.wait_exit(), gist(job.report())[1:]) == (1, ("slow-rank-timeout", [1]))
+
+
+def test_a_chained_error_has_the_stage_of_its_outer_traceback():
+    text = """\
+Traceback (most recent call last):
+  File "/lib/python3.11/subprocess.py", line 571, in run
+subprocess.CalledProcessError: Command '['ninja', '-v']' returned non-zero exit status 1.
+
+The above exception was the direct cause of the following exception:
+
+Traceback (most recent call last):
+  File "/site-packages/torch/utils/cpp_extension.py", line 2382, in _jit_compile
+RuntimeError: Error building extension 'rotary'
+g++: fatal error: Killed signal terminated program cc1plus
+"""
+    log = ParsedLog({"output": text.splitlines()}, vocabulary())
+    assert with_stage_of_crash(Evidence("dead", "import", []), log, False).stage == "compile"
