@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import time
 from dataclasses import dataclass, field
 
 from stallwatch.probes import procfs
-from stallwatch.probes.counters import read_counters, stat_fields
+from stallwatch.probes.counters import read_counters
 from stallwatch.probes.deadline import Unavailable
-from stallwatch.probes.threads import ThreadState, read_threads, schedule_counts
+from stallwatch.probes.threads import Schedule, ThreadState, read_schedules, read_threads
 
 # Only variables that bear on hangs are collected, since the rest would end up in public bug reports.
 _RELEVANT_VARIABLE = re.compile(
@@ -68,17 +67,12 @@ class ProcessState:
 
 
 def inspect_process(pid: int) -> ProcessState:
-    before, counts_before, began = read_counters(pid), schedule_counts(pid), time.monotonic()
-    threads_before, wanted_before = _threads(pid), _wanted_cpu_s(pid)
+    before, earlier, began = read_counters(pid), read_schedules(pid), time.monotonic()
     time.sleep(_CPU_WINDOW_S)
-    after, wanted, seconds = read_counters(pid), _wanted_cpu_s(pid), time.monotonic() - began
+    after, threads, seconds = read_counters(pid), read_schedules(pid), time.monotonic() - began
     if before is None or after is None:
         raise Unavailable("the process is gone")
-    threads, files = _threads(pid), procfs.open_files(pid)
-    # One glance may catch a timer as it wakes, or a thread pool between two bursts.
-    glances = [_count_runnable(threads_before), _count_runnable(threads)]
-    on_average = sum(wanted[each] - wanted_before[each] for each in wanted.keys() & wanted_before) / seconds
-    states = read_threads(pid, counts_before, seconds)
+    files, states = procfs.open_files(pid), read_threads(pid, earlier, threads, seconds)
     blocked = [each for each in states if not each.wakeups_per_s]
     return ProcessState(
         command=procfs.command_of(pid),
@@ -87,11 +81,11 @@ def inspect_process(pid: int) -> ProcessState:
         tracer_pid=int((procfs.status_field(pid, "TracerPid") or ["0"])[0]) or None,
         cpu_percent=round(100 * (after.cpu_s - before.cpu_s) / seconds, 1),
         num_threads=len(threads),
-        num_runnable_threads=max(int(on_average), *glances) if all(glances) else int(on_average),
+        num_runnable_threads=_count_runnable(earlier, threads, seconds),
         environment=relevant_environment(pid),
         inner_pid=procfs.inner_pid(pid),
-        thread_states="".join(sorted({state for _, state in threads})),
-        thread_names=sorted({name for name, _ in threads}),
+        thread_states="".join(sorted({each.state for each in states})),
+        thread_names=sorted({each.name for each in states}),
         blocked_calls=[
             BlockedCall(each.call, each.fd, files.get(each.fd, ""), each.tid == pid)
             for each in blocked
@@ -116,26 +110,12 @@ def relevant_environment(pid: int) -> dict[str, str]:
     return {name: value for name, value in procfs.environment_of(pid).items() if _RELEVANT_VARIABLE.match(name)}
 
 
-def _threads(pid: int) -> list[tuple[str, str]]:
-    """The name and the state of each."""
-    threads = []
-    for thread in procfs.threads(pid):
-        with contextlib.suppress(OSError):
-            threads.append((procfs.text(thread / "comm").strip(), stat_fields(thread)[0]))
-    return threads
-
-
-def _count_runnable(threads: list[tuple[str, str]]) -> int:
-    return sum(state == "R" and name != _GLOO_THREAD for name, state in threads)
-
-
-def _wanted_cpu_s(pid: int) -> dict[str, float]:
-    """How long each thread has run or queued for a CPU."""
-    return {
-        thread.name: sum(map(int, times[:2])) / 1e9
-        for thread in procfs.threads(pid)
-        if (times := procfs.text(thread / "schedstat").split()) and procfs.text(thread / "comm").strip() != _GLOO_THREAD
-    }
+def _count_runnable(before: dict[int, Schedule], after: dict[int, Schedule], seconds: float) -> int:
+    """One reading may catch a timer as it wakes, or a thread pool between two bursts."""
+    pairs = [(before[tid], new) for tid, new in after.items() if tid in before and new.name != _GLOO_THREAD]
+    on_average = int(sum(new.cpu_s + new.queued_s - old.cpu_s - old.queued_s for old, new in pairs) / seconds)
+    counts = [sum(each.state == "R" and each.name != _GLOO_THREAD for each in own.values()) for own in (before, after)]
+    return max(on_average, *counts) if all(counts) else on_average
 
 
 def _limits(pid: int) -> dict[str, int | None]:

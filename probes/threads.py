@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stallwatch.probes import procfs
 
@@ -82,35 +82,44 @@ class ThreadState:
     """The child that it waits for, the thread that it joins, or the owner of its mutex."""
 
 
-def schedule_counts(pid: int) -> dict[int, tuple[float, int]]:
-    """By thread: its CPU seconds, and how often it was scheduled."""
-    fields = ((int(thread.name), procfs.text(f"{thread}/schedstat").split()) for thread in procfs.threads(pid))
-    return {tid: (int(own[0]) / 1e9, int(own[2])) for tid, own in fields if own}
+class Schedule(NamedTuple):
+    name: str
+    state: str
+    cpu_s: float
+    queued_s: float
+    times_scheduled: int
 
 
-def read_threads(pid: int, before: Mapping[int, tuple[float, int]], seconds: float) -> list[ThreadState]:
-    """The main thread comes first. `before` is `schedule_counts` from `seconds` ago."""
-    after, files = schedule_counts(pid), procfs.open_files(pid)
-    tids = sorted((int(thread.name) for thread in procfs.threads(pid)), key=lambda tid: (tid != pid, tid))
-    threads = []
+def read_schedules(pid: int) -> dict[int, Schedule]:
+    """By thread, the main one first. The times are 0 on a kernel that doesn't count them."""
+    schedules = {}
+    for tid in sorted((int(thread.name) for thread in procfs.threads(pid)), key=lambda tid: (tid != pid, tid)):
+        name, _, rest = procfs.text(f"/proc/{pid}/task/{tid}/stat").partition("(")[2].rpartition(") ")
+        ran, queued, count = map(int, procfs.text(f"/proc/{pid}/task/{tid}/schedstat").split() or "000")
+        if rest:
+            schedules[tid] = Schedule(name, rest[0], ran / 1e9, queued / 1e9, count)
+    return schedules
+
+
+def read_threads(
+    pid: int, before: Mapping[int, Schedule], after: Mapping[int, Schedule], seconds: float
+) -> list[ThreadState]:
+    """From two `read_schedules`, `seconds` apart, and each thread's system call now."""
+    files = procfs.open_files(pid)
     with contextlib.closing(_Memory(pid)) as memory:
-        for tid in tids:
-            folder = f"/proc/{pid}/task/{tid}"
-            name, _, rest = procfs.text(f"{folder}/stat").partition("(")[2].rpartition(") ")
-            (old_s, old_count), (new_s, new_count) = before.get(tid, (0, 0)), after.get(tid, (0, 0))
-            if rest:
-                threads.append(
-                    ThreadState(
-                        tid,
-                        name,
-                        rest[0],
-                        cpu_percent=round(100 * (new_s - old_s) / seconds, 1),
-                        times_scheduled=new_count,
-                        wakeups_per_s=round((new_count - old_count) / seconds, 1),
-                        **({} if rest[0] == "R" else _system_call(pid, folder, files, memory)),
-                    )
-                )
-    return threads
+        return [
+            ThreadState(
+                tid,
+                new.name,
+                new.state,
+                cpu_percent=round(100 * (new.cpu_s - old.cpu_s) / seconds, 1),
+                times_scheduled=new.times_scheduled,
+                wakeups_per_s=round((new.times_scheduled - old.times_scheduled) / seconds, 1),
+                **({} if new.state == "R" else _system_call(pid, f"/proc/{pid}/task/{tid}", files, memory)),
+            )
+            for tid, new in after.items()
+            for old in [before.get(tid) or Schedule("", "", 0, 0, 0)]
+        ]
 
 
 class _Memory:

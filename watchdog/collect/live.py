@@ -20,6 +20,7 @@ from stallwatch.watchdog.wait_graph.processes import FOR_PEERS, wait_of
 
 # With the 2 s that prove a stop, a verdict is out within 5 s; and within 3 s of a SIGTERM.
 DEADLINE_S = 2.0
+_THREADS_PER_S, _MAX_EXTRA_S = 500, 6  # a process with thousands of threads takes longer to read
 
 
 def collect_evidence(
@@ -40,6 +41,9 @@ def collect_evidence(
     """
     sample = sample or Sample()
     is_gone = not any(each.role != "helper" and procfs.command_of(each.pid or 0) for each in progress.members)
+    counts = (procfs.status_field(each.pid or 0, "Threads") for each in progress.members if each.host is None)
+    most_threads = max((int(each[0]) for each in counts if each), default=0)
+    deadline_s += min(most_threads // _THREADS_PER_S, _MAX_EXTRA_S)
     evidence = gather(progress.members, deadline_s, viewpoint_pid=os.getpid() if is_gone else None)
     sampled = {each.member.pid: each for each in sample.processes}
     evidence = replace(

@@ -16,7 +16,7 @@ from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection, tcp_sockets
 from stallwatch.probes.source import with_source
 from stallwatch.probes.stacks import ThreadStack, read_stacks
-from stallwatch.probes.threads import read_threads, schedule_counts
+from stallwatch.probes.threads import read_schedules, read_threads
 from stallwatch.probes.tree import Node, describe
 from stallwatch.watchdog.engines.frames import wait_in
 from stallwatch.watchdog.engines.profile import Wait
@@ -212,7 +212,8 @@ def _blocked_among(processes: list[Process]) -> Blocked:
     def with_threads(process: Process) -> Process:
         pid, state = process.member.pid or 0, process.state
         assert state is not None
-        threads = read_threads(pid, schedule_counts(pid), 1)
+        schedules = read_schedules(pid)
+        threads = read_threads(pid, schedules, schedules, 1)
         return replace(process, state=replace(state, threads=threads), threads=with_source(pid, process.threads))
 
     def read() -> Blocked:
