@@ -1,0 +1,57 @@
+"""What a layer sees of the step that it runs in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from stallwatch.engine.kernels.layout import BatchLayout
+
+
+class Chunk(NamedTuple):
+    """A sequence with several new tokens, as the host knows it."""
+
+    offset: int
+    count: int
+    start: int
+    state_slot: int
+
+
+class ForwardContext(Protocol):
+    """A step's tokens lie end to end, the decodes first. A step of decodes alone may be recorded in a CUDA graph,
+    so a layer must read none of its tensors on the host.
+    """
+
+    @property
+    def positions(self) -> Tensor:
+        """[tokens]"""
+
+    @property
+    def is_long(self) -> Tensor | None:
+        """[tokens]: whether the token's request uses LongRoPE's long factors. None if the model has none."""
+
+    @property
+    def layout(self) -> BatchLayout: ...
+
+    @property
+    def chunks(self) -> Sequence[Chunk]:
+        """The sequences after `layout.num_decodes`."""
+
+    @property
+    def state_slots(self) -> Tensor:
+        """[sequences]: each one's index in `state`. Padding sequences all share one slot."""
+
+    def attend(self, layer: int, heads: Tensor, rotation: Tensor | None, sinks: Tensor | None = None) -> Tensor:
+        """Caches the new keys and values, and returns [tokens, query heads, head_dim].
+
+        `heads` and `rotation` are as `fused.rotate_and_store` takes them. A layer that shares another's cache
+        passes only its queries, already rotated. sinks: [query heads] in float32.
+        """
+
+    def state(self, layer: int) -> tuple[Tensor, Tensor]:
+        """A recurrent layer's convolution inputs and state, each [slots, ...], to be updated in place.
+
+        A slot holds its former owner's values, so a sequence that starts at position 0 must not read it.
+        """
