@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from stallwatch.engine.errors import SetupError
+from stallwatch.engine.model_config.spec import AttentionSpec, MixerSpec, Rope
 
 RawConfig = dict[str, Any]
 Fields = dict[str, Any]
@@ -33,22 +36,17 @@ class Family:
     describe: Callable[[RawConfig], Fields]
 
 
-def llama_fields(raw: RawConfig) -> Fields:
-    rope = rope_fields(raw.get("rope_scaling") or raw.get("rope_parameters") or {}, raw)
-    max_len = raw["max_position_embeddings"]
-    if rope["rope_type"] == "yarn":
-        max_len = max(max_len, int(rope["original_max_position_embeddings"] * rope["factor"]))
+def llama_fields(raw: RawConfig, mixers: Sequence[MixerSpec] | None = None) -> Fields:
+    mixers = mixers or same_window(raw, None)
+    ropes = [mixer.rope for mixer in mixers if isinstance(mixer, AttentionSpec) and mixer.rope]
+    extended = [int(rope.original_max_position_embeddings * rope.factor) for rope in ropes if rope.rope_type == "yarn"]
     return {
         "vocab_size": raw["vocab_size"],
         "hidden_size": raw["hidden_size"],
         "intermediate_size": raw["intermediate_size"],
-        "num_heads": raw["num_attention_heads"],
-        "num_kv_heads": raw.get("num_key_value_heads") or raw["num_attention_heads"],
-        "head_dim": raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
-        "windows": same_window(raw, None),
-        "max_len": max_len,
+        "mixers": mixers,
+        "max_len": max([raw["max_position_embeddings"], *extended]),
         "norm_eps": raw.get("rms_norm_eps", 1e-6),
-        "rope": rope,
         "activation": activation(raw.get("hidden_act", "silu")),
         "tied_embeddings": raw.get("tie_word_embeddings", False),
         "qkv_bias": bool(raw.get("attention_bias")),
@@ -68,16 +66,39 @@ def activation(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def same_window(raw: RawConfig, window: int | None) -> list[int | None]:
-    return [window] * int(raw["num_hidden_layers"])
+def attention_of(raw: RawConfig, window: int | None = None, **changes: Any) -> AttentionSpec:
+    return AttentionSpec(
+        num_heads=raw["num_attention_heads"],
+        num_kv_heads=raw.get("num_key_value_heads") or raw["num_attention_heads"],
+        head_dim=raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
+        rope=_rope_of(raw),
+        window=window,
+        **changes,
+    )
 
 
-def windows_by_type(layer_types: list[str], window: int | None) -> list[int | None]:
-    return [window if kind == "sliding_attention" else None for kind in layer_types]
+def same_window(raw: RawConfig, window: int | None) -> list[MixerSpec]:
+    return [attention_of(raw, window)] * int(raw["num_hidden_layers"])
 
 
-def rope_fields(given: RawConfig, raw: RawConfig) -> Fields:
+def layer_types(raw: RawConfig, usual: str, period: int) -> list[str]:
+    """Unless config.json lists them, each `period` layers end with one of full attention."""
+    kinds = ["full_attention" if (layer + 1) % period == 0 else usual for layer in range(raw["num_hidden_layers"])]
+    given: list[str] = raw.get("layer_types") or kinds
+    if unknown := set(given) - {usual, "full_attention"}:
+        raise NotNative(f"layers of the type {min(unknown)} have no native implementation")
+    if len(given) != len(kinds):
+        raise ValueError(f"layer_types names {len(given)} layers, and num_hidden_layers is {len(kinds)}")
+    return given
+
+
+def windows_by_type(raw: RawConfig, kinds: list[str], window: int | None) -> list[MixerSpec]:
+    return [attention_of(raw, window if kind == "sliding_attention" else None) for kind in kinds]
+
+
+def _rope_of(raw: RawConfig) -> Rope:
     """transformers 5 writes `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`."""
+    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     rope = {
         "rope_theta": (raw.get("rope_parameters") or {}).get("rope_theta") or raw.get("rope_theta", 10000.0),
         "rope_type": given.get("type", "default"),
@@ -86,4 +107,4 @@ def rope_fields(given: RawConfig, raw: RawConfig) -> Fields:
     }
     if rope["rope_type"] not in _ROPE_TYPES or "mscale_all_dim" in rope:
         raise NotNative(f"the rope scaling {given} has no native implementation")
-    return rope
+    return msgspec.convert(rope, Rope)

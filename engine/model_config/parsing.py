@@ -16,7 +16,7 @@ from stallwatch.engine.model_config.families import FAMILIES
 from stallwatch.engine.model_config.family import Family, NotNative, RawConfig, checkpoint_dtype
 from stallwatch.engine.model_config.quantization import fp8_of
 from stallwatch.engine.model_config.sharding import check_divisible
-from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
+from stallwatch.engine.model_config.spec import DeltaNetSpec, MixerSpec, ModelSpec, TransformersSpec
 
 
 def choose_spec(raw: RawConfig, folder: Path, config: EngineConfig) -> ModelSpec | TransformersSpec:
@@ -44,15 +44,27 @@ def parse_spec(raw: RawConfig) -> ModelSpec:
         raise SetupError(f"config.json has no {error}. Use the config.json that came with the model.") from None
     except (AttributeError, TypeError, ValueError, ZeroDivisionError, msgspec.ValidationError) as error:
         raise SetupError(f"config.json has a value that can't be used ({error}). Correct it.") from None
-    sizes = [spec.vocab_size, spec.hidden_size, spec.intermediate_size, spec.num_layers, spec.head_dim]
+    sizes = [spec.vocab_size, spec.hidden_size, spec.intermediate_size, spec.num_layers]
     if experts := spec.experts:
         sizes += [experts.intermediate_size, experts.per_token, experts.count - experts.per_token + 1]
-    if min(*sizes, spec.num_kv_heads) < 1 or spec.num_heads % spec.num_kv_heads or (spec.rope and spec.head_dim % 2):
+    if min(sizes) < 1 or not all(map(_can_work, spec.mixers)):
         raise SetupError(
             "config.json describes no working model: sizes must be positive, the head size even, and "
             "num_attention_heads a multiple of num_key_value_heads. Correct it."
         )
     return spec
+
+
+def _can_work(mixer: MixerSpec) -> bool:
+    if isinstance(mixer, DeltaNetSpec):
+        sizes = mixer.num_key_heads, mixer.num_value_heads, mixer.key_dim, mixer.value_dim, mixer.conv_width - 1
+        return min(sizes) > 0 and mixer.num_value_heads % mixer.num_key_heads == 0
+    rotary_dim = mixer.rope.rotary_dim(mixer.head_dim) if mixer.rope else 0
+    return (
+        min(mixer.num_heads, mixer.num_kv_heads, mixer.head_dim) > 0
+        and mixer.num_heads % mixer.num_kv_heads == 0
+        and rotary_dim in range(0, mixer.head_dim + 1, 2)
+    )
 
 
 def choose_max_len(asked: int | None, limit: int) -> int:

@@ -18,12 +18,56 @@ class Rope(Struct, frozen=True):
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    partial_rotary_factor: float = 1.0
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+    llama_4_scaling_beta: float | None = None
+    """Queries grow with the logarithm of how many original contexts precede them."""
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """How many of a head's first values turn. The proportional kind pairs them all, and stops the slow pairs."""
+        return head_dim if self.rope_type == "proportional" else int(head_dim * self.partial_rotary_factor)
+
+
+class AttentionSpec(Struct, frozen=True, tag=True):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    window: int | None = None
+    """How many tokens it looks at, or None for all."""
+    query_scale: float = 1.0
+    """On top of the usual division by the root of `head_dim`."""
+    values_from_keys: bool = False
+    """One matrix makes both."""
+    kv_source: int | None = None
+    """An earlier layer, whose keys and values it reads for lack of its own."""
+
+
+class DeltaNetSpec(Struct, frozen=True, tag=True):
+    """A gated delta net: linear attention, with a state of fixed size for each request."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    interleaved: bool = False
+    """The checkpoint stacks the input matrices, one key head after another."""
+
+
+MixerSpec = AttentionSpec | DeltaNetSpec
+"""The part of a layer that mixes tokens."""
 
 
 class MlpNames(Struct, frozen=True):
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     """The gate first, if there is one."""
     down: str = "mlp.down_proj"
+    stacked: bool = False
+    """The one matrix in `up` holds the gate's rows, and then the others."""
 
 
 class Names(Struct, frozen=True):
@@ -72,31 +116,34 @@ class ModelSpec(Struct, frozen=True, tag=True):
     vocab_size: int
     hidden_size: int
     intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    windows: tuple[int | None, ...]
-    """One for each layer: how many tokens it looks at, or None for all."""
+    mixers: tuple[MixerSpec, ...]
+    """One for each layer."""
     max_len: int
     norm_eps: float
-    rope: Rope | None
     tied_embeddings: bool
     checkpoint_dtype: str
     names: Names = Names()
-    window_rope: Rope | None = None
-    """For the layers with a window, if theirs differs."""
     rotates_neighbours: bool = False
     """Otherwise a value pairs with the one half a head away."""
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
     qk_norm: Literal["none", "shared", "per_head"] = "none"
+    normalises_values: bool = False
+    attention_gate: bool = False
+    """Each query head is followed by as many rows, whose sigmoid multiplies what it attends to."""
+    attention_sinks: bool = False
+    """Each head has a learned logit that joins its softmax, and has no value."""
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
     norm_bias: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     embedding_scale: float = 1.0
-    query_scale: float = 1.0
-    """On top of the usual division by the root of `head_dim`."""
+    per_layer_input_size: int = 0
+    """The width of a further embedding that each layer has of a token."""
+    scales_layers: bool = False
+    """A learned number multiplies each layer's output."""
+    double_wide_layers: tuple[int, ...] = ()
+    """Their MLP has twice `intermediate_size`."""
     logit_scale: float = 1.0
     logit_cap: float | None = None
     overflows_float16: bool = False
@@ -105,7 +152,41 @@ class ModelSpec(Struct, frozen=True, tag=True):
 
     @property
     def num_layers(self) -> int:
-        return len(self.windows)
+        return len(self.mixers)
+
+    @property
+    def attentions(self) -> list[AttentionSpec]:
+        return [mixer for mixer in self.mixers if isinstance(mixer, AttentionSpec)]
+
+    @property
+    def rope_switch_len(self) -> int | None:
+        """LongRoPE turns all tokens of a longer sequence differently, so what was cached of it is void."""
+        ropes = (each.rope for each in self.attentions if each.rope and each.rope.rope_type == "longrope")
+        return next((rope.original_max_position_embeddings for rope in ropes), None)
+
+    @property
+    def windows(self) -> list[int | None]:
+        return [each.window for each in self.attentions]
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.attentions[0].num_kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.attentions[0].head_dim
+
+    @property
+    def query_scale(self) -> float:
+        return self.attentions[0].query_scale
+
+    @property
+    def rope(self) -> Rope | None:
+        return min(self.attentions, key=lambda each: bool(each.window)).rope
+
+    @property
+    def window_rope(self) -> Rope | None:
+        return max(self.attentions, key=lambda each: bool(each.window)).rope
 
 
 class TransformersSpec(Struct, frozen=True, tag=True):

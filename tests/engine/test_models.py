@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from msgspec.structs import replace
 from transformers import AutoConfig
 
 from stallwatch.engine.config import EngineConfig
@@ -16,6 +15,7 @@ from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels
 from stallwatch.engine.model_config.parsing import choose_spec, parse_spec
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
+from stallwatch.engine.model_config.spec import AttentionSpec
 from support.marks import slow
 from support.models import VARIANTS, fp8_copies, reference_model, save_tiny_model
 from support.ranks import PROMPT, logits_along_prompt
@@ -108,12 +108,12 @@ def test_a_config_that_cannot_be_run_is_refused_by_name(change, message):
 @given(st.integers(1, 8), st.integers(1, 7), st.data())
 def test_shards_cover_every_head_once_and_keep_it_with_its_kv_head(num_kv_heads, group_size, data):
     num_heads = num_kv_heads * group_size
-    spec = replace(parse_spec({"model_type": "llama", **BARE}), num_heads=num_heads, num_kv_heads=num_kv_heads)
+    spec, attention = parse_spec({"model_type": "llama", **BARE}), AttentionSpec(num_heads, num_kv_heads, 2, None)
     size = data.draw(st.integers(1, num_heads))
-    shards = [shard_for(spec, rank, size) for rank in range(size)]
-    assert [head for shard in shards for head in shard.heads] == list(range(num_heads))
-    for shard in shards:
-        assert {head // group_size for head in shard.heads} == set(shard.kv_heads) != set()
+    shards = [shard_for(spec, rank, size).attention_heads(attention) for rank in range(size)]
+    assert [head for heads, _ in shards for head in heads] == list(range(num_heads))
+    for heads, kv_heads in shards:
+        assert {head // group_size for head in heads} == set(kv_heads) != set()
 
 
 def test_a_rank_reads_only_its_share_of_the_matrices():

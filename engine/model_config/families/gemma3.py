@@ -5,9 +5,9 @@ from stallwatch.engine.model_config.family import (
     Fields,
     NotNative,
     RawConfig,
+    attention_of,
+    layer_types,
     llama_fields,
-    rope_fields,
-    windows_by_type,
 )
 from stallwatch.engine.model_config.spec import Names
 
@@ -38,23 +38,18 @@ def _describe(outer: RawConfig) -> Fields:
     raw = _DEFAULTS | outer | {key: value for key, value in outer.get("text_config", {}).items() if value is not None}
     if raw.get("use_bidirectional_attention") or raw.get("attn_logit_softcapping"):
         raise NotNative("Gemma 3 with bidirectional or capped attention has no native implementation")
-    ropes = raw.get("rope_parameters") or {}
-    local_rope = {"rope_theta": raw["rope_local_base_freq"]} | ropes.get("sliding_attention", {})
-    fields = llama_fields(
-        raw | {"rope_parameters": ropes.get("full_attention"), "hidden_act": raw["hidden_activation"]}
-    )
-    layer_types = raw.get("layer_types") or [
-        "sliding_attention" if (layer + 1) % raw["sliding_window_pattern"] else "full_attention"
-        for layer in range(raw["num_hidden_layers"])
-    ]
-    return fields | {
+    ropes, scale = raw.get("rope_parameters") or {}, (raw["head_dim"] / raw["query_pre_attn_scalar"]) ** 0.5
+    local = {"rope_scaling": {"rope_theta": raw["rope_local_base_freq"]} | ropes.get("sliding_attention", {})}
+    by_type = {
+        "sliding_attention": attention_of(raw | local, raw["sliding_window"], query_scale=scale),
+        "full_attention": attention_of(raw | {"rope_parameters": ropes.get("full_attention")}, query_scale=scale),
+    }
+    mixers = [by_type[kind] for kind in layer_types(raw, "sliding_attention", raw["sliding_window_pattern"])]
+    return llama_fields(raw | {"hidden_act": raw["hidden_activation"]}, mixers) | {
         "names": _NAMES,
-        "windows": windows_by_type(layer_types, raw["sliding_window"]),
-        "window_rope": rope_fields(local_rope, raw),
         "norm": "rms_plus_one",
         "qk_norm": "shared",
         "embedding_scale": raw["hidden_size"] ** 0.5,
-        "query_scale": (raw["head_dim"] / raw["query_pre_attn_scalar"]) ** 0.5,
         "logit_cap": raw.get("final_logit_softcapping"),
         "overflows_float16": True,
     }

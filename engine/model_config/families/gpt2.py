@@ -1,7 +1,7 @@
 """GPT-2: learned positions, layer norms, biases everywhere and an MLP without a gate."""
 
 from stallwatch.engine.model_config.family import Family, Fields, NotNative, RawConfig, activation, checkpoint_dtype
-from stallwatch.engine.model_config.spec import MlpNames, Names
+from stallwatch.engine.model_config.spec import AttentionSpec, MlpNames, Names
 
 _NAMES = Names(
     embedding="wte",
@@ -26,15 +26,11 @@ def _describe(raw: RawConfig) -> Fields:
         "vocab_size": raw["vocab_size"],
         "hidden_size": raw["n_embd"],
         "intermediate_size": raw.get("n_inner") or 4 * raw["n_embd"],
-        "num_heads": raw["n_head"],
-        "num_kv_heads": raw["n_head"],
-        "head_dim": raw["n_embd"] // raw["n_head"],
-        "windows": [None] * raw["n_layer"],
+        "mixers": [AttentionSpec(raw["n_head"], raw["n_head"], raw["n_embd"] // raw["n_head"], None)] * raw["n_layer"],
         "max_len": raw.get("n_positions", 1024),
         "names": _NAMES,
         "norm": "layer",
         "norm_eps": raw.get("layer_norm_epsilon", 1e-5),
-        "rope": None,
         "activation": activation(raw.get("activation_function", "gelu_new")),
         "tied_embeddings": raw.get("tie_word_embeddings", True),
         "checkpoint_dtype": checkpoint_dtype(raw),

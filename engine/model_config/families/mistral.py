@@ -6,7 +6,8 @@ _DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 
 
 def _describe(raw: RawConfig) -> Fields:
-    return llama_fields(_DEFAULTS | raw) | {"windows": same_window(raw, raw.get("sliding_window", 4096))}
+    raw = _DEFAULTS | raw
+    return llama_fields(raw, same_window(raw, raw.get("sliding_window", 4096)))
 
 
 FAMILY = Family({"mistral": "MistralForCausalLM"}, _describe)

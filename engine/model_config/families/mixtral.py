@@ -8,6 +8,7 @@ _EXPERT = "block_sparse_moe.experts.{}."
 
 
 def _describe(raw: RawConfig) -> Fields:
+    raw = _DEFAULTS | raw
     experts = Experts(
         count=raw.get("num_local_experts", 8),
         per_token=raw.get("num_experts_per_tok", 2),
@@ -17,7 +18,7 @@ def _describe(raw: RawConfig) -> Fields:
         router="block_sparse_moe.gate",
         names=MlpNames((_EXPERT + "w1", _EXPERT + "w3"), _EXPERT + "w2"),
     )
-    return llama_fields(_DEFAULTS | raw) | {"windows": same_window(raw, raw.get("sliding_window")), "experts": experts}
+    return llama_fields(raw, same_window(raw, raw.get("sliding_window"))) | {"experts": experts}
 
 
 FAMILY = Family({"mixtral": "MixtralForCausalLM"}, _describe)

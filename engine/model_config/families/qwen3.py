@@ -5,7 +5,8 @@ from stallwatch.engine.model_config.family import Family, Fields, RawConfig, lla
 
 
 def _describe(raw: RawConfig) -> Fields:
-    return llama_fields(DEFAULTS | {"head_dim": 128} | raw) | {"windows": upper_windows(raw), "qk_norm": "shared"}
+    raw = DEFAULTS | {"head_dim": 128} | raw
+    return llama_fields(raw, upper_windows(raw)) | {"qk_norm": "shared"}
 
 
 FAMILY = Family({"qwen3": "Qwen3ForCausalLM"}, _describe)

@@ -18,8 +18,8 @@ def _describe(raw: RawConfig) -> Fields:
         router="mlp.gate",
         names=MlpNames((_EXPERT + "gate_proj", _EXPERT + "up_proj"), _EXPERT + "down_proj"),
     )
-    own = {"windows": same_window(raw, window_of(raw)), "qk_norm": "shared", "experts": experts}
-    return llama_fields(DEFAULTS | {"num_key_value_heads": 4} | raw) | own
+    raw = DEFAULTS | {"num_key_value_heads": 4} | raw
+    return llama_fields(raw, same_window(raw, window_of(raw))) | {"qk_norm": "shared", "experts": experts}
 
 
 FAMILY = Family({"qwen3_moe": "Qwen3MoeForCausalLM"}, _describe)

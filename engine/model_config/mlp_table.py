@@ -1,0 +1,29 @@
+"""A rank's slices of a layer's MLP or experts."""
+
+from __future__ import annotations
+
+from stallwatch.engine.model_config.slices import Shard, Slice, WeightTable, projection_table, shifted
+from stallwatch.engine.model_config.spec import MlpNames, ModelSpec
+
+
+def mlp_table(spec: ModelSpec, shard: Shard, layer: int) -> WeightTable:
+    block, experts = spec.names.layer.format(layer), spec.experts
+    if not (experts and layer in experts.layers):
+        inner = spec.intermediate_size * (2 if layer in spec.double_wide_layers else 1)
+        return _dense_table(spec, shard, block, spec.names.mlp, inner)
+    router_shape = (experts.count, spec.hidden_size)
+    table = {"router": [Slice(f"{block}.{experts.router}.weight", router_shape, range(experts.count))]}
+    for number in range(experts.count):
+        names = MlpNames(tuple(name.format(number) for name in experts.names.up), experts.names.down.format(number))
+        mlp = _dense_table(spec, shard, block, names, experts.intermediate_size)
+        table |= {f"{number}.{name}": slices for name, slices in mlp.items()}
+    return table
+
+
+def _dense_table(spec: ModelSpec, shard: Shard, block: str, names: MlpNames, inner: int) -> WeightTable:
+    span, starts = shard.part(inner), (0, inner) if names.stacked else (0,)
+    shape = (len(starts) * inner, spec.hidden_size)
+    up = [Slice(f"{block}.{name}", shape, shifted(span, start)) for name in names.up for start in starts]
+    down = [Slice(f"{block}.{names.down}", (spec.hidden_size, inner), span, axis=1)]
+    table = projection_table(spec, shard, "up", up, spec.mlp_bias)
+    return table | projection_table(spec, shard, "down", down, spec.mlp_bias)
