@@ -56,7 +56,8 @@ def wheel(tmp_path_factory):
 def test_the_wheel_has_every_module_and_no_bare_top_level_name(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     modules = {f"stallwatch/{path.relative_to(ROOT)}" for each in PACKAGES for path in (ROOT / each).rglob("*.py")}
-    assert packed == {*modules, "stallwatch/engine/kernels/cpu.c"}
+    kernels = {f"stallwatch/{path.relative_to(ROOT)}" for path in (ROOT / "engine").rglob("*.[ch]")}
+    assert packed == modules | kernels
 
 
 def install(wheel, folder):

@@ -15,7 +15,9 @@ from importlib.util import find_spec
 from torch import Tensor
 
 from stallwatch.engine.kernels import fused, torch_sampling
-from stallwatch.engine.kernels.cpu_build import CannotBuild
+from stallwatch.engine.kernels.cpu import fused as cpu_fused
+from stallwatch.engine.kernels.cpu.attention import CpuAttention
+from stallwatch.engine.kernels.cpu.build import CannotBuild, library
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.torch_attention import TorchAttention
 
@@ -40,10 +42,10 @@ def torch_kernels() -> Kernels:
 def float32_cpu_kernels() -> tuple[Kernels, str | None]:
     """Also why they are torch's own, if they are."""
     try:
-        from stallwatch.engine.kernels import cpu_kernels
+        library()
     except CannotBuild as error:
         return torch_kernels(), str(error)
-    return Kernels(cpu_kernels.CpuAttention, torch_sampling.sample, cpu_kernels), None
+    return Kernels(CpuAttention, torch_sampling.sample, cpu_fused), None
 
 
 def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128) -> Kernels:

@@ -7,7 +7,7 @@ import torch
 
 from stallwatch.engine.kernels import fused, reference
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels, triton_kernels
-from stallwatch.engine.kernels.cpu_build import CannotBuild, library
+from stallwatch.engine.kernels.cpu.build import CannotBuild, library
 from stallwatch.engine.kernels.linear import can_pack, packed_linear, plain_linear, widening_linear
 from stallwatch.engine.loading.pinned_copy import PinnedCopier
 from support.batches import random_batch

@@ -1,4 +1,4 @@
-"""Compiles `cpu.c` for this machine, once. That takes about a second."""
+"""Compiles this folder's C files for this machine, once. That takes a few seconds."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ import re
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from stallwatch.engine.scheduler.plan import PAGE_SIZE
 
-_SOURCE = Path(__file__).with_name("cpu.c")
+_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
 _FLAGS = (
     "-O3",
     "-march=native",
     "-fopenmp",
+    "-ffp-contract=fast",
     "-fno-trapping-math",
     "-fno-math-errno",
     "-fPIC",
@@ -35,7 +37,8 @@ class CannotBuild(Exception):
 def library() -> ctypes.CDLL:
     """Call it after torch is imported: it runs on torch's own OpenMP threads."""
     features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    recipe = repr((_SOURCE.read_bytes(), _FLAGS, features and features[0]))  # hosts may share a home
+    sources = [path.read_bytes() for path in _SOURCES]
+    recipe = repr((sources, _compiler(), _FLAGS, features and features[0]))  # hosts may share a home
     name = f"cpu-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stallwatch")
@@ -49,16 +52,26 @@ def library() -> ctypes.CDLL:
                 raise CannotBuild(f"the compiled ones can't be loaded: {str(error).rpartition(': ')[2]}") from None
 
 
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
 def _build(target: Path) -> Path:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        # Linked without -fopenmp, since a second OpenMP library's threads would spin against torch's.
-        steps = [*_FLAGS, "-c", str(_SOURCE), "-o", "cpu.o"], ["-shared", "cpu.o", "-o", "cpu.so", "-lm"]
+    program, *own_flags = _compiler()
+    sources = [path for path in _SOURCES if path.suffix == ".c"]
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ThreadPoolExecutor() as pool:
+
+        def run(*arguments: str | Path) -> None:
+            command = [program, *own_flags, *arguments]
+            subprocess.run(command, cwd=scratch, check=True, capture_output=True, timeout=_TIMEOUT_S)
+
+        flags = [flag for flag in _FLAGS if not (flag == "-march=native" and "-march=" in " ".join(own_flags))]
         try:
-            for step in steps:
-                subprocess.run([*compiler, *step], cwd=scratch, check=True, capture_output=True, timeout=_TIMEOUT_S)
+            list(pool.map(lambda source: run(*flags, "-c", source), sources))
+            # Linked without -fopenmp, since a second OpenMP library's threads would spin against torch's.
+            run("-shared", *(f"{source.stem}.o" for source in sources), "-o", "cpu.so", "-lm")
         except FileNotFoundError:
             raise CannotBuild("a C compiler would make it faster") from None
         except subprocess.SubprocessError:
-            raise CannotBuild(f"{compiler[0]} can't build the faster ones; try CC=gcc") from None
+            raise CannotBuild(f"{program} can't build the faster ones; try CC=gcc") from None
         return Path(scratch, "cpu.so").replace(target)

@@ -1,0 +1,103 @@
+/* Several new tokens for each sequence: flash attention with one query in each lane. Both products then take keys and
+ * values as scalars, in the cache's own order, and the softmax needs nothing from another lane. */
+
+#include "attention.h"
+
+#define VECTORS 3 /* of queries, times four keys: twelve registers of sums */
+#define TILE_QUERIES (VECTORS * LANES)
+#define BLOCK_KEYS 48
+
+typedef struct { floats part[VECTORS]; } per_query;
+
+/* out[i] += the sum over j of scalars[i * i_stride + j * j_stride] * in[j], for four values of i */
+INLINE void multiply_four(per_query *out, const per_query *fade, const float *scalars, int64_t i_stride, int64_t j_stride,
+                          const per_query *in, int64_t count) {
+    floats sums[4][VECTORS];
+    UNROLL for (int i = 0; i < 4; i++)
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            sums[i][v] = splat(0);
+            if (fade) sums[i][v] = out[i].part[v] * fade->part[v];
+        }
+    _Pragma("GCC unroll 2") for (int64_t j = 0; j < count; j++)
+        UNROLL for (int i = 0; i < 4; i++)
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] += scalars[i * i_stride + j * j_stride] * in[j].part[v];
+    UNROLL for (int i = 0; i < 4; i++)
+        UNROLL for (int v = 0; v < VECTORS; v++) out[i].part[v] = sums[i][v];
+}
+
+/* Turns scores into weights relative to the new peak, and returns the factor for what was summed before. */
+INLINE per_query update_softmax(per_query *scores, int64_t count, per_query *peak, per_query *total) {
+    per_query fade, highest = *peak;
+    for (int64_t key = 0; key < count; key++)
+        UNROLL for (int v = 0; v < VECTORS; v++) highest.part[v] = larger(scores[key].part[v], highest.part[v]);
+    for (int v = 0; v < VECTORS; v++) {
+        fade.part[v] = exp_negative(peak->part[v] - highest.part[v]);
+        floats sum = total->part[v] * fade.part[v];
+        for (int64_t key = 0; key < count; key++) sum += scores[key].part[v] = exp_negative(scores[key].part[v] - highest.part[v]);
+        total->part[v] = sum;
+    }
+    *peak = highest;
+    return fade;
+}
+
+/* The queries of one KV head are numbered by token, then by head. This does TILE_QUERIES of them, from `first` on. */
+static void attend_tile(const struct attention_args *a, int64_t sequence, int64_t kv_head, int64_t first) {
+    int64_t dim = a->dim, padded_dim = ceil_div(dim, 4) * 4, group = a->num_heads / a->kv_heads, stride = a->kv_heads * dim;
+    int64_t num_queries = min(a->counts[sequence] * group - first, TILE_QUERIES), places[TILE_QUERIES];
+    _Alignas(CACHE_LINE) per_query queries[dim], weighted[padded_dim], scores[BLOCK_KEYS], peak, total;
+    _Alignas(CACHE_LINE) float values[BLOCK_KEYS][padded_dim];
+    int32_t positions[TILE_QUERIES];
+    for (int lane = 0; lane < TILE_QUERIES; lane++) {
+        int64_t query = first + min(lane, num_queries - 1), head = kv_head * group + query % group;
+        places[lane] = ((a->offsets[sequence] + query / group) * a->num_heads + head) * dim;
+        positions[lane] = a->starts[sequence] + query / group;
+        for (int64_t i = 0; i < dim; i++) ((float *)&queries[i])[lane] = a->queries[places[lane] + i] * (float)a->scale;
+        ((float *)&peak)[lane] = a->sinks ? a->sinks[head] : NO_PEAK;
+        ((float *)&total)[lane] = a->sinks ? 1 : 0;
+    }
+    memset(weighted, 0, sizeof weighted);
+    if (padded_dim > dim) memset(values, 0, sizeof values);
+
+    int64_t earliest = positions[0], latest = positions[TILE_QUERIES - 1], oldest = first_visible(a, earliest);
+    int32_t window = a->window ? a->window : INT32_MAX;
+    for (int64_t start = oldest / 4 * 4; start <= latest; start += BLOCK_KEYS) {
+        int64_t count = min(latest + 1 - start, BLOCK_KEYS);
+        for (int64_t key = 0; key < count; key += 4) { /* four keys never span two pages */
+            int64_t at = cache_offset(a, sequence, start + key) + kv_head * dim;
+            int64_t ahead = cache_offset(a, sequence, min(start + key + 8, latest / 4 * 4)) + kv_head * dim;
+            for (int j = 0; j < 4; j++)
+                for (int64_t i = 0; i < dim; i += CACHE_LINE / sizeof(float)) {
+                    __builtin_prefetch(a->keys + ahead + j * stride + i);
+                    __builtin_prefetch(a->values + at + j * stride + i);
+                }
+            multiply_four(scores + key, 0, a->keys + at, stride, 1, queries, dim);
+            for (int j = 0; j < 4; j++) /* side by side, since in the cache they would share few sets of the L1 cache */
+                for (int64_t i = 0; i < dim; i += LANES)
+                    store_some(values[key + j] + i, load_some(a->values + at + j * stride + i, dim - i), dim - i);
+        }
+        if (start + count - 1 > earliest || start < first_visible(a, latest))
+            for (int64_t key = 0; key < count; key++)
+                for (int v = 0; v < VECTORS; v++) {
+                    ints age = ((const ints *)positions)[v] - (int32_t)(start + key);
+                    scores[key].part[v] = where((age >= 0) & (age < window), scores[key].part[v], splat(-INFINITY));
+                }
+        per_query fade = update_softmax(scores, count, &peak, &total);
+        for (int64_t i = 0; i < padded_dim; i += 4) multiply_four(weighted + i, &fade, &values[0][i], 1, padded_dim, scores, count);
+    }
+    for (int64_t i = 0; i < dim; i++)
+        for (int v = 0; v < VECTORS; v++) weighted[i].part[v] /= total.part[v];
+    for (int lane = 0; lane < num_queries; lane++)
+        for (int64_t i = 0; i < dim; i++) a->result[places[lane] + i] = ((float *)&weighted[i])[lane];
+}
+
+void attend_chunks(const struct attention_args *a, struct worker *w) {
+    int64_t task = next_task(w);
+    for (int64_t sequence = a->num_decodes, first_task = 0; sequence < a->num_sequences; sequence++) {
+        int64_t num_tiles = ceil_div(a->counts[sequence] * (a->num_heads / a->kv_heads), TILE_QUERIES);
+        for (; task < first_task + a->kv_heads * num_tiles; task = next_task(w)) {
+            int64_t own = task - first_task; /* the last tiles see the most keys, so they go first */
+            attend_tile(a, sequence, own / num_tiles, (num_tiles - 1 - own % num_tiles) * TILE_QUERIES);
+        }
+        first_task += a->kv_heads * num_tiles;
+    }
+}

@@ -1,0 +1,78 @@
+/* The steps between a layer's matrix products. Shapes are in ../fused.py. */
+
+#include "kernel.h"
+
+struct add_and_norm_args {
+    float *x;
+    const float *delta, *weight;
+    float *result;
+    int64_t tokens, width;
+    double eps;
+};
+
+void add_and_norm(const struct add_and_norm_args *a, struct worker *w) {
+    struct range own = share(w, a->tokens);
+    int64_t width = a->width;
+    for (int64_t token = own.first; token < own.end; token++) {
+        float *restrict row = a->x + token * width, *restrict result = a->result + token * width;
+        if (a->delta)
+            for (int64_t i = 0; i < width; i++) row[i] += a->delta[token * width + i];
+        floats squares = {0};
+        for (int64_t i = 0; i < width; i += LANES) {
+            floats part = load_some(row + i, width - i);
+            squares += part * part;
+        }
+        float scale = 1 / sqrtf(sum_lanes(squares) / width + (float)a->eps);
+        for (int64_t i = 0; i < width; i++) result[i] = row[i] * scale * a->weight[i];
+    }
+}
+
+static void rotate(const float *restrict head, const float *restrict cos, float *restrict to, int64_t dim) {
+    if (!cos) {
+        memcpy(to, head, dim * sizeof(float));
+        return;
+    }
+    const float *sin = cos + dim;
+    int64_t half = dim / 2;
+    for (int64_t i = 0; i < half; i++) to[i] = head[i] * cos[i] + head[i + half] * sin[i];
+    for (int64_t i = half; i < dim; i++) to[i] = head[i] * cos[i] + head[i - half] * sin[i];
+}
+
+struct rotate_and_store_args {
+    const float *heads, *rotation;
+    const int64_t *slots;
+    float *queries, *keys, *values;
+    int64_t tokens, num_heads, kv_heads, dim;
+};
+
+void rotate_and_store(const struct rotate_and_store_args *a, struct worker *w) {
+    struct range own = share(w, a->tokens);
+    int64_t dim = a->dim;
+    for (int64_t token = own.first; token < own.end; token++) {
+        const float *head = a->heads + token * (a->num_heads + 2 * a->kv_heads) * dim;
+        const float *turn = a->rotation ? a->rotation + token * 2 * dim : 0;
+        float *queries = a->queries + token * a->num_heads * dim;
+        int64_t slot = a->slots[token] * a->kv_heads * dim;
+        for (int64_t h = 0; h < a->num_heads; h++, head += dim) rotate(head, turn, queries + h * dim, dim);
+        for (int64_t h = 0; h < a->kv_heads; h++, head += dim) rotate(head, turn, a->keys + slot + h * dim, dim);
+        memcpy(a->values + slot, head, a->kv_heads * dim * sizeof(float));
+    }
+}
+
+struct gate_args {
+    const float *gates_and_ups;
+    float *result;
+    int64_t tokens, width;
+};
+
+void gate(const struct gate_args *a, struct worker *w) {
+    int64_t width = a->width;
+    struct range own = share(w, ceil_div(width, LANES)); /* by columns, so that one token is shared too */
+    for (int64_t token = 0; token < a->tokens; token++) {
+        const float *row = a->gates_and_ups + token * 2 * width;
+        for (int64_t i = own.first * LANES; i < own.end * LANES; i += LANES) {
+            floats gates = load_some(row + i, width - i), ups = load_some(row + width + i, width - i);
+            store_some(a->result + token * width + i, gates * sigmoid(gates) * ups, width - i);
+        }
+    }
+}

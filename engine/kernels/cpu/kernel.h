@@ -1,0 +1,103 @@
+/* What every kernel uses: the thread pool, and vectors of the machine's width.
+ *
+ * A kernel is `void name(const struct name_args *, struct worker *)`, and all threads run it at once. Each field of its
+ * arguments has 8 bytes, as launch.py packs them. */
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define CACHE_LINE 64
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+struct worker {
+    int64_t index, count;
+    struct pool *pool;
+};
+
+struct range {
+    int64_t first, end;
+};
+
+/* Waits for all threads. One follows every kernel. */
+void barrier(struct worker *w);
+
+/* Hands out 0, 1, 2 and so on, each to one thread. A barrier starts the count again. */
+int64_t next_task(struct worker *w);
+
+INLINE struct range even_part(int64_t total, int64_t index, int64_t count) {
+    return (struct range){total * index / count, total * (index + 1) / count};
+}
+
+/* This thread's part of `total` items. */
+INLINE struct range share(const struct worker *w, int64_t total) { return even_part(total, w->index, w->count); }
+
+/* GCC splits vectors that are wider than the machine's, so the tests can run every width anywhere. */
+#ifndef LANES
+#if defined __AVX512F__
+#define LANES 16
+#elif defined __AVX__
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+INLINE floats load(const float *from) { return *(const floats *)from; }
+INLINE void store(float *to, floats value) { *(floats *)to = value; }
+INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE floats where(ints mask, floats a, floats b) { return (floats)((mask & (ints)a) | (~mask & (ints)b)); }
+INLINE floats larger(floats a, floats b) { return where(a > b, a, b); }
+INLINE floats negative_abs(floats x) { return (floats)((words)x | 0x80000000); }
+
+/* For the end of a row: `count` may be less than a vector. */
+INLINE floats load_some(const float *from, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return load(from);
+    float some[LANES] = {0};
+    memcpy(some, from, max(count, 0) * sizeof(float));
+    return load(some);
+}
+
+INLINE void store_some(float *to, floats value, int64_t count) {
+    if (__builtin_expect(count >= LANES, 1)) return store(to, value);
+    float some[LANES];
+    store(some, value);
+    memcpy(to, some, max(count, 0) * sizeof(float));
+}
+
+typedef float quad __attribute__((vector_size(16), aligned(4), may_alias));
+
+INLINE quad fold(floats value) {
+    union { floats whole; quad parts[LANES / 4]; } split = {value};
+    quad sum = split.parts[0];
+    UNROLL for (int i = 1; i < LANES / 4; i++) sum += split.parts[i];
+    return sum;
+}
+
+INLINE float sum_lanes(floats value) {
+    quad sum = fold(value);
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+/* e^x for x <= 0, good to float32's last digits. It is 0 below -60, which keeps slow subnormals out of later products.
+ * NaN stays NaN. Unlike libm's it needs no -ffast-math, which would change the whole process's rounding. */
+INLINE floats exp_negative(floats x) {
+    floats shifted = x * 1.44269504f + 12582912.0f, whole = shifted - 12582912.0f;
+    floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f; /* ln 2 in two parts */
+    floats series = 1 + r * (1 + r * (0.5f + r * (1.0f / 6 + r * (1.0f / 24 + r * (1.0f / 120 + r * (1.0f / 720))))));
+    return where(x < -60, splat(0), series * (floats)(((words)shifted + 127) << 23));
+}
+
+INLINE floats sigmoid(floats x) {
+    floats small = exp_negative(negative_abs(x));
+    return where(x < 0, small, splat(1)) / (1 + small);
+}

@@ -1,0 +1,55 @@
+/* Runs a list of kernels on torch's OpenMP threads, which are woken once for the whole list. */
+
+#include <omp.h>
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "kernel.h"
+
+#define SPINS 1000 /* some tens of microseconds; after that, the awaited thread probably needs this core */
+
+struct pool {
+    _Alignas(CACHE_LINE) atomic_long tasks;
+    _Alignas(CACHE_LINE) atomic_long arrivals;
+    _Alignas(CACHE_LINE) atomic_long round;
+};
+
+/* The arguments follow it, and the next call follows them. */
+struct call {
+    void (*kernel)(const void *, struct worker *);
+    int64_t num_arguments;
+};
+
+INLINE void relax(void) {
+#if defined __x86_64__
+    __builtin_ia32_pause();
+#elif defined __aarch64__
+    __asm__ volatile("yield");
+#endif
+}
+
+void barrier(struct worker *w) {
+    struct pool *pool = w->pool;
+    long round = pool->round;
+    if (++pool->arrivals == w->count * (round + 1)) {
+        atomic_store_explicit(&pool->tasks, 0, memory_order_relaxed);
+        atomic_store_explicit(&pool->round, round + 1, memory_order_release);
+    }
+    for (int64_t spins = 0; pool->round == round; spins++) spins < SPINS ? relax() : (void)sched_yield();
+}
+
+int64_t next_task(struct worker *w) { return w->pool->tasks++; }
+
+void run_calls(const char *calls, int64_t num_bytes) {
+    struct pool pool = {0};
+#pragma omp parallel
+    {
+        struct worker w = {omp_get_thread_num(), omp_get_num_threads(), &pool};
+        for (const char *at = calls; at < calls + num_bytes;) {
+            const struct call *call = (const struct call *)at;
+            call->kernel(call + 1, &w);
+            barrier(&w);
+            at += sizeof *call + 8 * call->num_arguments;
+        }
+    }
+}
