@@ -45,6 +45,18 @@ def smollm():
     return SMOLLM
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(folder := tmp_path_factory.mktemp("state"))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def own_history(state_home, request):
+    """Or a start would be compared with those of other tests."""
+    os.environ["XDG_STATE_HOME"] = str(state_home / str(hash(request.node.nodeid)))
+
+
 @pytest.fixture
 def serve(tmp_path):
     with Servers(tmp_path) as servers:

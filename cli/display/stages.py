@@ -8,10 +8,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from stallwatch.watchdog.model.progress import Member, Progress, seconds_by_stage
+from stallwatch.watchdog.model.progress import Member, Progress
 
 _LINE_EVERY_S = 5
 _QUIET_WORTH_SAYING_S = 5
+_ESTIMATE_WORTH_SAYING_S = 3
 
 
 def live_table(progress: Progress) -> RenderableType:
@@ -25,7 +26,8 @@ def live_table(progress: Progress) -> RenderableType:
         bar = ProgressBar(member.total, member.done, width=10) if member.total else ""
         table.add_row(Text(member.label), stage, bar, Text(_counts(member), "dim"))
     quiet = f"no progress for {progress.quiet_s:.0f} s" if progress.quiet_s >= _QUIET_WORTH_SAYING_S else ""
-    table.add_row(Text(_duration(progress.elapsed_s), "dim"), "", "", Text(quiet, "yellow"))
+    outlook = Text(quiet, "yellow") if quiet else Text(_estimate(progress), "dim")
+    table.add_row(Text(_duration(progress.elapsed_s), "dim"), "", "", outlook)
     return table
 
 
@@ -42,6 +44,8 @@ class StageLines:
         self._seen_at = progress.elapsed_s
         lines = [f"{span.start_s:5.1f} s  {span.label}: {span.stage}" for span in progress.timeline[self._num_spans :]]
         self._num_spans = len(progress.timeline)
+        if lines and (estimate := _estimate(progress)):
+            lines[-1] += f" ({estimate})"
         if progress.elapsed_s - self._counted_at >= _LINE_EVERY_S and progress.condition == "starting":
             self._counted_at = progress.elapsed_s
             lines += [
@@ -52,10 +56,25 @@ class StageLines:
         return lines
 
 
-def time_spent(progress: Progress) -> str:
-    """Processes work side by side, so the sum may exceed the whole."""
-    seconds = seconds_by_stage(progress.timeline)
-    return ", ".join(f"{stage} {taken:.1f} s" for stage, taken in seconds.items() if taken >= 0.05)
+def startup_lines(progress: Progress) -> dict[str, str]:
+    """By label."""
+    path = progress.startup.critical_path if progress.startup else []
+    lines = {"Start-up": ", ".join(f"{each.stage} {each.seconds:.1f} s" for each in path)}
+    if lag := max((each for each in path if each.slowest_rank is not None), key=lambda e: e.behind_s, default=None):
+        host = next((each.host for each in progress.members if each.rank == lag.slowest_rank), None)
+        who = f"rank {lag.slowest_rank}" + (f" on {host}" if host else "")
+        lines["Slowest"] = f"{who}, which left {lag.stage} {lag.behind_s:.1f} s after the first"
+    lines["Loading"] = "; ".join(
+        f"{each.stage} {_amount(each.done, each.unit)} at {_amount(each.rate, each.unit, with_unit=False)}/s"
+        for each in path
+        if each.stage in ("download", "weight_load") and each.rate
+    )
+    return lines
+
+
+def _estimate(progress: Progress) -> str:
+    seconds = progress.seconds_left or 0
+    return f"ready in about {_duration(seconds)}" if seconds >= _ESTIMATE_WORTH_SAYING_S else ""
 
 
 def _counts(member: Member) -> str:

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from stallwatch.cli.display.stages import StageLines, live_table, time_spent
+from stallwatch.cli.display.stages import StageLines, live_table, startup_lines
 from stallwatch.cli.display.stderr import unbuffered_stderr, write_all
 from stallwatch.cli.display.verdict import bundle_line, labelled, plain, print_unpadded, verdict_screen, wide_console
 from stallwatch.watchdog.model.evidence import Evidence
@@ -46,7 +46,7 @@ class Terminal:
         self._stop_live()
         where = f" at {url}/v1" if url else ""
         self._say(plain(f"stallwatch: Ready in {progress.elapsed_s:.1f} s{where}", "bold green"))
-        details = {"Engine": progress.fact("summary") or "", "Start-up": time_spent(progress)}
+        details = {"Engine": progress.fact("summary") or "", **startup_lines(progress)}
         table = labelled({label: [plain(text)] for label, text in details.items() if text})
         self._errands.add(lambda: print_unpadded(self._console, table))
 

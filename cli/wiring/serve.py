@@ -35,6 +35,10 @@ class _EngineLauncher:
     timeouts: StallTimeouts
     terminal: Terminal
 
+    @property
+    def command(self) -> list[str]:
+        return _identity_of(self.config)
+
     def can_apply(self, fix: Fix) -> Fix | None:
         return fix if _fields_set_by(fix).keys() <= asdict(self.config.engine).keys() else None
 
@@ -55,6 +59,11 @@ class _EngineLauncher:
         return ServedJob(
             command, environment, self.listener, self.timeouts, config.shutdown_timeout, self.terminal.job_output
         )
+
+
+def _identity_of(config: ServerConfig) -> list[str]:
+    """The same with and without the watchdog's options, and on any port."""
+    return ["serve", json.dumps(asdict(config.engine))]
 
 
 def _fields_set_by(fix: Fix) -> dict[str, Any]:
@@ -78,7 +87,7 @@ def serve_alone(config: ServerConfig, host: str, port: int) -> NoReturn:
     listener, status = bind(host, port), 0
     with contextlib.closing(Terminal()) as terminal:
         try:
-            with reporting_startup(listener, terminal):
+            with reporting_startup(listener, terminal, _identity_of(config)):
                 serve(config, listener, watched=False)
         except EngineError as error:
             terminal.error(redact_for(getattr(error, "traceback", "") + str(error)))

@@ -86,10 +86,36 @@ class Span:
     start_s: float
     end_s: float | None
     role: str = "rank"
+    done: float = 0
+    """Its count when it ended."""
+    unit: str = ""
 
     @property
     def label(self) -> str:
         return label_of(self.role, self.rank)
+
+
+@dataclass(frozen=True)
+class StageTime:
+    """One stage's share of a start's critical path."""
+
+    stage: str
+    seconds: float
+    usual_s: float | None = None
+    slowest_rank: int | None = None
+    behind_s: float = 0
+    """How long after the first rank the slowest left the stage."""
+    done: float = 0
+    unit: str = ""
+    rate: float | None = None
+
+
+@dataclass(frozen=True)
+class Startup:
+    seconds: float
+    critical_path: list[StageTime]
+    usual_s: float | None = None
+    findings: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -130,6 +156,9 @@ class Progress:
     silent_hosts: dict[str, float] = field(default_factory=dict)
     """Those that have stopped answering, and for how many seconds."""
     service: Service | None = None
+    seconds_left: float | None = None
+    """Until it is ready, going by earlier starts."""
+    startup: Startup | None = None
 
     @property
     def api_server(self) -> Member | None:
@@ -154,9 +183,12 @@ def seconds_by_stage(timeline: list[Span], now_s: float | None = None) -> dict[s
 
 def earliest_stage(stages: Iterable[str | None]) -> str | None:
     """A job is in the stage of whichever process is furthest behind."""
-    return min(
-        filter(None, stages), key=lambda each: STAGES.index(each) if each in STAGES else len(STAGES), default=None
-    )
+    return min(filter(None, stages), key=stage_index, default=None)
+
+
+def stage_index(stage: str) -> int:
+    """A program's own stages come after ours."""
+    return STAGES.index(stage) if stage in STAGES else len(STAGES)
 
 
 def label_of(role: str, rank: int | None) -> str:

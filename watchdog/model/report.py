@@ -7,7 +7,7 @@ import socket
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from stallwatch.watchdog.model.progress import Condition, Member, Progress, Span
+from stallwatch.watchdog.model.progress import Condition, Member, Progress, Span, Startup
 
 SCHEMA = 1
 Verdict = Literal["ready", "progressing", "stalled", "crashed", "unknown"]
@@ -165,6 +165,7 @@ class Report:
     """In a log with restarts. The rest of the report is about the last run."""
     wait_chain: list[WaitStep] = field(default_factory=list)
     """`summary` ends with the same, as text."""
+    startup: Startup | None = None
 
     @property
     def summary_without_chain(self) -> str:
@@ -196,4 +197,5 @@ def report_from_progress(progress: Progress) -> Report:
         summary=summary,
         processes=[ProcessId.of(member, host) for member in progress.members],
         timeline=progress.timeline,
+        startup=progress.startup,
     )

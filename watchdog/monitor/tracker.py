@@ -265,7 +265,8 @@ class Tracker:
         beat, names = process.beat, [stage.name for stage in process.beat.stages]
         for name in [name for name in process.open_spans if name not in names]:
             place = process.open_spans.pop(name)
-            self._timeline[place] = replace(self._timeline[place], end_s=round(now, 3))
+            last = next((stage for stage in before.stages if stage.name == name), StageCount(name))
+            self._timeline[place] = replace(self._timeline[place], end_s=round(now, 3), done=last.done, unit=last.unit)
         for name in names:
             if name not in process.open_spans and len(self._timeline) < _MAX_SPANS:
                 process.open_spans[name] = len(self._timeline)

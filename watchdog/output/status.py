@@ -46,6 +46,7 @@ def notice_for(
         "ready": can_serve,
         "elapsed_s": round(progress.elapsed_s, 1),
         "seconds_since_progress": round(progress.quiet_s, 1),
+        "seconds_left": progress.seconds_left,
         "culprits": [{"rank": rank} for rank in culprit_ranks],
         "findings": [{"cause": finding.cause, "confidence": finding.confidence} for finding in report.findings],
         "processes": [_process_status(member) for member in progress.members],

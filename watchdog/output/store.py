@@ -43,7 +43,7 @@ class ReportStore:
         """Why the folder isn't up to date."""
         self.folder = folder.absolute() if folder else new_run_folder()
         try:
-            unless_mount_is_dead(partial(_prepare, self.folder))
+            unless_mount_is_dead(partial(prepare_folder, self.folder))
         except OSError as error:
             if must_be_writable or (folder and error.errno in _NOT_A_FOLDER):
                 message = f"Can't write reports to {self.folder} ({error.strerror}). Use another --report-dir."
@@ -174,7 +174,7 @@ def _bundles_in(folder: Path) -> list[Path]:
     return [path for path in named if sys.platform == "win32" or path.lstat().st_uid == os.geteuid()]
 
 
-def _prepare(folder: Path) -> None:
+def prepare_folder(folder: Path) -> None:
     for parent in reversed(folder.parents):
         if not parent.exists():
             parent.mkdir(mode=0o755, exist_ok=True)  # under a loose umask, others could swap the folder
@@ -182,17 +182,22 @@ def _prepare(folder: Path) -> None:
     tempfile.TemporaryFile(dir=folder).close()
 
 
+def state_folder() -> Path:
+    """Raises RuntimeError if there is no home."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "stallwatch"
+
+
 def new_run_folder() -> Path:
     """Where nothing can be written, it is one that doesn't exist."""
     runs = Path(os.devnull)
     try:
-        runs = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state").absolute() / "stallwatch"
-        unless_mount_is_dead(partial(_prepare, folder := runs / _run_name()))
+        runs = state_folder()
+        unless_mount_is_dead(partial(prepare_folder, folder := runs / _run_name()))
     except (OSError, RuntimeError):  # many containers have no home to write to
         with contextlib.suppress(OSError):
             return Path(unless_mount_is_dead(partial(tempfile.mkdtemp, prefix="stallwatch-reports-")))
         return runs / _run_name()
-    for old in sorted(runs.iterdir())[:-MAX_RUNS]:
+    for old in sorted(runs.glob("[0-9]*"))[:-MAX_RUNS]:
         run = _RUN_NAME.fullmatch(old.name)
         if run and not psutil.pid_exists(int(run["pid"])):
             with contextlib.suppress(OSError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from stallwatch.watchdog.model.evidence import Evidence
@@ -43,6 +43,10 @@ class Job(Protocol):
 
 
 class Launcher(Protocol):
+    @property
+    def command(self) -> Sequence[str]:
+        """Starts with the same one are compared."""
+
     def can_apply(self, fix: Fix) -> Fix | None:
         """As much of the fix as a restart would change, if that is anything."""
 

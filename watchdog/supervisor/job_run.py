@@ -16,6 +16,7 @@ from stallwatch.watchdog.supervisor.error_boundary import RETRY_AFTER_ERROR_S
 from stallwatch.watchdog.supervisor.incidents import Incidents
 from stallwatch.watchdog.supervisor.job import Job
 from stallwatch.watchdog.supervisor.signals import STOPS, SURVIVED_AFTER_S
+from stallwatch.watchdog.supervisor.startup import StartupTimer
 
 EXIT_CRASHED = 1
 EXIT_BAD_INPUT = 2
@@ -35,7 +36,7 @@ class JobResult:
 
 
 class JobRun:
-    def __init__(self, job: Job, context: SupervisorContext) -> None:
+    def __init__(self, job: Job, context: SupervisorContext, timer: StartupTimer) -> None:
         self.incidents = Incidents(context, job.examine)
         self.progress = Progress("starting", "spawn", 0, 0, [], [])
         self.ready_at_s: float | None = None
@@ -43,6 +44,7 @@ class JobRun:
         self._stop_holds_until = math.inf
         self._failed_at = -math.inf
         self._job = job
+        self._timer = timer
         self._context = context
         self._options = context.options
 
@@ -66,6 +68,7 @@ class JobRun:
                     ending = self._poll_unwatched()
         with contained("announce the job's end"):
             self._publish(ending=True)
+        self._timer.finish()
         with contained("clean up after the job"):
             survivors = self._job.end(ending.by_force, lambda: context.signals.take_fatal() is not None)
             if survivors and ending.is_failure and self._options.restarts:
@@ -103,6 +106,8 @@ class JobRun:
 
     def _poll(self) -> None:
         progress = self.progress = self._job.poll()
+        with self._context.errors.contained("time the start"):
+            progress = self.progress = self._timer.follow(progress)
         gets_ready = self.ready_at_s is None and progress.condition == "ready"
         if gets_ready:
             self._context.note_success(progress)
@@ -119,6 +124,7 @@ class JobRun:
         if gets_ready:  # last, so that --then finds the port handed over
             self.ready_at_s = progress.elapsed_s
             self._context.on_ready(progress, self._job.url)
+            self._timer.conclude(progress)
 
     def _decide(self) -> JobResult | None:
         progress, options, observer = self.progress, self._options, self._context.observer

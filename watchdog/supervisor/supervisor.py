@@ -15,6 +15,7 @@ from stallwatch.watchdog.supervisor.job import Launcher
 from stallwatch.watchdog.supervisor.job_run import EXIT_ENDED_BY_WATCHDOG, JobResult, JobRun
 from stallwatch.watchdog.supervisor.recovery import Failed, GiveUp, Recovery
 from stallwatch.watchdog.supervisor.signals import Signals
+from stallwatch.watchdog.supervisor.startup import StartupTimer
 
 _PAUSE_STEP_S = 0.1
 
@@ -49,7 +50,9 @@ class Supervisor:
             context.close()
 
     def _try_once(self) -> int | None:
-        run = JobRun(self._launcher.launch(self._recovery.fixes), self._context)
+        fixes = self._recovery.fixes
+        timer = StartupTimer([*self._launcher.command, *(fix.setting for fix in fixes)], self._context.observer.note)
+        run = JobRun(self._launcher.launch(fixes), self._context, timer)
         ending = run.run()
         with self._context.errors.contained("decide what follows the job's end"):
             return self._after(run, ending)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from stallwatch.watchdog.heartbeat import ADDRESS_VARIABLE, OUTER_ADDRESS_VARIABLE
 from stallwatch.watchdog.model.options import StallTimeouts
@@ -17,11 +17,12 @@ from stallwatch.watchdog.output.status_server import StatusServer, url_of
 from stallwatch.watchdog.supervisor.error_boundary import RETRY_AFTER_ERROR_S, ErrorBoundary
 from stallwatch.watchdog.supervisor.serve.api_server import ApiServerLink
 from stallwatch.watchdog.supervisor.serve.engine_monitor import EngineMonitor
+from stallwatch.watchdog.supervisor.startup import StartupTimer
 
 
 @contextlib.contextmanager
-def reporting_startup(listener: socket.socket, observer: Observer) -> Iterator[None]:
-    reporter = _StartupReporter(listener, observer)
+def reporting_startup(listener: socket.socket, observer: Observer, command: Sequence[str]) -> Iterator[None]:
+    reporter = _StartupReporter(listener, observer, command)
     if outer := os.environ.get(ADDRESS_VARIABLE):
         os.environ[OUTER_ADDRESS_VARIABLE] = outer
     os.environ[ADDRESS_VARIABLE] = reporter.monitor.channel.address
@@ -37,7 +38,7 @@ def reporting_startup(listener: socket.socket, observer: Observer) -> Iterator[N
 
 
 class _StartupReporter:
-    def __init__(self, listener: socket.socket, observer: Observer) -> None:
+    def __init__(self, listener: socket.socket, observer: Observer, command: Sequence[str]) -> None:
         self.monitor = EngineMonitor(StallTimeouts())
         self.status_server = StatusServer(listener)
         self.stopped = threading.Event()
@@ -47,6 +48,7 @@ class _StartupReporter:
         self._errors = ErrorBoundary(observer.error)
         self._was_ready = self._was_stuck = False
         self._is_under_watch = ADDRESS_VARIABLE in os.environ  # by `watch`, which shows the stages and stalls itself
+        self._timer = StartupTimer(command, (lambda _: None) if self._is_under_watch else observer.note)
 
     def run(self) -> None:
         while not self.stopped.is_set():
@@ -58,6 +60,8 @@ class _StartupReporter:
 
     def _poll(self) -> None:
         progress = self.monitor.poll()
+        with self._errors.contained("time the start"):
+            progress = self._timer.follow(progress)
         report = report_from_progress(progress)
         self.status_server.update(notice := notice_for(progress, report))
         self.monitor.send_notice(notice)
@@ -68,6 +72,7 @@ class _StartupReporter:
                     self._observer.starting(progress)
                 if self._was_ready:
                     self._observer.ready(progress, self._url)
+                    self._timer.conclude(progress)
         is_stuck = progress.condition in ("silent", "stopped")
         if is_stuck and not (self._was_stuck or self._is_under_watch):
             self._observer.note(

@@ -25,23 +25,23 @@ class CommandLauncher:
     ) -> None:
         self.job: WrappedJob | None = None
         """The latest."""
-        self._command = command
+        self.command = command
         self._options = options
         self._timeouts = timeouts
         self._observer = observer
 
     def can_apply(self, fix: Fix) -> Fix | None:
         """A flag is added only to an engine's own command. A script might do anything with it."""
-        if not fix.args or engine_started_by(self._command):
+        if not fix.args or engine_started_by(self.command):
             return fix
         summary = f"{fix.summary} Your script should also give the engine {shlex.join(fix.args)}."
         return replace(fix, summary=summary, args=[]) if fix.env else None
 
     def command_line(self, fixes: list[Fix]) -> str:
-        return redact_for(shell_line(fixes, self._command))
+        return redact_for(shell_line(fixes, self.command))
 
     def launch(self, fixes: list[Fix]) -> WrappedJob:
-        command, environment = command_with(fixes, self._command), environment_with(fixes, _users_environment())
+        command, environment = command_with(fixes, self.command), environment_with(fixes, _users_environment())
         self.job = WrappedJob(command, environment, self._options, self._timeouts, self._observer)
         return self.job
 

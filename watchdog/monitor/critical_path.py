@@ -1,0 +1,72 @@
+"""Where the time of a start went. Each moment goes to one stage: that of the process furthest behind."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from stallwatch.watchdog.model.progress import Span, StageTime, stage_index
+
+NO_STAGE = "other"
+
+
+def critical_path(timeline: list[Span], ready_s: float) -> list[StageTime]:
+    """In tenths of a second that add up to the whole."""
+    spans = [
+        replace(each, end_s=ready_s if each.end_s is None else min(each.end_s, ready_s))
+        for each in timeline
+        if each.stage != "serving"
+    ]
+    seconds, path, total_s = _seconds_on_path(spans, ready_s), [], 0.0
+    for stage in sorted(seconds, key=lambda each: (each == NO_STAGE, stage_index(each))):
+        rounded_s = round(round(total_s + seconds[stage], 1) - round(total_s, 1), 1)
+        total_s += seconds[stage]
+        if rounded_s:
+            path.append(_with_rate(_with_slowest_rank(StageTime(stage, rounded_s), spans), spans))
+    return path
+
+
+def _seconds_on_path(spans: list[Span], ready_s: float) -> dict[str, float]:
+    spans = [each for each in spans if each.start_s < _end(each)]
+    events = [(each.start_s, True, each) for each in spans] + [(_end(each), False, each) for each in spans]
+    open_stages: dict[str, list[str]] = {}
+    places: Counter[tuple[int, int, str]] = Counter()
+    seconds: dict[str, float] = {}
+    counted_s = 0.0
+    for at_s, begins, span in sorted(events, key=lambda each: each[:2]):
+        stage = min(+places)[2] if +places else NO_STAGE
+        seconds[stage], counted_s = seconds.get(stage, 0) + at_s - counted_s, at_s
+        stages = open_stages.setdefault(span.label, [])
+        places.subtract(_place(stages))
+        (stages.append if begins else stages.remove)(span.stage)
+        places.update(_place(stages))
+    return seconds | {NO_STAGE: seconds.get(NO_STAGE, 0) + ready_s - counted_s}
+
+
+def _place(stages: list[str]) -> list[tuple[int, int, str]]:
+    """The smallest is furthest behind. Ranks in `kv_cache` wait for one that compiles inside that stage."""
+    return [(stage_index(stages[0]), -len(stages), stages[-1])] if stages else []
+
+
+def _with_slowest_rank(time: StageTime, spans: list[Span]) -> StageTime:
+    own = sorted((each for each in spans if each.stage == time.stage), key=_end)
+    left_at = {each.rank: _end(each) for each in own if each.rank is not None}
+    if len(left_at) < 2:
+        return time
+    slowest = max(left_at, key=left_at.__getitem__)
+    return replace(time, slowest_rank=slowest, behind_s=round(left_at[slowest] - min(left_at.values()), 1))
+
+
+def _with_rate(time: StageTime, spans: list[Span]) -> StageTime:
+    """Of the last process to finish, without the stages inside this one, such as a download."""
+    last = max((each for each in spans if each.stage == time.stage and each.done), key=_end, default=None)
+    if last is None:
+        return time
+    others = (each for each in spans if each.label == last.label and each.stage != last.stage)
+    inside = [each for each in others if last.start_s <= each.start_s and _end(each) <= _end(last)]
+    own_s = _end(last) - last.start_s - sum(_end(each) - each.start_s for each in inside)
+    return replace(time, done=last.done, unit=last.unit, rate=round(last.done / own_s, 1) if own_s > 0 else None)
+
+
+def _end(span: Span) -> float:
+    return span.end_s or 0
