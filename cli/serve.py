@@ -93,7 +93,8 @@ def serve(
     device: Annotated[str, _choice("Engine", "--device", "auto, cuda or cpu.")] = "auto",
     dtype: Annotated[str, _choice("Engine", "--dtype", "auto, bfloat16, float16 (half) or float32 (float).")] = "auto",
     quantization: Annotated[
-        str | None, _choice("Engine", "--quantization -q", "fp8 rounds the weights. An FP8 checkpoint needs no flag.")
+        str | None,
+        _choice("Engine", "--quantization -q", "fp8 or int4 rounds the weights. A checkpoint needs no flag."),
     ] = None,
     model_impl: Annotated[
         str, _choice("Engine", "--model-impl", "auto, vllm for our own decoder only, or transformers.")

@@ -30,7 +30,7 @@ CHOICES = {
     "generation_config": ("auto", "vllm"),
     "model_impl": ("auto", "vllm", "transformers"),
     "attention_backend": ("auto", "TRITON_ATTN", "TORCH_SDPA"),
-    "quantization": ("fp8", "compressed-tensors"),
+    "quantization": ("fp8", "int4", "compressed-tensors", "awq", "awq_marlin", "gptq", "gptq_marlin", "mxfp4"),
     "tool_call_parser": (
         "gemma4",
         "glm45",
@@ -92,7 +92,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         if self.quantization not in (None, *CHOICES["quantization"]):
-            _refuse(self, "quantization", "fp8, the only quantisation that is supported")
+            _refuse(self, "quantization", "fp8 or int4 to round the weights, or leave it out")
         _check_choices(self)
         for name in _COUNTS:
             if getattr(self, name) is not None and getattr(self, name) < 1:

@@ -19,6 +19,7 @@ from stallwatch.engine.kernels.cpu import fused as cpu_fused
 from stallwatch.engine.kernels.cpu.attention import CpuAttention
 from stallwatch.engine.kernels.cpu.build import CannotBuild, library
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
+from stallwatch.engine.kernels.products import Products
 from stallwatch.engine.kernels.torch_attention import TorchAttention
 
 _ENGLISH = {"LC_ALL": "C"}
@@ -31,12 +32,13 @@ class Kernels:
     attention: Callable[[BatchLayout], PagedAttention]
     sample: Sample
     fused: fused.Fused
+    products: Products
     can_be_recorded: bool = False
     """In a CUDA graph, which no work that the host must read can be part of."""
 
 
 def torch_kernels() -> Kernels:
-    return Kernels(TorchAttention, torch_sampling.sample, fused)
+    return Kernels(TorchAttention, torch_sampling.sample, fused, Products())
 
 
 def float32_cpu_kernels() -> tuple[Kernels, str | None]:
@@ -45,16 +47,18 @@ def float32_cpu_kernels() -> tuple[Kernels, str | None]:
         library()
     except CannotBuild as error:
         return torch_kernels(), str(error)
-    return Kernels(CpuAttention, torch_sampling.sample, cpu_fused), None
+    return Kernels(CpuAttention, torch_sampling.sample, cpu_fused, Products()), None
 
 
 def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128) -> Kernels:
-    from stallwatch.engine.kernels import triton_attention, triton_fused, triton_sampling
+    from stallwatch.engine.kernels import triton_attention, triton_fused, triton_products, triton_sampling
 
     attention = functools.partial(
         triton_attention.TritonAttention, uses_tensor_cores=uses_tensor_cores, num_multiprocessors=num_multiprocessors
     )
-    return Kernels(attention, triton_sampling.sample, triton_fused, can_be_recorded=True)
+    return Kernels(
+        attention, triton_sampling.sample, triton_fused, triton_products.TritonProducts(), can_be_recorded=True
+    )
 
 
 def why_triton_cannot_run(capability: tuple[int, int]) -> str | None:

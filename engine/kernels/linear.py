@@ -12,8 +12,6 @@ from torch import Tensor
 Linear = Callable[[Tensor], Tensor]
 LinearFactory = Callable[[Tensor, Tensor | None], Linear]
 _WIDEN_ROWS = 2048
-_FP8 = torch.float8_e4m3fn
-_FP8_MAX = torch.finfo(_FP8).max
 
 
 def plain_linear(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -57,36 +55,3 @@ def widening_linear(weight: Tensor, bias: Tensor | None) -> Linear:
         return (product if bias is None else product + bias).to(x.dtype)
 
     return multiply
-
-
-def to_fp8(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The values in FP8, and the scales [rows, 1] that they are to be multiplied by."""
-    wide = matrix.float()
-    scales = wide.abs().amax(1, keepdim=True).clamp_(min=1e-12) / _FP8_MAX
-    return _narrow(wide, scales), scales
-
-
-def fits_fp8(weight: Tensor) -> bool:
-    """cuBLAS takes only multiples of 16."""
-    return all(size % 16 == 0 for size in weight.shape)
-
-
-def fp8_linear(weight: Tensor, row_scales: Tensor, bias: Tensor | None) -> Linear:
-    """Keeps the matrix in FP8, and rounds each token's inputs to FP8 too.
-
-    The scales are applied afterwards, because only a product without them works on every card that has FP8.
-    """
-    narrow, column_scales = _narrow(weight.float(), row_scales).T, row_scales.T
-    one = torch.ones((), device=weight.device)
-
-    def multiply(x: Tensor) -> Tensor:
-        inputs, token_scales = to_fp8(x)
-        product = torch._scaled_mm(inputs, narrow, one, one, out_dtype=torch.float32)
-        product = product.mul_(token_scales).mul_(column_scales)
-        return (product if bias is None else product.add_(bias)).to(x.dtype)
-
-    return multiply
-
-
-def _narrow(values: Tensor, scales: Tensor) -> Tensor:
-    return (values / scales).clamp_(-_FP8_MAX, _FP8_MAX).to(_FP8).contiguous()

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
-import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.model_config.sharding import Slice, shard_for, weight_table
+from stallwatch.engine.loading.formats import Encoding, Header, identify
+from stallwatch.engine.loading.stacked_experts import ExpertView, unstack
+from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.model_config.spec import ModelSpec
 
 CONFIG_FILE = "config.json"
@@ -20,21 +22,16 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
-_SCALE_ENDINGS = ("_scale", "_scale_inv")  # both multiply
 _OTHER_SCALES = r".*\.(input|output|k|v|kv|q|prob)_scale"  # activations are scaled as they come, and the cache isn't
 
 
 class TensorLocation(Struct, frozen=True, array_like=True):
     path: str
     name: str
-    scale: TensorLocation | None = None
-    scale_block: tuple[int, int] = (1, 1)
-    """How many rows and columns of an FP8 matrix share a scale."""
-
-
-_Found = dict[str, tuple[TensorLocation, dict[str, Any]]]
-"""By canonical name: where a tensor is, and its entry in that file's header."""
+    view: ExpertView | None = None
+    encoding: Encoding | None = None
+    companions: dict[str, TensorLocation] = {}
+    """A quantised matrix's other tensors, by their role."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -62,17 +59,23 @@ def weight_file_names(folder: Path) -> list[str]:
 
 def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, TensorLocation]:
     wanted = {part.name: part for slices in weight_table(spec, shard_for(spec, 0, 1)).values() for part in slices}
-    found: _Found = {
-        _canonical_name(name, spec): (TensorLocation(str(path), name), entry)
-        for path, header in read_headers(folder).items()
-        for name, entry in header.items()
-    }
-    files = {name: _take(found, part, spec) for name, part in wanted.items() if name in found}
-    unused = re.compile("|".join([spec.names.unused, r"lm_head\.weight", *([_OTHER_SCALES] if spec.fp8 else [])]))
-    for name, (stored, _) in found.items():
+    found, headers = _stored_tensors(folder, spec)
+    files = {}
+    for name, part in wanted.items():
+        if stored := identify(name, list(part.shape), part.transposed, headers, spec.quantization):
+            by_role = {role: found.pop(each) for role, each in stored.names.items()}
+            values = by_role.pop("values")
+            by_role.pop("unused", None)
+            files[name] = replace(values, encoding=stored.encoding, companions=by_role)
+            if "groups" in by_role and (bias := name.removesuffix("weight") + "bias") not in wanted:
+                found.pop(bias, None)  # AutoGPTQ saved one of zeros for every matrix
+    unused = re.compile(
+        "|".join([spec.names.unused, r"lm_head\.weight", *([_OTHER_SCALES] if spec.quantization else [])])
+    )
+    for name, location in found.items():
         if not unused.fullmatch(name):
             raise SetupError(
-                f"{stored.path} holds {stored.name}, which config.json does not describe. "
+                f"{location.path} holds {location.name}, which config.json does not describe. "
                 "Use the config.json that came with these weights, or try --model-impl transformers."
             )
     if missing := sorted(wanted.keys() - files.keys()):
@@ -95,39 +98,20 @@ def _canonical_name(name: str, spec: ModelSpec) -> str:
     return name
 
 
-def _take(found: _Found, part: Slice, spec: ModelSpec) -> TensorLocation:
-    """Removes the tensor from `found`, with its scale if it has one."""
-    stored, entry = found.pop(part.name)
-    where, dtype = f"{stored.name} in {stored.path}", entry.get("dtype")
-    is_fp8 = dtype == "F8_E4M3" and spec.fp8 and len(part.shape) == 2
-    if not (is_fp8 or dtype in _FLOAT_DTYPES):
-        raise SetupError(f"{where} is quantised ({dtype}). Use an unquantised checkpoint, or one in FP8 that says so.")
-    if entry.get("shape") != (shape := list(part.shape[::-1] if part.transposed else part.shape)):
-        raise SetupError(
-            f"{where} has the shape {entry.get('shape')}, but config.json implies {shape}. "
-            "Use the config.json that came with these weights."
-        )
-    if not is_fp8:
-        return stored
-    for ending in _SCALE_ENDINGS:
-        scale, entry = found.pop(part.name + ending, (None, {}))
-        if scale and entry.get("dtype") in _FLOAT_DTYPES and (block := _block(entry["shape"], part, spec)):
-            return TensorLocation(stored.path, stored.name, scale, block)
-    raise SetupError(
-        f"{where} is in FP8, but has no scale for the tensor, its rows or its blocks. Use another checkpoint."
-    )
-
-
-def _block(scale_shape: list[int], part: Slice, spec: ModelSpec) -> tuple[int, int] | None:
-    rows, columns = part.shape
-    if math.prod(scale_shape) == 1:
-        return rows, columns
-    if part.transposed:
-        return None
-    block = spec.fp8.block if spec.fp8 else None
-    if block and min(block) > 0 and scale_shape == [math.ceil(rows / block[0]), math.ceil(columns / block[1])]:
-        return block
-    return (1, columns) if scale_shape in ([rows], [rows, 1]) else None
+def _stored_tensors(folder: Path, spec: ModelSpec) -> tuple[dict[str, TensorLocation], dict[str, Header]]:
+    """By canonical name, and with each expert by itself."""
+    found, headers = {}, {}
+    for path, entries in read_headers(folder).items():
+        for stored, entry in entries.items():
+            name = _canonical_name(stored, spec)
+            found[name] = TensorLocation(str(path), stored)
+            headers[name] = Header(f"{stored} in {path}", entry.get("dtype"), entry.get("shape") or [])
+    parts = list(unstack(headers, spec))
+    for stacked, name, header, view in parts:
+        found[name], headers[name] = replace(found[stacked], view=view), header
+    for stacked in {stacked for stacked, *_ in parts}:
+        del found[stacked]
+    return found, headers
 
 
 def _weight_files(folder: Path) -> Iterable[Path]:

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from stallwatch.engine.kernels.linear import to_fp8
+from stallwatch.engine.kernels import four_bit, fp8
+from stallwatch.engine.kernels.four_bit import FourBitMatrix
+from stallwatch.engine.kernels.fp8 import Fp8Matrix
+from stallwatch.engine.kernels.products import Matrix, all_are
 from stallwatch.engine.loading.checkpoint import TensorLocation
+from stallwatch.engine.loading.decoding import decode_4_bits, decode_fp8
 from stallwatch.engine.loading.pinned_copy import PinnedCopier
+from stallwatch.engine.model_config.quantization import Rounding
 from stallwatch.engine.model_config.sharding import Slice, WeightTable
 
 
@@ -24,7 +29,8 @@ class WeightReader:
         dtype: torch.dtype,
         device: torch.device,
         on_tensor: Callable[[], None],
-        rounds_to_fp8: bool = False,
+        rounding: Rounding | None = None,
+        keeps_fp8: bool = False,
     ) -> None:
         """`files` says where each checkpoint tensor is. Without it the weights are random."""
         self._table = table
@@ -32,67 +38,95 @@ class WeightReader:
         self._dtype = dtype
         self._device = device
         self._on_tensor = on_tensor
-        self._rounds_to_fp8 = rounds_to_fp8
+        self._rounding = rounding
+        self._keeps_fp8 = keeps_fp8
         self._copier = PinnedCopier()
         self._open_files: dict[str, Any] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._table
 
-    def read(self, name: str) -> tuple[Tensor, Tensor | None]:
-        """The values and, if they came from FP8, for each row a scale that takes them back there."""
+    def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        """By default in the model's dtype, however it is stored."""
         slices = self._table[name]
-        axis, lengths = slices[0].axis, [len(part.span) for part in slices]
-        shape = list(slices[0].shape)
+        parts = [_dequantised(self._part(part)) for part in slices]
+        return self._join(parts, slices[0].axis, dtype)
+
+    def matrices(self, name: str) -> list[Matrix]:
+        """Their rows make up the matrix. It is one, unless its parts are quantised in different ways."""
+        slices = self._table[name]
+        parts = [self._part(part) for part in slices]
+        if all_are(FourBitMatrix, parts) and all(part.stacks_with(parts[0]) for part in parts[1:]):
+            return [four_bit.stack_rows(parts)]
+        if any(isinstance(part, FourBitMatrix) for part in parts):
+            return [part if isinstance(part, FourBitMatrix) else self._wide_or_fp8([part], 0) for part in parts]
+        return [self._wide_or_fp8(parts, slices[0].axis)]
+
+    def _wide_or_fp8(self, parts: Sequence[Matrix], axis: int) -> Matrix:
+        if all_are(Fp8Matrix, parts) and sum(map(len, parts)) % 16 == parts[0].values.shape[1] % 16 == 0:  # for cuBLAS
+            values = torch.cat([part.values.view(torch.uint8) for part in parts]).view(fp8.FP8)
+            return Fp8Matrix(values, torch.cat([part.scales for part in parts]))
+        return self._join([_dequantised(part) for part in parts], axis)
+
+    def _join(self, parts: list[Tensor], axis: int, dtype: torch.dtype | None = None) -> Tensor:
+        lengths, shape = [part.shape[axis] for part in parts], list(parts[0].shape)
         shape[axis] = sum(lengths)
-        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
-        scales = []
-        for part, destination in zip(slices, tensor.split_with_sizes(lengths, axis), strict=True):
-            values, row_scales = self._part(part)
-            self._copier.copy(destination, values)
-            scales += [] if row_scales is None else [row_scales]
-            self._on_tensor()
-        return tensor, torch.cat(scales) if len(scales) == len(slices) else None
+        tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+        for part, destination in zip(parts, tensor.split_with_sizes(lengths, axis), strict=True):
+            self._copier.copy(destination, part)
+        return tensor
 
-    def _part(self, part: Slice) -> tuple[Tensor, Tensor | None]:
-        stored = self._files[part.name] if self._files else None
-        if stored and stored.scale:
-            return self._dequantised(part, stored, stored.scale)
-        if self._rounds_to_fp8 and part.kind == "projection":
-            # A scale is of the whole row, so that any number of ranks runs the same model.
-            rows = part if part.axis == 0 else part.whole
-            values, row_scales = to_fp8(self._values(rows, stored).to(self._device))
-            rounded = values.float() * row_scales
-            return rounded if part.axis == 0 else rounded[part.index], row_scales
-        return self._values(part, stored), None
+    def _part(self, part: Slice) -> Matrix:
+        self._on_tensor()
+        location = self._files[part.name] if self._files else None
+        if location and location.encoding:
+            stored = {role: self._mapped(each) for role, each in {"values": location, **location.companions}.items()}
+            if location.encoding.format != "fp8":
+                return decode_4_bits(stored, location.encoding, *_rows_and_columns(part), self._device)
+            stored["values"] = stored["values"].T if part.transposed else stored["values"]
+            return self._in_fp8(*decode_fp8(stored, location.encoding, *_rows_and_columns(part), self._device))
+        whole = self._mapped(location) if location else self._random(part)
+        whole = whole.T if location and part.transposed else whole
+        if self._rounding and part.kind == "projection":
+            return self._rounded(whole, *_rows_and_columns(part))
+        return whole[part.index]
 
-    def _dequantised(self, part: Slice, stored: TensorLocation, scale: TensorLocation) -> tuple[Tensor, Tensor]:
-        rows, columns = (
-            torch.arange(size, device=self._device)[part.index[-1] if axis == part.axis else slice(None)] // step
-            for axis, (size, step) in enumerate(zip(part.shape, stored.scale_block, strict=True))
-        )
-        grid = self._open(scale).get_tensor(scale.name).to(self._device, torch.float32)
-        by_row = grid.reshape(-(-part.shape[0] // stored.scale_block[0]), -1)[rows]
-        values = self._values(part, stored).to(self._device).float()
-        return values.mul_(by_row[:, columns]), by_row.amax(1, keepdim=True).clamp_(min=1e-30)
+    def _rounded(self, whole: Tensor, rows: slice, columns: slice) -> Matrix:
+        """Whole rows are rounded, so that any number of ranks runs the same model."""
+        values = whole[rows].to(self._device)
+        if self._rounding == "fp8":
+            narrow, scales = fp8.quantise(values)
+            return self._in_fp8(narrow[:, columns].float() * scales, scales)
+        groups = torch.arange(columns.start, columns.stop) // four_bit.MIN_GROUP
+        return four_bit.select_columns(*four_bit.round_to_4_bits(values), groups, columns.start)
 
-    def _values(self, part: Slice, stored: TensorLocation | None) -> Tensor:
-        if stored is None:
-            return self._random(part)
-        tensor = self._open(stored).get_slice(stored.name)
-        values: Tensor = tensor[(*part.index, slice(None))[:2][::-1]].T if part.transposed else tensor[part.index]
-        return values
+    def _in_fp8(self, values: Tensor, row_scales: Tensor) -> Matrix:
+        return Fp8Matrix(fp8.narrow(values, row_scales), row_scales) if self._keeps_fp8 else values
 
-    def _open(self, stored: TensorLocation) -> Any:
-        if stored.path not in self._open_files:
-            self._open_files[stored.path] = safe_open(stored.path, framework="pt")
-        return self._open_files[stored.path]
+    def _mapped(self, location: TensorLocation) -> Tensor:
+        """A view of the mapped file: only what is taken from it is read."""
+        if location.path not in self._open_files:
+            self._open_files[location.path] = safe_open(location.path, framework="pt")
+        tensor: Tensor = self._open_files[location.path].get_tensor(location.name)
+        if view := location.view:
+            tensor = tensor[view.expert].T if view.transposed else torch.atleast_1d(tensor[view.expert])
+            tensor = tensor[slice(*view.rows)]
+        return tensor
 
     def _random(self, part: Slice) -> Tensor:
-        """Seeded by name and cut from the whole, so that any number of ranks runs the same model."""
+        """Seeded by name, so that any number of ranks runs the same model."""
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(part.name.encode()))
         whole = torch.empty(part.shape, dtype=self._dtype, device=self._device)
         if part.kind == "norm":
-            return whole.fill_(1)[part.index]
+            return whole.fill_(1)
         bound = part.shape[-1] ** -0.5
-        return whole.uniform_(-bound, bound, generator=generator)[part.index]
+        return whole.uniform_(-bound, bound, generator=generator)
+
+
+def _rows_and_columns(part: Slice) -> tuple[slice, slice]:
+    own = slice(part.span.start, part.span.stop)
+    return (slice(0, part.shape[0]), own) if part.axis else (own, slice(0, part.shape[1]))
+
+
+def _dequantised(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.dequantised()

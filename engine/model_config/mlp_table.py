@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 from stallwatch.engine.model_config.slices import Shard, Slice, WeightTable, projection_table, shifted
-from stallwatch.engine.model_config.spec import MlpNames, ModelSpec
+from stallwatch.engine.model_config.spec import Experts, MlpNames, ModelSpec
 
 
 def mlp_table(spec: ModelSpec, shard: Shard, layer: int) -> WeightTable:
     block, experts = spec.names.layer.format(layer), spec.experts
+    inner = spec.intermediate_size * (2 if layer in spec.double_wide_layers else 1)
     if not (experts and layer in experts.layers):
-        inner = spec.intermediate_size * (2 if layer in spec.double_wide_layers else 1)
         return _dense_table(spec, shard, block, spec.names.mlp, inner)
-    router_shape = (experts.count, spec.hidden_size)
-    table = {"router": [Slice(f"{block}.{experts.router}.weight", router_shape, range(experts.count))]}
+    table = _experts_table(spec, shard, block, experts)
+    return table | _dense_table(spec, shard, block, spec.names.mlp, inner) if experts.beside_mlp else table
+
+
+def _experts_table(spec: ModelSpec, shard: Shard, block: str, experts: Experts) -> WeightTable:
+    def whole(name: str, *shape: int) -> list[Slice]:
+        return [Slice(f"{block}.{name}", shape, range(shape[0]))]
+
+    table = {"router": whole(f"{experts.router}.weight", experts.count, spec.hidden_size)}
+    if experts.router_bias:
+        table["router.bias"] = whole(f"{experts.router}.bias", experts.count)
+    if experts.scales:
+        table["expert_scales"] = whole(experts.scales, experts.count)
+    if shared := experts.shared:
+        mlp = _dense_table(spec, shard, block, shared.names, shared.intermediate_size)
+        table |= {f"shared.{name}": slices for name, slices in mlp.items()}
+        table["shared_gate"] = whole(f"{shared.gate}.weight", 1, spec.hidden_size)
     for number in range(experts.count):
         names = MlpNames(tuple(name.format(number) for name in experts.names.up), experts.names.down.format(number))
         mlp = _dense_table(spec, shard, block, names, experts.intermediate_size)

@@ -14,7 +14,7 @@ from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.model_config.families import FAMILIES
 from stallwatch.engine.model_config.family import Family, NotNative, RawConfig, checkpoint_dtype
-from stallwatch.engine.model_config.quantization import fp8_of
+from stallwatch.engine.model_config.quantization import check_flag, quantization_of
 from stallwatch.engine.model_config.sharding import check_divisible
 from stallwatch.engine.model_config.spec import DeltaNetSpec, MixerSpec, ModelSpec, TransformersSpec
 
@@ -29,17 +29,16 @@ def choose_spec(raw: RawConfig, folder: Path, config: EngineConfig) -> ModelSpec
     except NotNative as reason:
         _check_fallback(raw, config, str(reason))
         return TransformersSpec(str(folder), str(reason), str(checkpoint_dtype(raw)))
-    if config.quantization == "compressed-tensors" and not spec.fp8:
-        raise SetupError("The model is not in the compressed-tensors format. Use --quantization fp8, or leave it out.")
+    check_flag(config.quantization, spec.quantization)
     check_divisible(spec, config.tensor_parallel_size)
     return spec
 
 
 def parse_spec(raw: RawConfig) -> ModelSpec:
     try:
-        fp8 = fp8_of(raw)
+        quantization = quantization_of(raw)
         family = _find_family(raw)
-        spec = msgspec.convert(msgspec.to_builtins(family.describe(raw) | {"fp8": fp8}), ModelSpec)
+        spec = msgspec.convert(msgspec.to_builtins(family.describe(raw) | {"quantization": quantization}), ModelSpec)
     except KeyError as error:
         raise SetupError(f"config.json has no {error}. Use the config.json that came with the model.") from None
     except (AttributeError, TypeError, ValueError, ZeroDivisionError, msgspec.ValidationError) as error:

@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from stallwatch.engine.model_config.quantization import Quantization
+
 
 class Rope(Struct, frozen=True):
     original_max_position_embeddings: int
@@ -95,6 +97,25 @@ class Names(Struct, frozen=True):
     """A pattern for tensors that checkpoints hold and we don't need."""
 
 
+class StackedExperts(Struct, frozen=True):
+    """The tensors that hold all experts of a layer, in the checkpoints that don't keep each by itself."""
+
+    up: str = "mlp.experts.gate_up_proj"
+    down: str = "mlp.experts.down_proj"
+    interleaved: bool = False
+    """The gate has every other row, rather than the first half."""
+
+
+class SharedExpert(Struct, frozen=True):
+    """Every token goes through it. Its share is the sigmoid of the token's product with `gate`."""
+
+    intermediate_size: int
+    names: MlpNames = MlpNames(
+        ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"), "mlp.shared_expert.down_proj"
+    )
+    gate: str = "mlp.shared_expert_gate"
+
+
 class Experts(Struct, frozen=True):
     count: int
     per_token: int
@@ -104,12 +125,15 @@ class Experts(Struct, frozen=True):
     router: str
     names: MlpNames
     """With `{}` for the expert's number."""
-
-
-class Fp8(Struct, frozen=True):
-    """The checkpoint's projections may be in FP8, with a scale for each tensor, row or block."""
-
-    block: tuple[int, int] | None = None
+    stacked: StackedExperts = StackedExperts()
+    shared: SharedExpert | None = None
+    router_bias: bool = False
+    scales: str | None = None
+    """The whole name of a tensor with a factor for each expert's share."""
+    swiglu: tuple[float, float] | None = None
+    """The slope and the limit of gpt-oss's clamped activation, in place of the model's."""
+    beside_mlp: bool = False
+    """These layers have a dense MLP too."""
 
 
 class ModelSpec(Struct, frozen=True, tag=True):
@@ -148,7 +172,7 @@ class ModelSpec(Struct, frozen=True, tag=True):
     logit_cap: float | None = None
     overflows_float16: bool = False
     experts: Experts | None = None
-    fp8: Fp8 | None = None
+    quantization: Quantization | None = None
 
     @property
     def num_layers(self) -> int:

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stallwatch.engine.model_config.spec import Experts, ModelSpec
+from stallwatch.engine.kernels.fp8 import Fp8Linear
+from stallwatch.engine.model_config.spec import Experts, MlpNames, ModelSpec
 from stallwatch.engine.models.weights import Weights
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+Activation = Callable[[Tensor], Tensor]
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
@@ -23,36 +25,54 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Mlp:
     def __init__(self, name: str, spec: ModelSpec, weights: Weights) -> None:
         self._up = weights.linear(f"{name}.up")
-        self._down = weights.linear(f"{name}.down")
-        self._activate = activation = _ACTIVATIONS[spec.activation]
-        if len(spec.names.mlp.up) == 2:
-            self._activate = weights.fused.gate if spec.activation == "silu" else functools.partial(_gate, activation)
+        down, activate = weights.linear(f"{name}.down"), _activation(spec, spec.names.mlp, weights)
+        self._activate_and_project: Activation = lambda x: down(activate(x))
+        if isinstance(down, Fp8Linear) and activate is weights.fused.gate:
+            self._activate_and_project = functools.partial(down, gates=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._activate(self._up(x)))
+        return self._activate_and_project(self._up(x))
 
 
-def _gate(activation: Callable[[Tensor], Tensor], gates_and_ups: Tensor) -> Tensor:
+class MixtureOfExperts:
+    """Every rank holds a slice of every expert, so all do the same work whichever are chosen."""
+
+    def __init__(self, name: str, spec: ModelSpec, experts: Experts, weights: Weights) -> None:
+        self._settings, self._products = experts, weights.products
+        self._router = weights.linear(f"{name}.router")
+        self._expert_scales = weights.tensor(f"{name}.expert_scales") if experts.scales else None
+        self._up, self._down = (
+            weights.grouped_linear([f"{name}.{number}.{part}" for number in range(experts.count)])
+            for part in ("up", "down")
+        )
+        self._activate = _activation(spec, experts.names, weights)
+        if experts.swiglu:
+            self._activate = functools.partial(_clamped_swiglu, *experts.swiglu)
+        self._shared = None
+        if experts.shared:
+            self._shared = Mlp(f"{name}.shared", spec, weights), weights.linear(f"{name}.shared_gate")
+
+    def __call__(self, x: Tensor, router_input: Tensor | None = None) -> Tensor:
+        scores, settings = self._router(x if router_input is None else router_input), self._settings
+        routing = self._products.route(scores, settings.per_token, settings.renormalises, self._expert_scales)
+        results = self._down(self._activate(self._up(x, routing)), routing)
+        if self._shared is None:
+            return self._products.combine(results, routing)
+        shared, shared_gate = self._shared
+        return self._products.combine(results, routing, (shared(x), shared_gate(x)))
+
+
+def _activation(spec: ModelSpec, names: MlpNames, weights: Weights) -> Activation:
+    if len(names.up) == 1 and not names.stacked:
+        return _ACTIVATIONS[spec.activation]
+    return weights.fused.gate if spec.activation == "silu" else functools.partial(_gate, _ACTIVATIONS[spec.activation])
+
+
+def _gate(activation: Activation, gates_and_ups: Tensor) -> Tensor:
     gates, ups = gates_and_ups.chunk(2, dim=-1)
     return activation(gates) * ups
 
 
-class MixtureOfExperts:
-    """The host reads how many tokens each expert got, so a CUDA graph can't record this."""
-
-    def __init__(self, name: str, spec: ModelSpec, experts: Experts, weights: Weights) -> None:
-        self._settings = experts
-        self._router = weights.tensor(f"{name}.router")
-        self._experts = [Mlp(f"{name}.{number}", spec, weights) for number in range(experts.count)]
-
-    def __call__(self, x: Tensor) -> Tensor:
-        per_token = self._settings.per_token
-        shares, chosen = F.linear(x, self._router).softmax(-1, dtype=torch.float32).topk(per_token)
-        if self._settings.renormalises:
-            shares = shares / shares.sum(-1, keepdim=True)
-        by_expert = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=len(self._experts)).tolist()
-        batches = x[by_expert // per_token].split_with_sizes(counts)
-        results = torch.cat([expert(batch) for expert, batch in zip(self._experts, batches, strict=True) if len(batch)])
-        by_token = torch.empty_like(results).index_copy_(0, by_expert, results).view(len(x), per_token, -1)
-        return (by_token * shares[:, :, None].to(x.dtype)).sum(1)
+def _clamped_swiglu(alpha: float, limit: float, gates_and_ups: Tensor) -> Tensor:
+    gates, ups = gates_and_ups.clamp(max=limit).chunk(2, dim=-1)
+    return gates * torch.sigmoid(alpha * gates) * (ups.clamp(min=-limit) + 1)

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stallwatch.engine.kernels.fused import Fused
-from stallwatch.engine.kernels.linear import Linear, LinearFactory, fits_fp8, fp8_linear
+from stallwatch.engine.errors import SetupError
+from stallwatch.engine.kernels.backend import Kernels
+from stallwatch.engine.kernels.linear import Linear, LinearFactory
+from stallwatch.engine.kernels.products import GroupedLinear
 from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.model_config.spec import ModelSpec
 
@@ -21,25 +23,35 @@ AddAndNorm = Callable[[Tensor, Tensor | None], Tensor]
 class Weights:
     """Tensors are read as the layers ask for them, so a repacked matrix never exists twice for long."""
 
-    def __init__(
-        self, reader: WeightReader, make_linear: LinearFactory, fused: Fused, multiplies_fp8: bool = False
-    ) -> None:
+    def __init__(self, reader: WeightReader, make_linear: LinearFactory, kernels: Kernels) -> None:
         self._reader = reader
         self.make_linear = make_linear
-        self.fused = fused
-        self._multiplies_fp8 = multiplies_fp8
+        self.fused = kernels.fused
+        self.products = kernels.products
 
     def __contains__(self, name: str) -> bool:
         return name in self._reader
 
-    def tensor(self, name: str) -> Tensor:
-        return self._reader.read(name)[0]
+    def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        return self._reader.tensor(name, dtype)
 
     def linear(self, name: str) -> Linear:
-        weight, row_scales = self._reader.read(name)
-        if self._multiplies_fp8 and row_scales is not None and fits_fp8(weight):
-            return fp8_linear(weight, row_scales, self._bias(name))
-        return self.make_linear(weight, self._bias(name))
+        matrices, bias = self._reader.matrices(name), self._bias(name)
+        biases = [None] * len(matrices) if bias is None else bias.split_with_sizes(list(map(len, matrices)))
+        parts = [self.products.linear(*each, self.make_linear) for each in zip(matrices, biases, strict=True)]
+        return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=1)
+
+    def grouped_linear(self, names: list[str]) -> GroupedLinear:
+        """`names` has the same matrix of each expert."""
+        matrices = [matrix for name in names for matrix in self._reader.matrices(name)]
+        if len(matrices) > len(names) or len(set(map(type, matrices))) > 1:
+            raise SetupError(
+                f"The experts of layer {names[0].partition('.')[0]} are not all quantised alike, or their gate and up "
+                "projections differ in act-order. Use a checkpoint without act-order, whose experts have one scheme."
+            )
+        has_biases = f"{names[0]}.bias" in self
+        biases = torch.stack([self.tensor(f"{name}.bias") for name in names]) if has_biases else None
+        return self.products.grouped_linear(matrices, biases, self.make_linear)
 
     def norm(self, name: str, spec: ModelSpec) -> Norm:
         weight, bias, eps = self.tensor(name), self._bias(name), spec.norm_eps

@@ -17,6 +17,7 @@ from stallwatch.engine.kernels.linear import (
     plain_linear,
     widening_linear,
 )
+from stallwatch.engine.model_config.quantization import Rounding, rounding_for
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
 from stallwatch.engine.worker.host_limits import usable_cores
 from stallwatch.engine.worker.messages import Capabilities
@@ -38,6 +39,12 @@ class DeviceConfig:
     description: str
     multiplies_fp8: bool = False
     records_graphs: bool = False
+    keeps_4_bits: bool = False
+
+    @property
+    def projection_bits(self) -> float:
+        """About what a quantised weight takes in memory, with its scales. 0 if none stays quantised."""
+        return 4.25 if self.keeps_4_bits else 8 * self.multiplies_fp8
 
     @property
     def on_gpu(self) -> bool:
@@ -81,8 +88,7 @@ def _on_gpu(
     num_multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
     kernels = triton_kernels(prefills_in_triton, num_multiprocessors) if uses_triton else torch_kernels()
     is_native = isinstance(spec, ModelSpec)
-    is_dense = isinstance(spec, ModelSpec) and not spec.experts
-    multiplies_fp8 = capability >= (8, 9) and _uses_fp8(config, spec)
+    multiplies_fp8 = capability >= (8, 9) and _quantised_to(config, spec) == "fp8"
     notes = _note(config, spec, multiplies_fp8) + (f", torch attention ({obstacle})" if obstacle else "")
     return DeviceConfig(
         device=device,
@@ -95,7 +101,8 @@ def _on_gpu(
         overlaps=config.async_scheduling is not False and is_native,
         description=f"{common.name}, {dtype_name}{notes}",
         multiplies_fp8=multiplies_fp8,
-        records_graphs=is_dense and kernels.can_be_recorded and not config.enforce_eager,
+        keeps_4_bits=_quantised_to(config, spec) == "int4",
+        records_graphs=is_native and kernels.can_be_recorded and not config.enforce_eager,
     )
 
 
@@ -128,6 +135,7 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
         token_budget=config.max_num_batched_tokens or 512,  # more gains nothing, and holds up decoding
         overlaps=bool(config.async_scheduling) and isinstance(spec, ModelSpec),  # no gain: the host is the device
         description=description,
+        keeps_4_bits=_quantised_to(config, spec) == "int4",
     )
 
 
@@ -135,13 +143,15 @@ def _overflows_float16(spec: Spec) -> bool:
     return isinstance(spec, ModelSpec) and spec.overflows_float16
 
 
-def _uses_fp8(config: EngineConfig, spec: Spec) -> bool:
-    return isinstance(spec, ModelSpec) and bool(spec.fp8 or config.quantization)
+def _quantised_to(config: EngineConfig, spec: Spec) -> Rounding | None:
+    return rounding_for(config.quantization, spec.quantization, False) if isinstance(spec, ModelSpec) else None
 
 
 def _note(config: EngineConfig, spec: Spec, multiplies_fp8: bool) -> str:
     if isinstance(spec, TransformersSpec):
         return ", through transformers (slower)"
-    if _uses_fp8(config, spec):
+    if _quantised_to(config, spec) == "int4":
+        return ", 4-bit weights"
+    if _quantised_to(config, spec) == "fp8":
         return ", FP8 products" if multiplies_fp8 else ", FP8 weights dequantised (no memory saved)"
     return ""

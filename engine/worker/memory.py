@@ -56,12 +56,12 @@ class MemoryPlan:
 
 
 def weight_bytes_of(table: WeightTable, device_config: DeviceConfig) -> int:
-    num_values = sum(part.num_values for slices in table.values() for part in slices)
+    parts, bits = [part for slices in table.values() for part in slices], device_config.projection_bits
+    num_narrow = sum(part.num_values for part in parts if part.kind == "projection") if bits else 0
+    num_wide, narrow_bytes = sum(part.num_values for part in parts) - num_narrow, int(num_narrow * bits / 8)
     if device_config.make_linear is packed_linear:  # 2 bytes a weight, but the embedding stays in float32
-        return 2 * num_values + 4 * table["embedding"][0].num_values
-    projections = (part.num_values for slices in table.values() for part in slices if part.kind == "projection")
-    num_narrow = sum(projections) if device_config.multiplies_fp8 else 0
-    return num_narrow + (num_values - num_narrow) * device_config.dtype.itemsize
+        return narrow_bytes + 2 * num_wide + 4 * table["embedding"][0].num_values
+    return narrow_bytes + num_wide * device_config.dtype.itemsize
 
 
 def plan_memory(config: EngineConfig, device_config: DeviceConfig, weight_bytes: int) -> MemoryPlan:

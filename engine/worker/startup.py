@@ -14,6 +14,7 @@ from stallwatch.engine.errors import SetupError
 from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.loading.remote_host import files_on_this_host
 from stallwatch.engine.model_config.parsing import choose_max_len
+from stallwatch.engine.model_config.quantization import rounding_for
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
 from stallwatch.engine.models.decoder import Decoder
@@ -117,9 +118,17 @@ def _load(
         if files and config.uses_ray:
             files = files_on_this_host(files, config, spec)
     with stage("weight_load", total=sum(map(len, table.values())), unit="tensors") as loading:
-        rounds_to_fp8 = bool(config.quantization and not spec.fp8) or (bool(spec.fp8) and files is None)
-        reader = WeightReader(table, files, device_config.dtype, device_config.device, loading.advance, rounds_to_fp8)
-        weights = Weights(reader, device_config.make_linear, device_config.kernels.fused, device_config.multiplies_fp8)
+        rounding = rounding_for(config.quantization, spec.quantization, has_weights=files is not None)
+        reader = WeightReader(
+            table,
+            files,
+            device_config.dtype,
+            device_config.device,
+            loading.advance,
+            rounding,
+            device_config.multiplies_fp8,
+        )
+        weights = Weights(reader, device_config.make_linear, device_config.kernels)
         decoder = Decoder(spec, shard, group, weights, max_len)
         del reader, weights  # unmaps the files
         runner = ModelRunner(decoder, device_config.kernels, device_config.max_num_seqs, max_len)

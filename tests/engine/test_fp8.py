@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.kernels.linear import fp8_linear, to_fp8
+from stallwatch.engine.kernels.fp8 import Fp8Linear, Fp8Matrix, quantise
 from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
 from stallwatch.engine.model_config.parsing import parse_spec
 from support.models import fp8_copies, save_tiny_model
@@ -31,16 +31,17 @@ def device(request):
 
 def test_rounding_at_load_gives_the_model_of_a_checkpoint_with_a_scale_for_each_row(model, tmp_path):
     _, wide = fp8_copies(model, tmp_path, "channel")
-    rounded = logits_along_prompt(model, rounds_to_fp8=True)
+    rounded = logits_along_prompt(model, rounding="fp8")
     torch.testing.assert_close(rounded, logits_along_prompt(wide), atol=1e-4, rtol=0)
     assert not torch.allclose(rounded, logits_along_prompt(model), atol=1e-2)
 
 
 def test_an_fp8_product_is_exact_for_values_that_fp8_can_hold(device):
     torch.manual_seed(0)
-    (x, x_scales), (weight, scales) = (to_fp8(torch.randn(rows, 64, device=device)) for rows in (5, 32))
-    x, weight, bias = x.float() * x_scales, weight.float() * scales, torch.randn(32, device=device)
-    torch.testing.assert_close(fp8_linear(weight, scales, bias)(x), x @ weight.T + bias, atol=1e-2, rtol=0)
+    x, weight = (Fp8Matrix(*quantise(torch.randn(rows, 64, device=device))) for rows in (5, 32))
+    x, bias = x.dequantised(), torch.randn(32, device=device)
+    expected = x @ weight.dequantised().T + bias
+    torch.testing.assert_close(Fp8Linear(weight, bias, quantise)(x), expected, atol=1e-2, rtol=2**-8)  # of bfloat16
 
 
 @pytest.mark.parametrize("form", ["tensor", "block"])

@@ -27,7 +27,6 @@ BARE = {
     "num_hidden_layers": 30,
     "num_attention_heads": 64,
 }
-INT4 = {"group_0": {"weights": {"type": "int", "num_bits": 4, "strategy": "group"}}}
 
 
 @pytest.fixture(scope="module")
@@ -91,8 +90,6 @@ def test_defaults_and_old_spellings_mean_what_they_do_in_transformers(model_type
     ("change", "message"),
     [
         ({"architectures": ["BertModel"]}, "BertModel has no native.*--model-impl auto"),
-        ({"quantization_config": {"quant_method": "compressed-tensors", "config_groups": INT4}}, "int4 by group"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
         ({"hidden_act": "mish"}, "activation mish"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope scaling.*dynamic"),
         ({"num_key_value_heads": 7}, "multiple of num_key_value_heads"),

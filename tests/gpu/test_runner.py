@@ -21,8 +21,7 @@ PROCESSED = EngineRequest(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, Logit
 def test_each_family_gives_the_cpus_tokens(cuda, tmp_path, variant):
     model = save_tiny_model(tmp_path / "model", variant)
     runner = build_runner(model, cuda, device="cuda")
-    if not runner.model.spec.experts:
-        runner.capture_graphs([2], CudaCapture(), lambda: None)
+    runner.capture_graphs([2], CudaCapture(), lambda: None)
     assert run_requests(runner, GREEDY, 12) == run_requests(build_runner(model, torch_kernels()), GREEDY, 12)
 
 

@@ -59,7 +59,7 @@ def test_in_a_container_the_default_host_is_pointed_out(flags, is_said):
     [
         ("--pipeline-parallel-size 2", "--pipeline-parallel-size is not supported, unless it is 1. Use --tensor"),
         ("--hf-token hunter2", "--hf-token is not supported. Set HF_TOKEN."),
-        ("-q awq", "--quantization is 'awq'. Use fp8"),
+        ("-q gguf", "--quantization is 'gguf'. Use fp8"),
         ("--enable-lora", "--enable-lora is not supported"),
         ("--enable-auto-tool-choice", "needs --tool-call-parser"),
         ("--tool-call-parser pythonic", "Use one of gemma4"),

@@ -29,15 +29,15 @@ PROMPT = [(7 * place * place + 3) % 259 for place in range(45)]
 MAX_LEN = 128
 
 
-def build_runner(
-    folder, kernels, group=None, device="cpu", dtype=torch.float32, rounds_to_fp8=False, multiplies_fp8=False
-):
+def build_runner(folder, kernels, group=None, device="cpu", dtype=torch.float32, rounding=None, multiplies_fp8=False):
     group = group or Group()
     spec = parse_spec(read_json(folder / "config.json"))
     shard = shard_for(spec, group.rank, group.size)
     files = locate_tensors(folder, spec)
-    reader = WeightReader(weight_table(spec, shard), files, dtype, torch.device(device), lambda: None, rounds_to_fp8)
-    weights = Weights(reader, plain_linear, kernels.fused, multiplies_fp8)
+    reader = WeightReader(
+        weight_table(spec, shard), files, dtype, torch.device(device), lambda: None, rounding, multiplies_fp8
+    )
+    weights = Weights(reader, plain_linear, kernels)
     runner = ModelRunner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN)
     runner.allocate_cache(64)
     return runner

@@ -119,9 +119,16 @@ def _syncs(name, args, kwargs):
     return name in _SYNCING or (name == "where" and len(args) + len(kwargs) == 1)
 
 
-def _scaled_mm(runtime, left, right, left_scale, right_scale, *, out_dtype):
+def _scaled_mm(runtime, left, right, left_scale, right_scale, *, bias, out_dtype):
+    """With scales by row, and only what torch allows for those on every card that has FP8."""
     if runtime.card.number("capability") < 89:
         raise RuntimeError("torch._scaled_mm is only supported on CUDA devices with compute capability >= 8.9")
     if left.stride(1) != 1 or right.stride(0) != 1 or left.shape[1] % 16 or right.shape[1] % 16:
         raise RuntimeError("cuBLASLt takes a row-major and a column-major matrix, whose sizes are multiples of 16")
-    return (left.float() @ right.float() * left_scale * right_scale).to(out_dtype)
+    for scale, shape in ((left_scale, (len(left), 1)), (right_scale, (1, right.shape[1]))):
+        if scale.shape != shape or scale.dtype != torch.float32 or not scale.is_contiguous():
+            raise RuntimeError(f"For row-wise scaling, a scale must be contiguous float32 of the shape {shape}")
+    if out_dtype != torch.bfloat16 or (bias is not None and bias.dtype != out_dtype):
+        raise RuntimeError("Only bf16 high precision output types are supported for row-wise scaling.")
+    product = left.float() @ right.float() * left_scale * right_scale
+    return (product if bias is None else product + bias).to(out_dtype)
