@@ -7,6 +7,7 @@ import itertools
 import math
 import mmap
 from collections.abc import Callable
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -111,9 +112,9 @@ class ModelRunner:
         attention = self._kernels.attention(layout)
         store, windows = self._kernels.fused.rotate_and_store, self.model.spec.windows
 
-        def attend(layer: int, heads: Tensor, rotation: Tensor | None) -> Tensor:
+        def attend(layer: int, heads: Tensor, rotation: Tensor | None, sinks: Tensor | None) -> Tensor:
             on_layer()
             keys, values = self._cache[layer]
             return attention(store(heads, rotation, slots, keys, values), keys, values, windows[layer])
 
-        return self.model.forward(token_ids, positions, attend)
+        return self.model.forward(token_ids, SimpleNamespace(positions=positions, is_long=None, attend=attend))
