@@ -83,11 +83,11 @@ def launch_on_ray(config: EngineConfig, cleanup: contextlib.ExitStack) -> list[R
         ]
         pids = _results(ray, starts, spawning)
         names = _host_names(hosts)
-        agents = [
+        addresses = [
             {"name": names[host[0].node], "address": host[0].address[0], "port": port, "num_ranks": len(host)}
             for host, (port, _) in zip(hosts, agents, strict=True)
         ]
-        heartbeat.describe(agents=agents, rank_pids=pids, secret=secret)
+        heartbeat.describe(agents=addresses, rank_pids=pids, secret=secret)
     return [
         RayRank(rank, f"Rank {rank} (pid {pid} on {names[info.node]})", channel, placement, ray, info.actor)
         for rank, (info, pid, channel, placement) in enumerate(zip(infos, pids, channels, placements, strict=True))
