@@ -1,5 +1,6 @@
 """`stallwatch watch`: its options."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -53,6 +54,12 @@ def watch(
             _WRAPPING, "--termination-log FILE", "Also write the verdict here. Default: Kubernetes' file."
         ),
     ] = None,
+    head: Annotated[
+        str | None,
+        option_with_variable(
+            _WRAPPING, "--head HOST[:PORT]", "For several nodes: give each the head's address, and STALLWATCH_SECRET."
+        ),
+    ] = None,
     no_prepare: Annotated[
         bool,
         option_with_variable(_WRAPPING, "--no-prepare", "Leave the job's environment alone, at the cost of evidence."),
@@ -66,11 +73,12 @@ def watch(
     from dataclasses import replace
 
     from stallwatch.cli.wiring.watch import watch_command
-    from stallwatch.watchdog.model.options import OptionError, WrapOptions
+    from stallwatch.watchdog.model.options import SECRET_VARIABLE, HeadAddress, OptionError, WrapOptions
 
     try:
         options = replace(watching.watch_options(context), termination_log=termination_log)
-        wrapping = WrapOptions(ready_url, canary, not no_prepare, status_host, status_port)
+        address = None if head is None else HeadAddress.parse(head, os.environ.get(SECRET_VARIABLE))
+        wrapping = WrapOptions(ready_url, canary, not no_prepare, status_host, status_port, address)
         raise typer.Exit(watch_command(command, options, wrapping))
     except OptionError as error:
         refuse(error)

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shlex
 import signal
 import textwrap
+from typing import Any
 
 from stallwatch.cli.display.stderr import fill_closed_descriptors
 from stallwatch.cli.display.terminal import Terminal
-from stallwatch.watchdog.model.options import WatchOptions, WrapOptions
+from stallwatch.watchdog.model.options import SECRET_VARIABLE, HeadAddress, WatchOptions, WrapOptions
 from stallwatch.watchdog.output.status_server import bind, url_of
 from stallwatch.watchdog.redaction.redact import redact_for
+from stallwatch.watchdog.supervisor.nodes import placement
+from stallwatch.watchdog.supervisor.nodes.head import HeadSupervisor
+from stallwatch.watchdog.supervisor.nodes.worker import HeadClient, WorkerSupervisor
+from stallwatch.watchdog.supervisor.nodes.workers import WorkerNodes
 from stallwatch.watchdog.supervisor.supervisor import Supervisor
 from stallwatch.watchdog.supervisor.watch.child import CannotRun
 from stallwatch.watchdog.supervisor.watch.launcher import CommandLauncher
@@ -28,7 +34,7 @@ def watch_command(command: list[str], options: WatchOptions, wrapping: WrapOptio
             listener = stack.enter_context(bind(wrapping.status_host, wrapping.status_port, "--status-"))
         terminal = stack.enter_context(contextlib.closing(Terminal(may_redraw=False)))  # the screen is the job's
         launcher = CommandLauncher(command, wrapping, options.timeouts, terminal)
-        supervisor = Supervisor(launcher, options, terminal, listener, FORWARDED, "job")
+        supervisor = _supervisor(wrapping.head, terminal, launcher, options, terminal, listener, FORWARDED, "job")
         try:
             status = supervisor.run(f"`{title}`" + (f", with status at {url_of(listener)}" if listener else ""))
         except CannotRun as error:
@@ -39,3 +45,19 @@ def watch_command(command: list[str], options: WatchOptions, wrapping: WrapOptio
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
     return status
+
+
+def _supervisor(head: HeadAddress | None, terminal: Terminal, launcher: CommandLauncher, *rest: Any) -> Supervisor:
+    if head is None:
+        if placement.spans_nodes(launcher.command, os.environ):
+            terminal.note(
+                "This job seems to span nodes, and the others can't be seen from here, so a wait for a slower one "
+                f"passes for a stall. Give every node --head ADDRESS and the same {SECRET_VARIABLE}."
+            )
+        return Supervisor(launcher, *rest)
+    if not placement.is_this_node(head):
+        return WorkerSupervisor(HeadClient(head, terminal.note), launcher, *rest)
+    num_nodes = placement.stated_num_nodes(launcher.command, os.environ) or 2
+    workers = WorkerNodes(placement.listen_at(head), head.secret, num_nodes, terminal.note)
+    terminal.note(f"This node is the head. The others join it at {head}.")
+    return HeadSupervisor(workers, launcher, *rest)

@@ -12,10 +12,11 @@ from stallwatch.watchdog.checks.cluster import Cluster
 from stallwatch.watchdog.checks.cross_node_trial import CrossNodeTrial
 from stallwatch.watchdog.checks.nodes import Node, compare, describe_this_node, for_node
 from stallwatch.watchdog.checks.options import CheckOptions
-from stallwatch.watchdog.checks.peers import SECRET_VARIABLE, Peers
+from stallwatch.watchdog.checks.peers import Peers
 from stallwatch.watchdog.checks.results import CheckResults
 from stallwatch.watchdog.checks.single_node import GROUP_ROWS, NOT_CHOSEN, SingleNodeCheck, group_passes
 from stallwatch.watchdog.diagnosis.causes.cause import sentence
+from stallwatch.watchdog.model.options import SECRET_VARIABLE
 from stallwatch.watchdog.model.report import Attempt, Check, ProcessId
 from stallwatch.watchdog.trials.trial import Deadline
 

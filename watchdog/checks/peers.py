@@ -14,12 +14,12 @@ from typing import IO, Any, TypeVar, cast
 from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.probes.records import RecordError, load
 from stallwatch.watchdog.checks.cluster import Cluster
+from stallwatch.watchdog.model.options import SECRET_VARIABLE
 from stallwatch.watchdog.trials.children import Children
 from stallwatch.watchdog.trials.launching import body_command, prepare
 from stallwatch.watchdog.trials.trial import TrialContext
 
 Data = TypeVar("Data")
-SECRET_VARIABLE = "STALLWATCH_SECRET"
 # torch's TCPStore asks DNS for the name of every address, and would wait long for a resolver that is down.
 SHORT_DNS_TIMEOUT = {"RES_OPTIONS": "timeout:1 attempts:1"}
 _POLL_S = 0.05

@@ -28,6 +28,8 @@ _MOVEMENTS = {
 def job_verdict(evidence: Evidence, has_a_cause: bool) -> Verdict:
     if evidence.condition != "silent":
         return _BY_CONDITION.get(evidence.condition, "progressing")
+    if evidence.missing_nodes:
+        return "unknown"
     if any(site.silent_s is not None for site in evidence.sites):
         return "stalled"
     graph = graph_of(evidence)
@@ -53,8 +55,8 @@ def with_wait_chain(report: Report, evidence: Evidence, error: ErrorReport | Non
     if evidence.condition not in ("silent", "stopped"):
         return report
     graph, summary = graph_of(evidence), report.summary
-    if report.verdict == "unknown" and graph.doubt:
-        summary += f" {graph.doubt}"
+    if report.verdict == "unknown" and (doubt := evidence.missing_nodes or graph.doubt):
+        summary += f" {doubt}"
         summary += ", so nothing is done about it without --act-on-unknown." if evidence.source == "watch" else "."
     error = None if error and error.line in summary else error
     is_readable = graph.end is not None and graph.end.state is not State.UNREADABLE

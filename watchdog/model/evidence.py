@@ -112,6 +112,8 @@ class Evidence:
     service: Service | None = None
     outside: list[Process] = field(default_factory=list)
     """Processes that are no part of the job, and that it waits for."""
+    missing_nodes: str | None = None
+    """Why a part of the job can't be seen. Silence then proves nothing."""
 
     def with_facts_of(self, site: Site) -> Evidence:
         return replace(

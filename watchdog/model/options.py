@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,8 @@ from urllib.parse import urlsplit
 from stallwatch.watchdog.model.progress import STAGES
 
 ON_STALL = ("report", "exit", "restart", "fix")
+SECRET_VARIABLE = "STALLWATCH_SECRET"
+DEFAULT_HEAD_PORT = 29900
 
 
 class OptionError(ValueError):
@@ -79,12 +82,38 @@ class WrapOptions:
     prepare: bool = True
     status_host: str = "127.0.0.1"
     status_port: int | None = None
+    head: HeadAddress | None = None
 
     def __post_init__(self) -> None:
         if self.ready_url is not None:
             object.__setattr__(self, "ready_url", checked_url("--ready-url", self.ready_url))
         if not 0 <= (self.status_port or 0) <= 65535:
             raise OptionError(f"--status-port is {self.status_port}. Use 0 to 65535.")
+
+
+@dataclass(frozen=True)
+class HeadAddress:
+    """Where the watchdogs of a job's nodes meet."""
+
+    host: str
+    port: int
+    secret: str = field(repr=False)
+
+    @classmethod
+    def parse(cls, text: str, secret: str | None) -> HeadAddress:
+        if not secret:
+            raise OptionError(
+                f"--head needs a token in {SECRET_VARIABLE}, the same on every node. `openssl rand -hex 16` makes one."
+            )
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(f"//{text}")
+            is_plain = parts.netloc == text and re.fullmatch(r"[\w.:\[\]-]+", text, re.ASCII) and not text.isdecimal()
+            if is_plain and parts.hostname and parts.port != 0 and parts.hostname.encode("idna"):
+                return cls(parts.hostname, parts.port or DEFAULT_HEAD_PORT, secret.encode(errors="replace").decode())
+        raise OptionError(f"--head is {text!r}. Use the head's name or address, such as node-0 or 10.0.0.1:29900.")
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def checked_url(option: str, text: str) -> str:

@@ -75,7 +75,7 @@ class ServiceMonitor:
         self.service = Service(health.endpoint.pid, health.answers, is_due, num_open, oldest_s, is_blocked)
         self.needs_stacks = not has_worked and (self.service.is_work_due or has_clients or bool(health.in_flight))
         self._warn_of_missing_metrics(health)
-        return has_worked or _compiles(sample) or (not self._sees_tokens and bool(sample.movements))
+        return has_worked or compiles(sample) or (not self._sees_tokens and bool(sample.movements))
 
     def _judge_without_a_port(self, sample: Sample) -> bool:
         """A headless node is ready once its workers wait in their loops, and owes work whenever they don't."""
@@ -121,7 +121,7 @@ class ServiceMonitor:
             self._note(text)
 
 
-def _compiles(sample: Sample) -> bool:
+def compiles(sample: Sample) -> bool:
     """In a child, or in the process's own Python code."""
     advancing = {each.pid for each in sample.movements if each.kind == "stacks"}
     in_python = (each for each in sample.processes if each.member.pid in advancing)

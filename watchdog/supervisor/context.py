@@ -7,6 +7,7 @@ import socket
 import subprocess
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from stallwatch.probes import children
 from stallwatch.watchdog.model.evidence import Evidence
@@ -17,6 +18,7 @@ from stallwatch.watchdog.output.alerts import Alerts
 from stallwatch.watchdog.output.markdown import render_markdown
 from stallwatch.watchdog.output.metrics import Counts
 from stallwatch.watchdog.output.observer import Observer
+from stallwatch.watchdog.output.sections import headline
 from stallwatch.watchdog.output.status import Notice, notice_for
 from stallwatch.watchdog.output.status_server import StatusServer
 from stallwatch.watchdog.output.store import ReportStore
@@ -87,6 +89,12 @@ class SupervisorContext:
                 self._termination_log.write(report, path)
             with contained("run --on-report"):
                 self.alerts.send(self.store.folder / "report.json", path)
+
+    def announce_from_head(self, report: Report) -> None:
+        self.save(report)
+        self.observer.note(f"{headline(report)}. {report.summary_without_chain} The head has the whole report.")
+        with self.errors.contained("write the termination log"):
+            self._termination_log.write(report, Path("on the head"))
 
     def note_recovery(self, quiet_s: float, notify: bool) -> None:
         self._termination_log.clear()

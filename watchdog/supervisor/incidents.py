@@ -60,6 +60,18 @@ class Incidents:
             self._record(collection, progress)
         self._is_final = True
 
+    def adopt(self, report: Report | None, progress: Progress | None = None) -> None:
+        """The head has judged the job, and holds the bundle. Without `progress`, it only forgets the incident."""
+        before, self.report = self.report, report and replace(report, bundle=None)
+        self.evidence = self._collection = self._sampled_at_s = None
+        if self.report and self.report != before:
+            self._context.announce_from_head(self.report)
+        elif progress and not report:
+            if before:
+                self._context.note_recovery(self._quiet_s, notify=True)
+            self._context.save(report_from_progress(progress))
+        self._quiet_s = progress.quiet_s if progress else 0
+
     def refusal(self, progress: Progress, message: str) -> Report:
         """Our engine has rejected its input. The message says all, and no probe is needed."""
         evidence = replace(

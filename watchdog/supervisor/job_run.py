@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from stallwatch.probes import children
+from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.progress import Progress
 from stallwatch.watchdog.model.report import Report, report_from_progress
+from stallwatch.watchdog.output.status import Notice
 from stallwatch.watchdog.redaction.redact import redact_for
 from stallwatch.watchdog.supervisor.context import SupervisorContext
 from stallwatch.watchdog.supervisor.error_boundary import RETRY_AFTER_ERROR_S
@@ -37,7 +40,7 @@ class JobResult:
 
 class JobRun:
     def __init__(self, job: Job, context: SupervisorContext, timer: StartupTimer) -> None:
-        self.incidents = Incidents(context, job.examine)
+        self.incidents = Incidents(context, self._examine)
         self.progress = Progress("starting", "spawn", 0, 0, [], [])
         self.ready_at_s: float | None = None
         self.stop_signal: int | None = None
@@ -104,15 +107,24 @@ class JobRun:
             context.start_then(job.url)
         return None
 
+    def _observe(self) -> Progress:
+        return self._job.poll()
+
+    def _judge(self, progress: Progress) -> None:
+        self.incidents.update(progress)
+
+    def _examine(self, progress: Progress) -> Callable[[], Evidence]:
+        return self._job.examine(progress)
+
     def _poll(self) -> None:
-        progress = self.progress = self._job.poll()
+        progress = self.progress = self._observe()
         with self._context.errors.contained("time the start"):
             progress = self.progress = self._timer.follow(progress)
         gets_ready = self.ready_at_s is None and progress.condition == "ready"
         if gets_ready:
             self._context.note_success(progress)
         if not (progress.failure and progress.failure.is_bad_input):
-            self.incidents.update(progress)
+            self._judge(progress)
         self._publish()
         if self.ready_at_s is None:
             with self._context.errors.contained("show the stages"):
@@ -201,7 +213,10 @@ class JobRun:
         watched_s = time.monotonic() - self._failed_at  # a poll that failed may have missed progress
         return limit_s is not None and min(self.progress.quiet_s, watched_s) >= limit_s
 
+    def _notice(self, ending: bool) -> Notice:
+        return self._context.notice(self.progress, self.report, self._is_action_due(), ending)
+
     def _publish(self, ending: bool = False) -> None:
-        notice = self._context.notice(self.progress, self.report, self._is_action_due(), ending)
+        notice = self._notice(ending)
         self._context.publish(notice)
         self._job.send_notice(notice)  # second, since the API server takes the port on its first notice

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from stallwatch.probes import children
 from stallwatch.watchdog.model.options import WatchOptions
+from stallwatch.watchdog.model.report import Fix
 from stallwatch.watchdog.output.observer import Observer
 from stallwatch.watchdog.supervisor.context import SupervisorContext
 from stallwatch.watchdog.supervisor.job import Launcher
@@ -52,11 +53,17 @@ class Supervisor:
     def _try_once(self) -> int | None:
         fixes = self._recovery.fixes
         timer = StartupTimer([*self._launcher.command, *(fix.setting for fix in fixes)], self._context.observer.note)
-        run = JobRun(self._launcher.launch(fixes), self._context, timer)
+        run = self._launch(fixes, timer)
         ending = run.run()
         with self._context.errors.contained("decide what follows the job's end"):
             return self._after(run, ending)
         return ending.status
+
+    def _launch(self, fixes: list[Fix], timer: StartupTimer) -> JobRun:
+        return JobRun(self._launcher.launch(fixes), self._context, timer)
+
+    def _may_launch(self) -> bool:
+        return True
 
     def _after(self, run: JobRun, ending: JobResult) -> int | None:
         """None for another attempt."""
@@ -81,7 +88,7 @@ class Supervisor:
     def _pause(self, run: JobRun, seconds: float) -> int | None:
         """Action has been taken, so /livez holds. Returns an exit status if we are asked to stop."""
         context, until = self._context, time.monotonic() + seconds
-        while time.monotonic() < until:
+        while not self._may_launch() or time.monotonic() < until:
             context.publish(context.notice(run.progress, run.report, action_due=False, ending=True))
             if number := context.signals.take_fatal():
                 return 128 + number

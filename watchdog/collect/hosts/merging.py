@@ -75,6 +75,7 @@ def merge_bundles(bundles: dict[str, Evidence]) -> Evidence:
         timeline=[span for part in parts for span in part.timeline],
         attempts=[],
         findings=[],
+        missing_nodes=None,
     )
     return joined(whole, parts)
 

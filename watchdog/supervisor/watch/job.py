@@ -23,9 +23,10 @@ from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.options import StallTimeouts, WrapOptions
 from stallwatch.watchdog.model.progress import Member, Progress
 from stallwatch.watchdog.monitor.command_monitor import CommandMonitor
+from stallwatch.watchdog.monitor.endpoints import is_headless
 from stallwatch.watchdog.monitor.log_stream import LogEvents
 from stallwatch.watchdog.monitor.messages import Heartbeat
-from stallwatch.watchdog.monitor.service import ServiceMonitor
+from stallwatch.watchdog.monitor.service import ServiceMonitor, compiles
 from stallwatch.watchdog.output.background_writer import BackgroundWriter
 from stallwatch.watchdog.output.observer import Observer
 from stallwatch.watchdog.output.status import Notice, unwatched_notice
@@ -92,6 +93,18 @@ class WrappedJob:
     @property
     def url(self) -> str | None:
         return self._monitor.serving.url
+
+    @property
+    def is_compiling(self) -> bool:
+        return compiles(self._monitor.sample)
+
+    @property
+    def has_own_requests(self) -> bool:
+        """It has a port or a scheduler. Otherwise its ranks work for another node's."""
+        monitor = self._monitor
+        schedules = any(each.role == "engine core" for each in monitor.progress.members)
+        is_due = monitor.progress.service is not None or not is_headless(monitor.sample, monitor.profile)
+        return self.url is not None or (schedules and is_due)
 
     def poll(self) -> Progress:
         monitor = self._monitor

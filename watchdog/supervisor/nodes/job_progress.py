@@ -1,0 +1,63 @@
+"""The progress of the whole job, from that of each node. A pure state machine, on the head's clock."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stallwatch.watchdog.model.options import StallTimeouts
+from stallwatch.watchdog.model.progress import Condition, Progress, Span, earliest_stage
+from stallwatch.watchdog.supervisor.nodes.messages import NodeState
+
+
+class JobProgress:
+    def __init__(self, timeouts: StallTimeouts) -> None:
+        self._timeouts = timeouts
+        self._states: dict[str, NodeState] = {}
+        self._launched_at: dict[str, float] = {}
+        self._spans: dict[tuple[str | None, int], Span] = {}
+        self._moved_at = self._compiled_at = -math.inf
+
+    def merge(self, own: Progress, is_compiling: bool, states: Mapping[str, NodeState]) -> Progress:
+        now = own.elapsed_s
+        self._spans.update(((None, place), span) for place, span in enumerate(own.timeline))
+        for name, state in states.items():
+            if state is not self._states.get(name):
+                self._take(name, state, now)
+        running = {name: state for name, state in states.items() if state.condition != "stopping"}
+        if is_compiling or any(each.is_compiling for each in running.values()):
+            self._compiled_at = now
+        if own.service is None:  # any node's work is the job's, since the others wait for it
+            stages = [own.stage, *(each.stage for each in running.values() if each.stage != "serving")]
+            stage, quiet_s = earliest_stage(stages), min(own.quiet_s, now - self._moved_at)
+        else:  # each scheduler answers for its own requests, and for the ranks that work on them
+            silences = [own.quiet_s, *(each.quiet_s for each in running.values() if each.has_own_requests)]
+            stage, quiet_s = own.stage, min(max(silences), now - self._compiled_at)
+        condition: Condition = "starting" if own.service is None else "ready"
+        condition = "silent" if quiet_s >= self._timeouts.for_stage(stage) else condition
+        conditions = {own.condition, *(each.condition for each in running.values())}
+        decisive: tuple[Condition, ...] = ("dead", "stopping", "stopped")
+        members = [*own.members, *(replace(m, host=name) for name, each in running.items() for m in each.members)]
+        return replace(
+            own,
+            condition=next((each for each in decisive if each in conditions), condition),
+            stage=stage,
+            quiet_s=max([quiet_s, *(each.stopped_s or 0 for each in members)]),
+            members=members,
+            timeline=list(self._spans.values()),
+        )
+
+    def _take(self, name: str, state: NodeState, now: float) -> None:
+        before, self._states[name] = self._states.get(name), state
+        if before is None or state.elapsed_s < before.elapsed_s:
+            self._launched_at[name] = now - state.elapsed_s
+        if not (state.is_idle or state.condition == "stopping"):
+            self._moved_at = max(self._moved_at, now - state.quiet_s)
+        if before is None or state.timeline is not before.timeline:
+            for place, span in enumerate(state.timeline):
+                end_s = None if span.end_s is None else self._on_own_clock(name, span.end_s)
+                self._spans[name, place] = replace(span, start_s=self._on_own_clock(name, span.start_s), end_s=end_s)
+
+    def _on_own_clock(self, name: str, seconds: float) -> float:
+        return round(max(self._launched_at[name] + seconds, 0), 3)
