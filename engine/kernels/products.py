@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeGuard, TypeVar
+from typing import NamedTuple, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,16 @@ class Routing:
     """[experts + 1]: where each expert's pairs begin in `order`."""
 
 
+class SigmoidGate(NamedTuple):
+    """`gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + offset)`, once both are clamped to the limit."""
+
+    slope: float
+    cubic: float = 0.0
+    limit: float = torch.finfo(torch.float32).max
+    """The gate has no lower one."""
+    offset: float = 0.0
+
+
 GroupedLinear = Callable[[Tensor, Routing], Tensor]
 """Takes a row for each token or for each pair, and returns each pair's product with its expert's matrix."""
 
@@ -62,16 +72,11 @@ class Products:
         return fp8.quantise(x, gates)
 
     def grouped_linear(self, matrices: Sequence[Matrix], biases: Tensor | None, plain: LinearFactory) -> GroupedLinear:
-        """`biases`: [experts, rows]. Here the host reads how many pairs each expert has."""
-        experts = [self.linear(each, None if biases is None else biases[n], plain) for n, each in enumerate(matrices)]
+        """`biases`: [experts, rows]."""
+        return one_by_one(self.experts(matrices, biases, plain))
 
-        def multiply(x: Tensor, routing: Routing) -> Tensor:
-            inputs = x[routing.order // (len(routing.order) // len(x))]
-            spans = zip(experts, itertools.pairwise(routing.starts.tolist()), strict=True)
-            results = torch.cat([expert(inputs[start:stop]) for expert, (start, stop) in spans if stop > start])
-            return torch.empty_like(results).index_copy_(0, routing.order, results)
-
-        return multiply
+    def experts(self, matrices: Sequence[Matrix], biases: Tensor | None, plain: LinearFactory) -> list[Linear]:
+        return [self.linear(each, None if biases is None else biases[n], plain) for n, each in enumerate(matrices)]
 
     def route(self, scores: Tensor, per_token: int, renormalises: bool, expert_scales: Tensor | None) -> Routing:
         """`scores`: [tokens, experts], before their softmax. `expert_scales` multiply the shares last."""
@@ -97,6 +102,24 @@ class Products:
         """
         total = torch.bmm(routing.shares.to(results.dtype)[:, None], results.view(*routing.shares.shape, -1))[:, 0]
         return total if shared is None else torch.addcmul(total, shared[0], shared[1].sigmoid())
+
+    def sigmoid_gate(self, gate: SigmoidGate, gates_and_ups: Tensor) -> Tensor:
+        """[rows, 2 * width] to [rows, width]."""
+        gates, ups = gates_and_ups.float().clamp(max=gate.limit).chunk(2, dim=-1)
+        activated = gates * torch.sigmoid(gates * (gate.slope + gate.cubic * gates * gates))
+        return (activated * (ups.clamp(min=-gate.limit) + gate.offset)).to(gates_and_ups.dtype)
+
+
+def one_by_one(experts: Sequence[Linear]) -> GroupedLinear:
+    """The host reads how many pairs each expert has, so no graph can record this."""
+
+    def multiply(x: Tensor, routing: Routing) -> Tensor:
+        inputs = x[routing.order // (len(routing.order) // len(x))]
+        spans = zip(experts, itertools.pairwise(routing.starts.tolist()), strict=True)
+        results = torch.cat([expert(inputs[start:stop]) for expert, (start, stop) in spans if stop > start])
+        return torch.empty_like(results).index_copy_(0, routing.order, results)
+
+    return multiply
 
 
 def _multiply_in_pieces(x: Tensor, panels: Panels, bias: Tensor | None) -> Tensor:

@@ -13,11 +13,12 @@ from stallwatch.engine.kernels import four_bit, fp8
 from stallwatch.engine.kernels.four_bit import FourBitMatrix, to_panels
 from stallwatch.engine.kernels.fp8 import Fp8Matrix
 from stallwatch.engine.kernels.linear import Linear, LinearFactory
-from stallwatch.engine.kernels.products import GroupedLinear, Matrix, Products, Routing, all_are
+from stallwatch.engine.kernels.products import GroupedLinear, Matrix, Products, Routing, SigmoidGate, all_are
 
 _PANEL = tl.constexpr(four_bit.PANEL)
 _SYMMETRIC_ZERO = tl.constexpr(four_bit.SYMMETRIC_ZERO)
 _FP8_MAX, _MIN_PEAK = tl.constexpr(fp8.FP8_MAX), tl.constexpr(fp8.MIN_PEAK)
+_GATE_TILE = 1024
 _FEW_PAIRS = 32  # an expert
 
 
@@ -58,6 +59,17 @@ def _route_kernel(
         best_weights *= tl.load(expert_scales + best).to(tl.float32)
     tl.store(shares + token * PER_TOKEN + places, best_weights, mask=places < PER_TOKEN)
     tl.store(chosen + token * PER_TOKEN + places, best, mask=places < PER_TOKEN)
+
+
+@triton.jit
+def _sigmoid_gate_kernel(gates_and_ups, result, slope, cubic, limit, offset, WIDTH: tl.constexpr, TILE: tl.constexpr):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    row, real = gates_and_ups + token * 2 * WIDTH + columns, columns < WIDTH
+    gates, ups = tl.load(row, mask=real).to(tl.float32), tl.load(row + WIDTH, mask=real).to(tl.float32)
+    gates = tl.where(gates > limit, limit, gates)  # unlike a minimum, this keeps NaN
+    ups = tl.where(ups > limit, limit, tl.where(ups < -limit, -limit, ups))
+    gated = gates * tl.sigmoid(gates * (slope + cubic * gates * gates)) * (ups + offset)
+    tl.store(result + token * WIDTH + columns, gated.to(result.dtype.element_ty), mask=real)
 
 
 @triton.jit
@@ -212,3 +224,9 @@ class TritonProducts(Products):
             TILE_P=triton.next_power_of_2(per_token), num_warps=1,
         )  # fmt: skip
         return shares, chosen
+
+    def sigmoid_gate(self, gate: SigmoidGate, gates_and_ups: Tensor) -> Tensor:
+        num_rows, width = len(gates_and_ups), gates_and_ups.shape[1] // 2
+        result, grid = gates_and_ups.new_empty((num_rows, width)), (num_rows, triton.cdiv(width, _GATE_TILE))
+        _sigmoid_gate_kernel[grid](gates_and_ups, result, *map(float, gate), WIDTH=width, TILE=_GATE_TILE)
+        return result

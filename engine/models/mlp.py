@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stallwatch.engine.kernels.fp8 import Fp8Linear
+from stallwatch.engine.kernels.products import SigmoidGate
 from stallwatch.engine.model_config.spec import Experts, MlpNames, ModelSpec
 from stallwatch.engine.models.weights import Weights
 
@@ -20,6 +21,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
+_GELU_TANH = SigmoidGate(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # (1 + tanh(x)) / 2 = sigmoid(2x)
 
 
 class Mlp:
@@ -47,7 +49,10 @@ class MixtureOfExperts:
         )
         self._activate = _activation(spec, experts.names, weights)
         if experts.swiglu:
-            self._activate = functools.partial(_clamped_swiglu, *experts.swiglu)
+            slope, limit = experts.swiglu
+            self._activate = functools.partial(
+                weights.products.sigmoid_gate, SigmoidGate(slope, limit=limit, offset=1.0)
+            )
         self._shared = None
         if experts.shared:
             self._shared = Mlp(f"{name}.shared", spec, weights), weights.linear(f"{name}.shared_gate")
@@ -65,14 +70,11 @@ class MixtureOfExperts:
 def _activation(spec: ModelSpec, names: MlpNames, weights: Weights) -> Activation:
     if len(names.up) == 1 and not names.stacked:
         return _ACTIVATIONS[spec.activation]
+    if spec.activation == "gelu_tanh":
+        return functools.partial(weights.products.sigmoid_gate, _GELU_TANH)
     return weights.fused.gate if spec.activation == "silu" else functools.partial(_gate, _ACTIVATIONS[spec.activation])
 
 
 def _gate(activation: Activation, gates_and_ups: Tensor) -> Tensor:
     gates, ups = gates_and_ups.chunk(2, dim=-1)
     return activation(gates) * ups
-
-
-def _clamped_swiglu(alpha: float, limit: float, gates_and_ups: Tensor) -> Tensor:
-    gates, ups = gates_and_ups.clamp(max=limit).chunk(2, dim=-1)
-    return gates * torch.sigmoid(alpha * gates) * (ups.clamp(min=-limit) + 1)

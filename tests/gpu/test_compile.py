@@ -10,7 +10,7 @@ import pytest
 
 from support.marks import slow
 
-SHARED_KIB = {75: 64, 80: 163, 86: 99, 90: 227, 100: 227, 120: 99}  # the most that a block can have
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that a block can have
 MAX_SPILLED_BYTES = 256  # for each thread
 KERNELS = {"decode", "merge", "chunk", "sample", "add_and_norm", "rotate_and_store", "gate"}
 CASES = [
@@ -24,13 +24,36 @@ CASES = [
     slow(90, "bfloat16", "llama-70b-tp8"),
     slow(86, "float32", "llama-8b"),
 ]
+PRODUCT_CASES = [
+    (90, "bfloat16", "gpt-oss-20b", {"route", "sigmoid_gate"}),
+    *(slow(capability, "bfloat16", "qwen3-30b-fp8", {"route", "quantise"}) for capability in (89, 90, 120)),
+    *(slow(capability, "bfloat16", "qwen3-30b", {"route"}) for capability in (80, 100)),
+    slow(120, "bfloat16", "gpt-oss-20b", {"route", "sigmoid_gate"}),
+    slow(90, "float16", "qwen3-next-gptq", {"route"}),
+    slow(86, "float32", "qwen3-30b", {"route"}),
+    *(slow(capability, "float16", "llama-8b-awq", set()) for capability in (75, 86)),
+]
+
+
+def compile_for(capability, dtype, model, cache):
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "SIMULATED_GPUS": ""}
+    command = [sys.executable, "-m", "support.compile_kernels", str(capability), dtype, model]
+    return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+
+
+@pytest.mark.parametrize(("capability", "dtype", "model", "others"), PRODUCT_CASES)
+def test_products_compile_in_two_sizes_and_fit_the_gpu(capability, dtype, model, others, tmp_path):
+    built = compile_for(capability, dtype, model, tmp_path)
+    assert {name: len(variants) for name, variants in built.items()} == {"matmul": 2} | dict.fromkeys(others, 1)
+    for name, kernel in ((name, kernel) for name, variants in built.items() for kernel in variants):
+        assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, name
+        assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, name
+        assert kernel["uses_tensor_cores"] == (name == "matmul" and dtype != "float32" and capability >= 80), name
 
 
 @pytest.mark.parametrize(("capability", "dtype", "model"), CASES)
 def test_each_kernel_compiles_once_and_fits_the_gpu(capability, dtype, model, tmp_path):
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "SIMULATED_GPUS": ""}
-    command = [sys.executable, "-m", "support.compile_kernels", str(capability), dtype, model]
-    built = json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    built = compile_for(capability, dtype, model, tmp_path)
     expected = KERNELS if capability >= 80 else KERNELS - {"chunk"}  # torch's attention prefills there
     assert {name: len(variants) for name, variants in built.items()} == dict.fromkeys(expected, 1)
     for name, (kernel,) in built.items():

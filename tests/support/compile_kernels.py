@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from stallwatch.engine.kernels.backend import triton_kernels
 from support.batches import random_batch
+from support.compile_products import PRODUCTS, launch_every_product
 
 Shape = namedtuple("Shape", "heads kv_heads head_dim hidden intermediate vocab window")
 MODELS = {
@@ -79,7 +80,10 @@ def main(capability, dtype, model):
 
     triton.runtime.driver.set_active(AbsentGpu(capability))
     triton.JITFunction.__getitem__ = compile_only
-    launch_every_kernel(triton_kernels(uses_tensor_cores=capability >= 80), MODELS[model], dtype)
+    if model in PRODUCTS:
+        launch_every_product(PRODUCTS[model], dtype)
+    else:
+        launch_every_kernel(triton_kernels(uses_tensor_cores=capability >= 80), MODELS[model], dtype)
     json.dump({name: list(map(resources_of, each.values())) for name, each in variants.items()}, sys.stdout)
 
 

@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -15,6 +16,7 @@ from support.simulated_gpu.runtime import device_of, on_the_host, tensors_in
 def install():
     """For good. Outside the simulation, kernels still run on host tensors."""
     _multiply_bfloat16()
+    _convert_fp8_as_a_card_does()
     _index_by_scalars()
     _patch_the_language_once_a_launch()
     _check_and_enqueue_launches()
@@ -49,6 +51,27 @@ def _multiply_bfloat16():
         return interpreter.TensorHandle((matrix.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+
+
+def _convert_fp8_as_a_card_does():
+    """The interpreter's own conversion loses a carry into the exponent, and doesn't round ties to even."""
+    convert = interpreter._convert_float
+    dtypes = {
+        tl.float32: torch.float32,
+        tl.float16: torch.half,
+        tl.bfloat16: torch.bfloat16,
+        tl.float8e4nv: torch.float8_e4m3fn,
+    }
+
+    def convert_float(values, source, target, rounding):
+        if tl.float8e4nv not in (source, target):
+            return convert(values, source, target, rounding)
+        with on_the_host():
+            wide = torch.frombuffer(bytearray(values.tobytes()), dtype=dtypes[source]).float().clamp(-448, 448)
+            converted = wide.to(dtypes[target]).view(torch.uint8).numpy()
+        return converted.view(f"uint{target.primitive_bitwidth}").reshape(values.shape)
+
+    interpreter._convert_float = convert_float
 
 
 def _index_by_scalars():
