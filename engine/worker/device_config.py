@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ import torch
 from stallwatch.engine.config import DTYPE_NAMES, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import Kernels, float32_cpu_kernels, torch_kernels, triton_kernels
+from stallwatch.engine.kernels.cpu.linear import PackedLinear
 from stallwatch.engine.kernels.linear import (
     LinearFactory,
     can_pack,
@@ -40,6 +42,8 @@ class DeviceConfig:
     multiplies_fp8: bool = False
     records_graphs: bool = False
     keeps_4_bits: bool = False
+    packed_dtype: torch.dtype | None = None
+    """Of the matrices, if they are repacked for the CPU."""
 
     @property
     def projection_bits(self) -> float:
@@ -107,24 +111,28 @@ def _on_gpu(
 
 
 def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfig:
-    dtype_name = DTYPE_NAMES[config.dtype]
+    dtype_name, is_native = DTYPE_NAMES[config.dtype], isinstance(spec, ModelSpec)
+    is_auto = dtype_name == "auto"
+    is_narrow = is_auto and is_native and spec.checkpoint_dtype in ("bfloat16", "float16")
+    wants_c = is_native and dtype_name in ("auto", "float32") and config.attention_backend != "TORCH_SDPA"
+    kernels, obstacle = float32_cpu_kernels() if wants_c else (torch_kernels(), None)
     make_linear: LinearFactory = plain_linear
-    if dtype_name == "auto":
+    packed_dtype = None
+    if wants_c and not obstacle:
+        dtype_name, packed_dtype = "float32", getattr(torch, str(spec.checkpoint_dtype) if is_narrow else "float32")
+        make_linear = functools.partial(PackedLinear, dtype=packed_dtype, rounds_inputs=has_bfloat16)
+    elif is_auto:
         dtype_name = "bfloat16" if has_bfloat16 and spec.checkpoint_dtype == "bfloat16" else "float32"
-        is_narrow = isinstance(spec, ModelSpec) and spec.checkpoint_dtype in ("bfloat16", "float16")
         if dtype_name == "float32" and is_narrow and can_pack():
-            make_linear = packed_linear
+            make_linear, packed_dtype = packed_linear, torch.float16
     elif dtype_name == "float16" or (dtype_name == "bfloat16" and not has_bfloat16):
         make_linear = widening_linear
     threads = torch.get_num_threads()
     description = f"CPU, {threads} thread{'s' * (threads > 1)} a rank, {dtype_name}"
-    if make_linear is packed_linear:
-        description += " on float16 weights"
+    if packed_dtype and is_narrow:
+        description += f" on {str(packed_dtype).removeprefix('torch.')} weights"
     description += _note(config, spec, multiplies_fp8=False)
-    kernels = torch_kernels()
-    if dtype_name == "float32" and isinstance(spec, ModelSpec) and config.attention_backend != "TORCH_SDPA":
-        kernels, obstacle = float32_cpu_kernels()
-        description += f", torch's kernels ({obstacle})" if obstacle else ""
+    description += f", torch's kernels ({obstacle})" if obstacle else ""
     return DeviceConfig(
         device=torch.device("cpu"),
         num_sharing=config.tensor_parallel_size,
@@ -136,6 +144,7 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
         overlaps=bool(config.async_scheduling) and isinstance(spec, ModelSpec),  # no gain: the host is the device
         description=description,
         keeps_4_bits=_quantised_to(config, spec) == "int4",
+        packed_dtype=packed_dtype,
     )
 
 

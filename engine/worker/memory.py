@@ -8,7 +8,6 @@ import torch
 
 from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.kernels.linear import packed_linear
 from stallwatch.engine.model_config.sharding import WeightTable
 from stallwatch.engine.scheduler.plan import PAGE_SIZE, pages_for
 from stallwatch.engine.worker.device_config import DeviceConfig
@@ -59,8 +58,8 @@ def weight_bytes_of(table: WeightTable, device_config: DeviceConfig) -> int:
     parts, bits = [part for slices in table.values() for part in slices], device_config.projection_bits
     num_narrow = sum(part.num_values for part in parts if part.kind == "projection") if bits else 0
     num_wide, narrow_bytes = sum(part.num_values for part in parts) - num_narrow, int(num_narrow * bits / 8)
-    if device_config.make_linear is packed_linear:  # 2 bytes a weight, but the embedding stays in float32
-        return narrow_bytes + 2 * num_wide + 4 * table["embedding"][0].num_values
+    if device_config.packed_dtype:  # the embedding stays in float32 beside its packed copy
+        return narrow_bytes + device_config.packed_dtype.itemsize * num_wide + 4 * table["embedding"][0].num_values
     return narrow_bytes + num_wide * device_config.dtype.itemsize
 
 

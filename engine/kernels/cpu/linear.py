@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,24 +18,25 @@ def has_bfloat16_dot() -> bool:
     return bool(constant("has_bfloat16_dot"))
 
 
-def packed_linear(
-    weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rounds_inputs: bool = False
-) -> Callable[[Tensor], Tensor]:
-    """Keeps the weights in `dtype`. `rounds_inputs` allows the processor's bfloat16 dot product, if it has one."""
-    num_columns, depth = weight.shape
-    panels, num_pairs = _pack(weight, dtype), -(-depth // 2)
-    can_dot = rounds_inputs and dtype == torch.bfloat16 and has_bfloat16_dot()
+class PackedLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, rounds_inputs: bool = False) -> None:
+        """Keeps the weights in `dtype`. `rounds_inputs` allows the processor's bfloat16 dot product, if it has one."""
+        self.num_columns, self.depth = weight.shape
+        self.panels, self._bias, self._format = _pack(weight, dtype), bias, _FORMATS[dtype]
+        self._can_dot = rounds_inputs and dtype == torch.bfloat16 and has_bfloat16_dot()
 
-    def multiply(x: Tensor) -> Tensor:
-        x = F.pad(x, (0, 1)) if depth % 2 else x.contiguous()
-        num_rows = x.shape[0]
-        product, rounded, format_ = x.new_empty((num_rows, num_columns)), None, _FORMATS[dtype]
-        if can_dot and num_rows >= _MIN_DOT_ROWS:
-            rounded, format_ = x.new_empty(x.shape, dtype=torch.bfloat16), _BFLOAT16_DOT
-        launch("matmul", x, panels, bias, product, rounded, num_rows, num_pairs, num_columns, format_)
+    def __call__(self, x: Tensor) -> Tensor:
+        x = F.pad(x, (0, 1)) if self.depth % 2 else x.contiguous()
+        (num_rows, depth), (format_, rounded) = x.shape, self.format_for(x)
+        product = x.new_empty((num_rows, self.num_columns))
+        launch("matmul", x, self.panels, self._bias, product, rounded, num_rows, depth // 2, self.num_columns, format_)
         return product
 
-    return multiply
+    def format_for(self, x: Tensor) -> tuple[int, Tensor | None]:
+        """The kernel's format, and room for `x` in bfloat16 if it needs that."""
+        if self._can_dot and x.shape[0] >= _MIN_DOT_ROWS:
+            return _BFLOAT16_DOT, x.new_empty(x.shape, dtype=torch.bfloat16)
+        return self._format, None
 
 
 def _pack(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,11 +1,7 @@
 /* y = x W^T + bias, with float32 sums. linear.py packs W into panels of PANEL columns of y, each of which is read from
  * start to end, two inputs a step. One kernel serves a single row, which memory bounds, and a prefill. */
 
-#include "kernel.h"
-
-#if defined __F16C__
-#include <immintrin.h>
-#endif
+#include "matmul.h"
 
 #define PANEL (2 * LANES)
 #define TILE_ROWS (LANES == 16 ? 8 : 6) /* two registers of sums for each */
@@ -18,7 +14,7 @@
 /* A step is [PANEL, 2] in bfloat16, and [2, PANEL] otherwise. BFLOAT16_DOT has x in bfloat16 too. */
 enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT };
 
-#if defined __AVX512BF16__ && LANES == 16
+#if defined __AVX512BF16__ && LANES == 16 && !defined DOT_BFLOAT16
 #define DOT_BFLOAT16(sums, a, b) (floats) _mm512_dpbf16_ps((__m512)(sums), (__m512bh)(a), (__m512bh)(b))
 #endif
 
@@ -28,15 +24,6 @@ const int64_t has_bfloat16_dot = 1;
 #else
 const int64_t has_bfloat16_dot = 0;
 #endif
-
-struct matmul_args {
-    const float *x;
-    const char *weights;
-    const float *bias;
-    float *y;
-    uint32_t *rounded; /* room for x in bfloat16, with BFLOAT16_DOT */
-    int64_t rows, pairs, columns, format;
-};
 
 /* Up to TILE_ROWS rows by one panel. */
 struct tile {
@@ -50,18 +37,6 @@ struct tile {
 };
 
 INLINE int64_t step_bytes(enum format format) { return (format == FLOAT32 ? 8 : 4) * PANEL; }
-
-INLINE floats widen_float16(const char *from) {
-#if defined __AVX512F__ && LANES == 16
-    return (floats)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
-#elif defined __F16C__ && LANES == 8
-    return (floats)_mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
-#else
-    typedef int16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    words bits = (words) __builtin_convertvector(*(const halves *)from, ints) << 13;
-    return (floats)(bits & 0x8fffe000) * 0x1p112f; /* the product corrects the exponent's bias */
-#endif
-}
 
 /* Half a panel's weights for one input of a step. */
 INLINE floats load_weights(enum format format, const char *step, int input, int half) {
