@@ -2,9 +2,26 @@
 
 import asyncio
 import json
+import random
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
+
+from tokenizers import Tokenizer
+
+
+class Prompts:
+    """Of random words that are one token each, so that no prefix cache helps."""
+
+    def __init__(self, model: Path) -> None:
+        tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+        words = (tokenizer.decode([token]).strip() for token in range(300, 4000))
+        self._words = [f" {w}" for w in words if w.isalpha() and len(tokenizer.encode(f" {w}").ids) == 1]
+        self._chance = random.Random(0)
+
+    def take(self, count: int, length: int) -> list[str]:
+        return ["".join(self._chance.choices(self._words, k=length)) for _ in range(count)]
 
 
 @dataclass(frozen=True)

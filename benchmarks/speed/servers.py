@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -38,19 +38,19 @@ class Recipe:
     """`{model}` and `{port}` are filled in."""
     env: dict[str, str] = field(default_factory=dict)
     fields: dict = field(default_factory=lambda: {"ignore_eos": True})
+    convert: Callable[[Path], Path] = Path
+    """To what `{model}` stands for."""
 
 
-def ours(device: str, watch: bool, limits: dict[str, int]) -> Recipe:
+def ours(name: str, device: str, *flags: str) -> Recipe:
     command = [sys.executable, "-m", "stallwatch.cli", "serve", "{model}", "--port", "{port}", "--device", device]
-    command += ["--kv-cache-memory-bytes", str(CPU_CACHE_GIB << 30)] * (device == "cpu")
-    command += [f"--{name.replace('_', '-')}={value}" for name, value in limits.items()]
-    return Recipe("stallwatch --watch" if watch else "stallwatch", command + ["--watch"] * watch)
+    return Recipe(name, [*command, *flags])
 
 
-def vllm_on_cpu(python: str) -> Recipe:
+def vllm_on_cpu(python: str, dtype: str) -> Recipe:
     """With the allocator, OpenMP library and thread binding that its manual asks for."""
     command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", "{model}", "--host", "127.0.0.1"]
-    command += ["--port", "{port}", "--dtype", "float32", "--enforce-eager"]
+    command += ["--port", "{port}", "--dtype", dtype, "--enforce-eager", "--gpu-memory-utilization", "0.1"]
     libraries = [ctypes.util.find_library("tcmalloc_minimal"), *Path(python).parents[1].glob("lib/libiomp5.so")]
     if None in libraries or len(libraries) < 2:
         print("vLLM runs without tcmalloc or Intel's OpenMP, and may be slower for it.", file=sys.stderr)
@@ -59,13 +59,31 @@ def vllm_on_cpu(python: str) -> Recipe:
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
         "LD_PRELOAD": ":".join(map(str, filter(None, libraries))),
     }
-    return Recipe("vLLM", command, env)
+    return Recipe(f"vLLM {dtype}", command, env)
 
 
-def transformers_serve(python: str) -> Recipe:
-    command = [str(Path(python).with_name("transformers")), "serve", "{model}", "--host", "127.0.0.1", "--port"]
-    command += ["{port}", "--device", "cpu", "--dtype", "float32", "--continuous-batching", "--cb-num-blocks", "96"]
-    return Recipe("transformers serve", command, fields={"generation_config": json.dumps({"eos_token_id": -1})})
+def llama_cpp(source: Path, precision: str) -> Recipe:
+    """With 16 slots, each of which holds the longest prompt. Converted models are kept in its build folder."""
+    programs, threads = source / "build/bin", str(len(os.sched_getaffinity(0)))
+
+    def convert(model: Path, precision: str = precision) -> Path:
+        target = source / f"build/{model.name}-{precision}.gguf"
+        if not target.exists():
+            partial = target.with_suffix(".partial")
+            if precision == "Q4_0":
+                command = [programs / "llama-quantize", convert(model, "bf16"), partial, precision]
+            else:
+                command = [sys.executable, source / "convert_hf_to_gguf.py", model, "--outtype", precision]
+                command += ["--outfile", partial]
+            done = subprocess.run(command, env=os.environ | _QUIET, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(f"The model could not be converted to {precision}:\n{done.stderr[-3000:]}")
+            partial.rename(target)
+        return target
+
+    command = [str(programs / "llama-server"), "-m", "{model}", "--host", "127.0.0.1", "--port", "{port}"]
+    command += ["--offline", "-t", threads, "-np", "16", "-c", str(16 * 2304)]
+    return Recipe(f"llama.cpp {precision}", command, convert=convert)
 
 
 def any_other(spelling: str) -> Recipe:
@@ -83,6 +101,9 @@ class Running:
     def resident_bytes(self) -> int:
         return sum(each.memory_info().rss for each in (self.process, *self.process.children(recursive=True)))
 
+    def cpu_s(self) -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in (self.process, *self.process.children(recursive=True)))
+
     def own_cpu_s(self) -> float:
         """Of the top process alone, which under --watch is the watchdog."""
         return sum(self.process.cpu_times()[:2])
@@ -93,6 +114,7 @@ class Running:
 
 @contextlib.contextmanager
 def running(recipe: Recipe, model: Path, prompt: str, env: dict[str, str]) -> Iterator[Running]:
+    model = recipe.convert(model)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [word.replace("{model}", str(model)).replace("{port}", str(port)) for word in recipe.command]
