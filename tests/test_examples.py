@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support.server import PATIENCE_S, free_port
+import support
+from support.cluster import needs_namespaces
+from support.nodes import Nodes
+from support.server import PATIENCE_S, STALLWATCH, free_port
 from support.watched import token_server
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -46,3 +49,41 @@ def test_the_other_examples_use_only_options_that_exist():
     for _, name, *arguments in commands:
         parsed = get_command(app).commands[name].make_context(name, arguments).params["command"]
         assert (Path(parsed[0]).name, parsed[1]) == ("vllm", "serve")
+
+
+def tools_in(folder, **scripts):
+    """Returns a PATH with them. Its `vllm` is two ranks, which take their places from vLLM's own flags."""
+    program = shlex.join([sys.executable, str(Path(support.__file__).with_name("node_program.py")), "--port", "8000"])
+    vllm = f'case "$*" in *"--nnodes 2 --node-rank 1 "*--headless) n=1;; *) n=0;; esac; NODE=$n exec {program}'
+    for name, script in {"vllm": f"touch loaded; {vllm}", **scripts}.items():
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o755)
+    return os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
+
+
+@needs_namespaces
+def test_the_slurm_script_for_several_nodes_runs_its_client_once_and_ends_them_all(tmp_path):
+    (tmp_path / "client.py").write_text("print('client'); exit(5)")
+    with Nodes(tmp_path) as nodes:
+        tasks = (f'SLURM_NODEID={node} {shlex.join(nodes.on(node))} --wd=. "$@"; echo "task $?"' for node in (0, 1))
+        path = tools_in(tmp_path, srun=" & ".join(f"({each})" for each in tasks) + "; wait", scontrol="echo node-0")
+        environment = {"PATH": path, "SLURM_NNODES": "2", "XDG_STATE_HOME": str(tmp_path)}
+        command = ["bash", EXAMPLES / "slurm-nodes.sh"]
+        output = subprocess.check_output(command, cwd=tmp_path, env=environment, timeout=PATIENCE_S, text=True)
+    assert output.splitlines() == ["client", "task 5", "task 5"]
+
+
+@pytest.mark.slow
+@needs_namespaces
+def test_the_pods_of_the_leader_worker_set_get_ready_together(tmp_path):
+    group, _ = yaml.safe_load_all((EXAMPLES / "leaderworkerset.yaml").read_text())
+    (container,) = group["spec"]["leaderWorkerTemplate"]["workerTemplate"]["spec"]["containers"]
+    environment = {"PATH": tools_in(tmp_path), "XDG_STATE_HOME": str(tmp_path), container["env"][0]["name"]: "token"}
+    environment |= {"LWS_LEADER_ADDRESS": "node-0", "LWS_GROUP_SIZE": "2"}
+    with Nodes(tmp_path) as nodes:
+        for node in (0, 1):
+            command = [*nodes.on(node), f"--wd={tmp_path}", *container["command"], *container["args"]]
+            pod = nodes.enter_context(subprocess.Popen(command, env=environment | {"LWS_WORKER_INDEX": str(node)}))
+            nodes.callback(pod.terminate)
+        probe = [STALLWATCH, "wait", "--timeout", str(PATIENCE_S), "10.1.0.2:9090/readyz"]
+        assert subprocess.run([*nodes.on(0), *probe]).returncode == 0
