@@ -60,7 +60,8 @@ def startup_lines(progress: Progress) -> dict[str, str]:
     """By label."""
     path = progress.startup.critical_path if progress.startup else []
     lines = {"Start-up": ", ".join(f"{each.stage} {each.seconds:.1f} s" for each in path)}
-    if lag := max((each for each in path if each.slowest_rank is not None), key=lambda e: e.behind_s, default=None):
+    lags = (each for each in path if each.slowest_rank is not None)
+    if lag := max(lags, key=lambda each: min(each.behind_s, each.seconds), default=None):  # what it cost the job
         host = next((each.host for each in progress.members if each.rank == lag.slowest_rank), None)
         who = f"rank {lag.slowest_rank}" + (f" on {host}" if host else "")
         lines["Slowest"] = f"{who}, which left {lag.stage} {lag.behind_s:.1f} s after the first"

@@ -89,10 +89,12 @@ class Span:
     done: float = 0
     """Its count when it ended."""
     unit: str = ""
+    host: str | None = None
+    """Given for a worker node's."""
 
     @property
     def label(self) -> str:
-        return label_of(self.role, self.rank)
+        return label_of(self.role, self.rank) + (f" on {self.host}" if self.host else "")
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,8 @@ class JobProgress:
         if before is None or state.timeline is not before.timeline:
             for place, span in enumerate(state.timeline):
                 end_s = None if span.end_s is None else self._on_own_clock(name, span.end_s)
-                self._spans[name, place] = replace(span, start_s=self._on_own_clock(name, span.start_s), end_s=end_s)
+                start_s = self._on_own_clock(name, span.start_s)
+                self._spans[name, place] = replace(span, start_s=start_s, end_s=end_s, host=name)
 
     def _on_own_clock(self, name: str, seconds: float) -> float:
         return round(max(self._launched_at[name] + seconds, 0), 3)

@@ -118,7 +118,7 @@ class StateLink(Link, Generic[State]):
         self.send({name: value for name, value in fields.items() if name not in before or before[name] != value})
 
     def _receive(self, changes: dict[str, Any]) -> None:
-        hints = hints_of(type(self.state)).items()
-        known = {name: load(hint, changes[name]) for name, hint in hints if name in changes}
+        kind: type = type(self.state)
+        known = {name: load(hint, changes[name]) for name, hint in hints_of(kind).items() if name in changes}
         self._heard_at = time.monotonic()
         self.state = replace(self.state, **known)

@@ -14,7 +14,7 @@ from stallwatch.probes.deadline import run_in_daemon_thread
 from stallwatch.watchdog.collect.hosts.link import CONNECT_S, RETRY_S
 from stallwatch.watchdog.model.evidence import Evidence
 from stallwatch.watchdog.model.options import SECRET_VARIABLE, HeadAddress
-from stallwatch.watchdog.model.progress import Progress
+from stallwatch.watchdog.model.progress import Condition, Progress
 from stallwatch.watchdog.model.report import Fix
 from stallwatch.watchdog.supervisor.context import SupervisorContext
 from stallwatch.watchdog.supervisor.job_run import EXIT_ENDED_BY_WATCHDOG, JobResult, JobRun
@@ -99,7 +99,7 @@ class WorkerSupervisor(Supervisor):
 
     def _after(self, run: JobRun, ending: JobResult) -> int | None:
         head = self._head
-        condition = "dead" if head.told.condition == "dead" else "stopping"
+        condition: Condition = "dead" if head.told.condition == "dead" else "stopping"
         head.tell(replace(head.told, condition=condition, has_ended=True))
         if head.link:
             head.link.flush(_FLUSH_S)
