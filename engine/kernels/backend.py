@@ -18,6 +18,7 @@ from stallwatch.engine.kernels import fused, torch_sampling
 from stallwatch.engine.kernels.cpu import fused as cpu_fused
 from stallwatch.engine.kernels.cpu.attention import CpuAttention
 from stallwatch.engine.kernels.cpu.build import CannotBuild, library
+from stallwatch.engine.kernels.cpu.products import CpuProducts
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.products import Products
 from stallwatch.engine.kernels.torch_attention import TorchAttention
@@ -47,7 +48,7 @@ def float32_cpu_kernels() -> tuple[Kernels, str | None]:
         library()
     except CannotBuild as error:
         return torch_kernels(), str(error)
-    return Kernels(CpuAttention, torch_sampling.sample, cpu_fused, Products()), None
+    return Kernels(CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts()), None
 
 
 def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128) -> Kernels:

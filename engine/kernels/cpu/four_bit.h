@@ -1,0 +1,23 @@
+/* The arguments of four_bit.c's product. The tensors are those of `Panels` in four_bit.py. */
+
+#define FOUR_BIT_PANEL 16
+
+enum scale_format { SCALES_BFLOAT16, SCALES_FLOAT16, SCALES_FLOAT32, SCALES_MXFP4 };
+
+struct four_bit_args {
+    const float *x;
+    const uint32_t *codes;
+    const char *scales;
+    const uint8_t *zeros;
+    const int64_t *columns;
+    const float *bias;
+    float *y;
+    int32_t *rounded; /* room for tokens * (width / 2 + 2 * groups) */
+    int64_t tokens, x_width, width, rows, group, scale_format;
+};
+
+INLINE int64_t scale_bytes(enum scale_format format) {
+    return format == SCALES_MXFP4 ? 1 : format == SCALES_FLOAT32 ? 4 : 2;
+}
+
+void four_bit_matmul(const struct four_bit_args *a, struct worker *w);

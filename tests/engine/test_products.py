@@ -1,0 +1,151 @@
+"""Each backend's products with quantised matrices and experts, against the plain product of the same values."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stallwatch.engine.kernels import fp8
+from stallwatch.engine.kernels.backend import triton_kernels
+from stallwatch.engine.kernels.cpu.linear import PackedLinear
+from stallwatch.engine.kernels.cpu.products import CpuProducts
+from stallwatch.engine.kernels.four_bit import select_columns
+from stallwatch.engine.kernels.products import Products, SigmoidGate
+from support.quantised import FP4, words_of
+
+TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TRITON = pytest.param("triton", marks=pytest.mark.gpu)
+KINDS = {  # the scales' dtype, the group's size, whether there are zero points, and whether columns are shuffled
+    "symmetric": (torch.bfloat16, 128, False, False),
+    "zero-points": (torch.float16, 64, True, False),
+    "act-order": (torch.float32, 32, True, True),
+    "mxfp4": (torch.uint8, 32, False, False),
+}
+
+
+@pytest.fixture(params=["torch", "c", TRITON])
+def backend(request):
+    torch.manual_seed(0)
+    if request.param == "triton":
+        return triton_kernels().products, TRITON_DEVICE
+    return CpuProducts() if request.param == "c" else Products(), "cpu"
+
+
+def random_matrix(kind, rows, columns, device):
+    """The last `columns` of 256, as a rank would have them. Also the values."""
+    if kind == "fp8":
+        matrix = fp8.Fp8Matrix(*fp8.quantise(torch.randn(rows, columns, device=device) / 8))
+        return matrix, matrix.dequantised().cpu()
+    if kind == "plain":
+        return (values := torch.randn(rows, columns).bfloat16().float() / 8).to(device), values
+    dtype, size, has_zeros, is_shuffled = KINDS[kind]
+    codes, groups = torch.randint(16, (rows, 256)), (torch.randperm(256) if is_shuffled else torch.arange(256)) // size
+    zeros = torch.randint(16, (rows, 256 // size)) if has_zeros else torch.full((rows, 256 // size), 8)
+    if kind == "mxfp4":
+        scales, zeros = torch.randint(120, 124, zeros.shape), zeros * 0
+        values = FP4[codes] * 2.0 ** (scales[:, groups] - 127)
+    else:
+        scales = (torch.randn(zeros.shape) / 40).to(dtype)
+        values = (codes - zeros[:, groups]) * scales[:, groups].float()
+    tensors = (each.to(device) for each in (words_of(codes), scales.to(dtype), zeros.byte()))
+    return select_columns(*tensors, groups[-columns:], 256 - columns), values[:, -columns:]
+
+
+def assert_near(actual, expected, tolerance=2e-4):
+    torch.testing.assert_close(actual.cpu().float(), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(1, 32, 256), (7, 21, 96), (70, 9, 75)])
+def test_a_4_bit_product_is_that_of_the_dequantised_matrix(backend, kind, tokens, rows, columns):
+    products, device = backend
+    (matrix, values), x, bias = (
+        random_matrix(kind, rows, columns, device),
+        torch.randn(tokens, columns),
+        torch.randn(rows),
+    )
+    assert_near(matrix.dequantised(), values, 0)
+    assert_near(products.four_bit_linear(matrix, bias.to(device))(x.to(device)), F.linear(x, values, bias))
+
+
+def test_a_4_bit_product_keeps_nan_to_its_token_and_zeros_as_they_are(backend):
+    products, device = backend
+    (matrix, values), x = random_matrix("zero-points", 16, 128, device), torch.randn(4, 128)
+    x[0, 77], x[1], x[2] = torch.nan, 0, x[2] * 1e20
+    product = products.four_bit_linear(matrix, None)(x.to(device)).cpu()
+    assert product[0].isnan().all() and not product[1].any()
+    assert_near(product[2] / 1e20, F.linear(x[2] / 1e20, values))
+
+
+@pytest.mark.parametrize("kind", ["plain", "zero-points", "act-order", "mxfp4"])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_each_pair_is_multiplied_by_its_own_expert(backend, kind, tokens):
+    check_grouped_product(*backend, kind, tokens, torch.float32, 2e-4)
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("plain", 90), ("symmetric", 3), ("mxfp4", 90), ("fp8", 3)])
+@pytest.mark.gpu
+def test_grouped_products_in_16_bits(kind, tokens):
+    if kind == "fp8" and TRITON_DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    check_grouped_product(triton_kernels().products, TRITON_DEVICE, kind, tokens, torch.float16, 1e-2)
+
+
+def check_grouped_product(products, device, kind, tokens, dtype, tolerance):
+    matrices, values = zip(*(random_matrix(kind, 20, 80, device) for _ in range(5)), strict=True)
+    matrices = [each.to(dtype) for each in matrices] if kind == "plain" else matrices
+    scores, biases = torch.randn(tokens, 5) + torch.tensor([0, -99, 2, 0, 0]), torch.randn(5, 20)
+    routing = products.route(scores.to(device), 2, True, None)
+    packed = functools.partial(PackedLinear, dtype=torch.bfloat16)
+    multiply, chosen = products.grouped_linear(matrices, biases.to(device), packed), routing.chosen.flatten().cpu()
+    for x in (torch.randn(tokens, 80), torch.randn(2 * tokens, 80)):  # for each token, and for each pair
+        by_pair = x.repeat_interleave(len(chosen) // len(x), dim=0)
+        expected = torch.einsum("pc,prc->pr", by_pair, torch.stack(values)[chosen]) + biases[chosen]
+        assert_near(multiply(x.to(device, dtype), routing), expected, tolerance)
+
+
+@pytest.mark.parametrize(("renormalises", "is_scaled"), [(False, False), (True, True)])
+def test_routing_and_combining_are_a_weighted_sum_of_the_best_experts(backend, renormalises, is_scaled):
+    products, device = backend
+    scores, scales, by_expert = torch.randn(4, 11) * 3, torch.rand(11), torch.randn(4, 11, 19)
+    shares = scores.softmax(1) * (scores >= scores.topk(3).values[:, -1:])
+    shares = shares / (shares.sum(1, keepdim=True) if renormalises else 1) * (scales if is_scaled else 1)
+    routing = products.route(scores.to(device), 3, renormalises, scales.to(device) if is_scaled else None)
+    results = by_expert.to(device).take_along_dim(routing.chosen[:, :, None], dim=1).flatten(0, 1)
+    expected, shared, gate = (shares[:, :, None] * by_expert).sum(1), torch.randn(4, 19), torch.randn(4, 1)
+    assert_near(products.combine(results, routing), expected)
+    assert_near(
+        products.combine(results, routing, (shared.to(device), gate.to(device))), expected + gate.sigmoid() * shared
+    )
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_nan_scores_still_choose_experts_that_exist(backend):
+    products, device = backend
+    routing = products.route(torch.tensor([[torch.nan] * 5, [0, torch.inf, 1, torch.nan, 2]]).to(device), 2, True, None)
+    assert all(len(set(row) & set(range(5))) == 2 for row in routing.chosen.tolist())
+    assert sorted(routing.order.tolist()) == [0, 1, 2, 3] and routing.starts[-1] == 4
+
+
+@pytest.mark.filterwarnings("ignore:overflow:RuntimeWarning")
+def test_the_sigmoid_gate_clamps_as_gpt_oss_does_and_can_be_gelu(backend):
+    (products, device), both = backend, torch.randn(3, 2 * 37) * 6
+    gates, ups = both.chunk(2, dim=1)
+    clamped = gates.clamp(max=7) * torch.sigmoid(1.702 * gates.clamp(max=7)) * (ups.clamp(-7, 7) + 1)
+    assert_near(products.sigmoid_gate(SigmoidGate(1.702, limit=7, offset=1), both.to(device)), clamped)
+    gelu = products.sigmoid_gate(SigmoidGate(1.5957691, 0.0713548), both.to(device))
+    assert_near(gelu, F.gelu(gates, approximate="tanh") * ups)
+
+
+@pytest.mark.parametrize("gates", [False, True])
+def test_the_fp8_kernel_rounds_as_torch_does(cuda, gates):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8")
+    x = torch.randn(3, 600, generator=torch.Generator().manual_seed(0)) * torch.tensor([[1.0], [0], [20]])
+    (values, scales), (expected, expected_scales) = (
+        cuda.products.quantise_to_fp8(x.cuda(), gates),
+        fp8.quantise(x, gates),
+    )
+    torch.testing.assert_close(scales.cpu(), expected_scales, atol=0, rtol=1e-5)
+    assert (values.float().cpu() != expected.float()).sum() <= 2  # a division's last bit may tip a rounding
