@@ -59,6 +59,7 @@ def launch(nodes, node, python, model):
 def send(head):
     client = http.client.HTTPConnection("127.0.0.1")
     client.sock = head.dial(("127.0.0.1", 8000))
+    client.sock.settimeout(server.PATIENCE_S)  # the first request compiles
     body = json.dumps({"model": "m", "prompt": "a", "max_tokens": 20, "ignore_eos": True})
     client.request("POST", "/v1/completions", body, {"Content-Type": "application/json"})
     return contextlib.closing(client)

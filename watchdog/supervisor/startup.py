@@ -86,7 +86,8 @@ class StartupTimer:
         if _is_unusual(self._spent_s[stage], usual_s := self._usual_s.get(stage, 0)):
             if stage not in self._overdue and progress.stage:
                 self._overdue.add(stage)
-                self._note(f"{stage} has taken {self._spent_s[stage]:.0f} s so far, and usually takes {usual_s:.0f} s.")
+                usual = f"{usual_s:.0f} s" if usual_s >= 1 else "under a second"
+                self._note(f"{stage} has taken {self._spent_s[stage]:.0f} s so far, and usually takes {usual}.")
             return None
         ahead = (each for each in self._usual_s if stage_index(each) >= self._furthest)
         return round(sum(max(self._usual_s[each] - self._spent_s[each], 0) for each in ahead), 1)

@@ -115,6 +115,37 @@ def test_a_crash_on_a_worker_node_is_the_heads_verdict(nodes, on_stall):
 
 
 @pytest.mark.slow
+def test_a_remedy_for_one_nodes_crash_reaches_every_node(nodes):
+    code = """
+        print("jobs:", os.environ.get("MAX_JOBS"))
+        while not os.path.exists("build"): time.sleep(0.05)
+        os.remove("build")
+        sys.exit("g++: fatal error: Killed signal terminated program cc1plus")
+    """
+    head, worker = nodes.watch_both(python(code), "--on-stall", "fix")
+    worker.wait_output("Joined the head")
+    worker.touch("build")
+    for node in (head, worker):
+        node.wait_output("jobs: 4")
+
+
+@pytest.mark.slow
+def test_a_node_that_missed_a_restart_catches_up_and_a_signal_to_all_is_no_crash(nodes):
+    head, worker = nodes.watch_both(PROGRAM, "--on-stall", "restart", "--act-after", 0)
+    worker.touch("loaded")
+    worker.wait_ready()
+    nodes.set_link("down")
+    head.member(0).suspend()
+    head.wait_for(lambda: len(starts(head)) == 2)
+    assert len(starts(worker)) == 1 and worker.status()["ready"]
+    nodes.set_link("up")
+    worker.wait_until(lambda status: status["restarts"] == 1 and status["ready"])
+    for node in (worker, head):
+        node.process.terminate()
+    assert (head.wait_exit(), worker.wait_exit(), len(head.bundles()), worker.bundles()) == (143, 143, 1, [])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_watchdog_ends_no_job_on_any_node(nodes, victim):
     both = nodes.watch_both(PROGRAM, *IMPATIENT, "--on-stall", "exit")
