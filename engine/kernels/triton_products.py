@@ -111,8 +111,8 @@ def _load_4_bits(
 
 @triton.jit(do_not_specialize=["num_pairs", "pairs_a_row"])
 def _matmul_kernel(
-    x, weights, scales, zeros, biases, order, starts, result, num_pairs, pairs_a_row,
-    EXPERTS: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr,
+    x, weights, scales, zeros, sources, biases, order, starts, result, num_pairs, pairs_a_row,
+    EXPERTS: tl.constexpr, ROWS: tl.constexpr, X_WIDTH: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr,
     TILE_E: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr, TILE_K: tl.constexpr,
 ):  # fmt: skip
     """A program has a tile of one expert's pairs, and a tile of its rows. `GROUP` is 0 unless the weights are 4-bit."""
@@ -128,7 +128,7 @@ def _matmul_kernel(
         if order is not None:
             pairs = tl.load(order + pairs)
         own_rows, columns = tl.minimum(rows, ROWS - 1), tl.arange(0, TILE_K)
-        inputs_at = x + (pairs // pairs_a_row)[:, None] * WIDTH + columns[None, :]
+        inputs_at = x + (pairs // pairs_a_row)[:, None] * X_WIDTH
         expert_rows = expert.to(tl.int64) * ROWS + own_rows
         if GROUP:  # in whole panels, which lets the loads be vectors
             num_panels: tl.constexpr = (ROWS + _PANEL - 1) // _PANEL
@@ -136,7 +136,10 @@ def _matmul_kernel(
         total = tl.zeros([TILE_M, TILE_N], tl.float32)
         for step in range((WIDTH + TILE_K - 1) // TILE_K):
             real = columns < WIDTH - step * TILE_K
-            inputs = tl.load(inputs_at + step * TILE_K, mask=real[None, :], other=0.0)
+            taken = step * TILE_K + columns
+            if sources is not None:
+                taken = tl.load(sources + expert * WIDTH + taken)
+            inputs = tl.load(inputs_at + taken[None, :], mask=real[None, :], other=0.0)
             if GROUP:
                 values = _load_4_bits(weights, scales, zeros, panels, rows % _PANEL, step, WIDTH, GROUP, TILE_N, TILE_K)
             else:
@@ -177,20 +180,19 @@ def _stack(matrices: Sequence[Matrix]) -> _Stack:
 
 def _multiply(stack: _Stack, biases: Tensor | None, x: Tensor, routing: Routing | None = None) -> Tensor:
     count, num_pairs = len(stack.weights), len(routing.order) if routing else len(x)
-    if stack.columns is not None and routing:
-        columns = stack.columns[routing.chosen.flatten()]
-        x = x.gather(1, columns.view(len(x), -1)).view(num_pairs, -1)
-    elif stack.columns is not None:
-        x = x.index_select(1, stack.columns[0])
+    columns = stack.columns
+    if columns is not None and count == 1:  # once for all programs, whose loads then stay vectors
+        x, columns = x.index_select(1, columns[0]), None
     # Only two shapes of tile, so that start-up's smallest and largest step compile all that there are.
     tile_m, tile_n = (16, 32) if num_pairs <= _FEW_PAIRS * count else (64, 64)
     deepest = 32 if x.dtype == torch.float32 else 128 if tile_m == 16 else 64
     num_tiles = min(num_pairs, triton.cdiv(num_pairs, tile_m) + count - 1)
     result = x.new_empty((num_pairs, stack.num_rows))
     _matmul_kernel[(num_tiles * triton.cdiv(stack.num_rows, tile_n),)](
-        x.contiguous(), stack.weights, stack.scales, stack.zeros, biases,
+        x.contiguous(), stack.weights, stack.scales, stack.zeros, columns, biases,
         routing and routing.order, routing and routing.starts, result, num_pairs, num_pairs // len(x),
-        EXPERTS=count, ROWS=stack.num_rows, WIDTH=x.shape[1], GROUP=stack.group_size,
+        EXPERTS=count, ROWS=stack.num_rows, X_WIDTH=x.shape[1],
+        WIDTH=x.shape[1] if columns is None else columns.shape[1], GROUP=stack.group_size,
         TILE_E=triton.next_power_of_2(count), TILE_M=tile_m, TILE_N=tile_n,
         TILE_K=min(stack.group_size or deepest, deepest), num_warps=4, num_stages=3,
     )  # fmt: skip

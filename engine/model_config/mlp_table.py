@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from stallwatch.engine.model_config.slices import Shard, Slice, WeightTable, projection_table, shifted
+from stallwatch.engine.model_config.slices import Shard, Slice, WeightTable, projection_table, scaled, shifted
 from stallwatch.engine.model_config.spec import Experts, MlpNames, ModelSpec
+
+_ALIGNMENT = 32  # whole groups of 4-bit values, and sizes that FP8 products take
 
 
 def mlp_table(spec: ModelSpec, shard: Shard, layer: int) -> WeightTable:
@@ -36,9 +38,14 @@ def _experts_table(spec: ModelSpec, shard: Shard, block: str, experts: Experts) 
 
 
 def _dense_table(spec: ModelSpec, shard: Shard, block: str, names: MlpNames, inner: int) -> WeightTable:
-    span, starts = shard.part(inner), (0, inner) if names.stacked else (0,)
+    span, starts = _inner_span(shard, inner), (0, inner) if names.stacked else (0,)
     shape = (len(starts) * inner, spec.hidden_size)
     up = [Slice(f"{block}.{name}", shape, shifted(span, start)) for name in names.up for start in starts]
     down = [Slice(f"{block}.{names.down}", (spec.hidden_size, inner), span, axis=1)]
     table = projection_table(spec, shard, "up", up, spec.mlp_bias)
     return table | projection_table(spec, shard, "down", down, spec.mlp_bias)
+
+
+def _inner_span(shard: Shard, inner: int) -> range:
+    unit = _ALIGNMENT if inner % _ALIGNMENT == 0 and inner >= _ALIGNMENT * shard.num_ranks else 1
+    return scaled(shard.part(inner // unit), unit)
