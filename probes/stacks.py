@@ -14,6 +14,7 @@ import socket
 import sysconfig
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from stallwatch.probes import procfs, stack_dumper
@@ -25,6 +26,7 @@ _ATTEMPTS = 3  # a read of a running process can be torn
 _DUMPER_MIN_S, _DUMPER_MAX_S = 0.5, 2.0
 _MAX_DUMP_BYTES = 64 << 20
 _TGKILL_SYSCALLS = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}  # glibc has a wrapper only from 2.30
+_OWN_THREADS = {"_serve": "/stack_dumper.py", "_report_changes": "/heartbeat.py"}
 _REMEDIES = {
     "can't be run": " Install it with `pip install py-spy`.",
     "(?i)permission|not permitted": " Run as root, or grant SYS_PTRACE (`--cap-add SYS_PTRACE` in Docker).",
@@ -90,13 +92,16 @@ def parse_py_spy(dump: str) -> list[ThreadStack]:
         )
         for thread in reversed(json.loads(dump))  # oldest first, for when no thread has a name
     ]
-    return sorted(filter(_is_the_programs, threads), key=lambda thread: thread.name != "MainThread")
+    return sorted(_without_ours(threads), key=lambda thread: thread.name != "MainThread")
 
 
-def _is_the_programs(thread: ThreadStack) -> bool:
-    return not any(
-        each.function.endswith("_serve") and each.file.endswith("/stack_dumper.py") for each in thread.frames[-1:]
-    )
+def _without_ours(threads: Iterable[ThreadStack]) -> list[ThreadStack]:
+    """Without the threads that stallwatch runs in a job, and the frames of its hooks."""
+    return [
+        replace(thread, frames=[each for each in thread.frames if "/watchdog/engine_hooks/" not in each.file])
+        for thread in threads
+        if not any(each.file.endswith(_OWN_THREADS.get(each.function.rpartition(".")[2], ())) for each in thread.frames)
+    ]
 
 
 def _py_spy() -> str:
@@ -176,7 +181,7 @@ def _parse_dumper(dump: str, pid: int) -> list[ThreadStack]:
             unfinished.append(thread)
     if unfinished:
         raise ValueError("the dump is incomplete")
-    return sorted(filter(_is_the_programs, reversed(threads)), key=lambda thread: thread.tid != pid)
+    return sorted(_without_ours(reversed(threads)), key=lambda thread: thread.tid != pid)
 
 
 def _outer_tids(pid: int) -> dict[str, int]:

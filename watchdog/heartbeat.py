@@ -5,7 +5,7 @@
             load(tensor)
             loading.advance()
 
-`stage` is public; the rest serves stallwatch's own engine. Sending never blocks and never raises.
+`stage` is public; the rest serves our own engine and hooks. Sending never blocks and never raises.
 Every message is the sender's whole state, so the next one makes good a lost one.
 Standard library only: this runs inside every rank.
 """
@@ -33,9 +33,12 @@ ADDRESS_VARIABLE = "STALLWATCH_HEARTBEAT"
 OUTER_ADDRESS_VARIABLE = "STALLWATCH_OUTER_HEARTBEAT"
 """Of a `watch` around our engine, which gets a copy of each."""
 MAX_MESSAGE_BYTES = 64 * 1024
+MAX_DESCRIBED_REQUESTS = 16
+"""Of a batch. They are its newest, which are the likeliest to have caused a hang."""
 _MIN_INTERVAL_S = 0.1
 _RETRY_S = 0.25
 _HANDSHAKE_S = 10
+_READ_INTERVAL_S = 0.5
 
 
 class Stage:
@@ -84,10 +87,36 @@ def stage(name: str, total: float | None = None, unit: str = "") -> Stage:
 
 
 def describe(**fields: object) -> None:
-    """Set fields of `beats.Heartbeat`. This shows that the caller is alive, not that it progresses."""
+    """Set fields of `messages.Heartbeat`. This shows that the caller is alive, not that it progresses."""
     with _sender.lock:
         _sender.fields.update(fields)
         _sender.send()
+
+
+def describe_periodically(read: Callable[[], dict[str, object]]) -> None:
+    """`describe` what `read` returns, whenever that changes. A thread calls it, so a hot loop pays nothing."""
+    if os.environ.get(ADDRESS_VARIABLE):
+        with contextlib.suppress(RuntimeError):  # no thread can be started
+            threading.Thread(target=_report_changes, args=[read], name="stallwatch-beat", daemon=True).start()
+
+
+def _report_changes(read: Callable[[], dict[str, object]]) -> None:
+    with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:  # noqa: PTH123
+        name.write("stallwatch-beat")  # by which the wait graph leaves it out
+    sent = None
+    while True:
+        with contextlib.suppress(Exception):  # it reads what another thread is changing
+            if (fields := read()) != sent or _sender.has_skipped:
+                describe(**fields)
+                sent = fields
+        time.sleep(_READ_INTERVAL_S)
+
+
+def advance_stage(name: str, amount: float = 1) -> None:
+    """Count work for the innermost open stage of this name, if there is one."""
+    with _sender.lock:
+        if found := [each for each in _sender.stages if each.name == name]:
+            found[-1].advance(amount)
 
 
 def add_facts(**facts: str) -> None:
@@ -191,6 +220,7 @@ class _Sender:
         self.lock = threading.RLock()  # held only around calls that don't wait
         self.stages: list[Stage] = []
         self.work = 0
+        self.has_skipped = False
         self.fields: dict[str, Any] = {}
         self.line = _Line(ADDRESS_VARIABLE, self._retry_soon)
         self.outer_line = _Line(OUTER_ADDRESS_VARIABLE, self._retry_soon)
@@ -200,7 +230,8 @@ class _Sender:
 
     def send(self, may_skip: bool = False) -> None:
         now = time.monotonic()
-        if not may_skip or now - self._sent_at >= _MIN_INTERVAL_S:
+        self.has_skipped = may_skip and now - self._sent_at < _MIN_INTERVAL_S
+        if not self.has_skipped:
             self._sent_at = now
             self.line.send(self._state)
             self.outer_line.send(self._state)

@@ -22,13 +22,14 @@ import model_cases
 import rank_cases
 import stage_cases
 import vllm_cases
+import vllm_hook_cases
 from case import Case, Outcome
 from rig import run_case
 
 from stallwatch.watchdog.diagnosis.causes import CATALOGUE
 from support import server
 
-server.PATIENCE_S = 600
+server.PATIENCE_S = 1200
 _MAX_AT_ONCE = 10  # all but one are waiting; this only bounds their memory
 
 
@@ -80,7 +81,7 @@ def main() -> int:
     faults = (case for module in (model_cases, rank_cases, limit_cases, stage_cases) for case in module.CASES)
     cases = [*healthy_cases.AWKWARD, *faults, *healthy_cases.healthy_starts(arguments.starts)]
     if arguments.vllm:
-        vllm_cases.python, cases = arguments.vllm, vllm_cases.CASES
+        vllm_cases.python, cases = arguments.vllm, [*vllm_cases.CASES, *vllm_hook_cases.CASES]
     if not (cases := [case for case in cases if re.search(arguments.pattern, case.title)]):
         parser.error(f"No case has {arguments.pattern!r} in its title. See --list.")
     if arguments.list:

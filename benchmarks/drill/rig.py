@@ -86,6 +86,16 @@ class Rig(contextlib.ExitStack):
     def ask_in_background(self, max_tokens: int) -> None:
         threading.Thread(target=self.ask, args=(max_tokens,), daemon=True).start()
 
+    def keep_asking(self) -> None:
+        """A new request each second until the case ends, whether or not the last one was answered."""
+        self.callback((has_ended := threading.Event()).set)
+
+        def ask() -> None:
+            while not has_ended.wait(1):
+                self.ask_in_background(8)
+
+        threading.Thread(target=ask, daemon=True).start()
+
     def http_status(self, path: str, body: bytes | None = None, timeout_s: float = 900) -> int | None:
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}{path}", body, {"Content-Type": "application/json"}
@@ -142,7 +152,7 @@ def run_case(case: Case, cores: threading.Lock, logs: Path | None) -> Outcome:
             outcome.is_skipped, outcome.remark = True, str(lack)
         except Exception as error:  # one case's failure mustn't cost the others' results
             outcome.errors = [(str(error) if isinstance(error, Missed) else repr(error)).partition("\n")[0][:200]]
-        outcome.made = rig.also_made | ({case.answer.cause} if case.answer else set())
+        outcome.made = rig.also_made | ({case.answer.cause} if case.answer and case.answer.cause else set())
         if logs and hasattr(rig, "job"):
             rig.keep_evidence(logs / case.title.replace("/", "-"))
     return outcome

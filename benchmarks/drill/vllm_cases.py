@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import re
 import signal
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import hardships
@@ -25,10 +26,11 @@ CASES = Cases("vllm")
 WATCH = ("watch",)
 python = Path()
 """Of a throwaway environment with a CPU build of vLLM."""
-_GPT2 = "openai-community/gpt2"
+GPT2 = "openai-community/gpt2"
 _ITS_TURN_S = 60
+_SHARED_CACHE = tempfile.TemporaryDirectory(prefix="drill-vllm-")  # it saves each start a process
 # By default vLLM sends usage statistics, and looks up an outside address.
-_QUIET = {
+QUIET = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -39,20 +41,36 @@ _QUIET = {
 }
 
 
-def _start(rig: Rig, model: object, *flags: str, ranks: int = 1, env: Mapping[str, str] | None = None) -> Server:
+def start(
+    rig: Rig,
+    model: object,
+    *flags: str,
+    ranks: int = 1,
+    env: Mapping[str, str] | None = None,
+    watching: Sequence[str] = (),
+) -> Server:
     command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model, "--host", "127.0.0.1"]
-    command += ["--port", rig.port, "--dtype", "float32", "--max-model-len", 1024, "-tp", ranks, *flags]
+    command += [
+        "--port",
+        rig.port,
+        "--dtype",
+        "float32",
+        "--max-model-len",
+        1024,
+        *["-tp", ranks] * (ranks > 1),
+        *flags,
+    ]
     own = {
         "VLLM_CPU_OMP_THREADS_BIND": "0|1" if ranks == 2 else "0-1",
-        "VLLM_CACHE_ROOT": str(rig.folder / "cache"),
+        "VLLM_CACHE_ROOT": _SHARED_CACHE.name if "--enforce-eager" in flags else str(rig.folder / "cache"),
         "TORCHINDUCTOR_CACHE_DIR": str(rig.folder / "inductor"),
     }
     rig.afterwards = lambda: _its_own_word(rig)
-    return rig.command(command, env={**_QUIET, **own, **(env or {})})
+    return rig.command(command, *watching, env={**QUIET, **own, **(env or {})})
 
 
 def _two_ranks(rig: Rig, env: Mapping[str, str] | None = None) -> Server:
-    return _start(rig, model_folder(_GPT2), "--enforce-eager", ranks=2, env=env)
+    return start(rig, model_folder(GPT2), "--enforce-eager", ranks=2, env=env)
 
 
 def _its_own_word(rig: Rig) -> str:
@@ -86,7 +104,7 @@ def healthy_eager(rig: Rig) -> str:
 
 @CASES.add(ways=WATCH)
 def healthy_compiled(rig: Rig) -> str:
-    _start(rig, model_folder())
+    start(rig, model_folder())
     return serves_calmly(rig)
 
 
@@ -94,7 +112,7 @@ def healthy_compiled(rig: Rig) -> str:
 def throttled_download(rig: Rig) -> str:
     (hub := local_hub(rig)).weights_flowing.clear()
     hub.trickle_bytes = 2000
-    job = _start(rig, REPO, "--enforce-eager", env=hub.env)
+    job = start(rig, REPO, "--enforce-eager", env=hub.env)
     job.wait_for(lambda: list(hub.cache.glob(f"*/blobs/{hub.etag(WEIGHTS)}*.incomplete")))
     rig.rest()
     assert job.outlast(70) == {"progressing"}, "false alarm"
@@ -104,14 +122,14 @@ def throttled_download(rig: Rig) -> str:
 @CASES.add(Answer("hub-lock-held", ("download",), 0), WATCH)
 def hub_lock_held(rig: Rig) -> None:
     hold_lock(rig, hub := local_hub(rig))
-    _start(rig, REPO, "--enforce-eager", env=hub.env).wait_output("Starting to load model")
+    start(rig, REPO, "--enforce-eager", env=hub.env).wait_output("Starting to load model")
     rig.strike()
 
 
 @CASES.add(Answer("download-stalled", ("download",)), WATCH)
 def hub_silent(rig: Rig) -> None:
     (hub := local_hub(rig)).answering.clear()
-    _start(rig, REPO, "--enforce-eager", env=hub.env)
+    start(rig, REPO, "--enforce-eager", env=hub.env)
     strike_on_request(rig, hub)
 
 
@@ -119,7 +137,7 @@ def hub_silent(rig: Rig) -> None:
 def storage_stops_answering(rig: Rig) -> None:
     mount = rig.enter_context(hardships.remote_storage(model_folder(), rig.folder))
     (paused := rig.folder / "paused").touch()
-    job = _start(rig, mount, "--enforce-eager")
+    job = start(rig, mount, "--enforce-eager")
     rig.callback(paused.unlink)
     job.wait_for((rig.folder / "waiting").exists)
     rig.strike()

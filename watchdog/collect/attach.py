@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,13 +20,15 @@ from stallwatch.watchdog.collect.logs import collective_counts, read_end_of
 from stallwatch.watchdog.diagnosis.causes import vocabulary
 from stallwatch.watchdog.engines import PROFILES
 from stallwatch.watchdog.engines.frames import stage_in
-from stallwatch.watchdog.engines.profile import GENERIC
+from stallwatch.watchdog.engines.profile import GENERIC, EngineProfile
 from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import UNHEALTHY, Condition, Member, Progress, Service
 from stallwatch.watchdog.monitor.activity import ActivityMeter, Reading, movements
 from stallwatch.watchdog.monitor.blocked import blocked_threads
-from stallwatch.watchdog.monitor.endpoints import is_idle_headless_node, unix_endpoints
+from stallwatch.watchdog.monitor.endpoints import find_endpoints, is_idle_headless_node, unix_endpoints
+from stallwatch.watchdog.monitor.health import Health, HealthProbe
+from stallwatch.watchdog.monitor.replicas import replicas_in_metrics
 from stallwatch.watchdog.monitor.requests import open_requests
 from stallwatch.watchdog.monitor.roles import engine_of, find_job, identify, is_a_watchdog
 from stallwatch.watchdog.monitor.sampler import Sample
@@ -33,6 +36,7 @@ from stallwatch.watchdog.wait_graph.processes import (
     IDLE,
     is_busy,
     relevant_frames,
+    replica_numbers,
     takes_requests,
     wait_of,
     works_on_a_request,
@@ -41,6 +45,7 @@ from stallwatch.watchdog.wait_graph.threads import State, threads_of
 
 _GATHER_S = 3.0
 _SMALL_PROBE_S = 0.5
+_METRICS_WAIT_S = 2
 _SAMPLES = 5
 _MAX_SAMPLED = 16
 
@@ -53,6 +58,8 @@ def attach_to_job(pid: int, window_s: float) -> Evidence:
     before = read()
     sampled = [each for each in members if each.pid and each.role != "helper"][:_MAX_SAMPLED]
     sampling = {m.pid: run_in_daemon_thread(partial(_sample, m, window_s)) for m in sampled}
+    profile = PROFILES.get(engine_of(nodes) or "", GENERIC)
+    metrics = run_in_daemon_thread(partial(_read_metrics_twice, nodes, members, before, profile, window_s))
     time.sleep(window_s)
     after = read()
     seconds = after.at - before.at
@@ -64,6 +71,8 @@ def attach_to_job(pid: int, window_s: float) -> Evidence:
         moved = [each for each in movements(evidence, before, after) if each.pid not in watchdogs]
         evidence = replace(evidence, source="pid", movements=moved, quiet_s=0 if moved else evidence.elapsed_s)
         evidence = replace(evidence, service=_service_of(evidence, nodes, after))
+        if evidence.service and wait([metrics], _METRICS_WAIT_S).done and (readings := metrics.result()):
+            evidence = _with_metrics(evidence, *readings, profile)
         evidence = replace(evidence, condition=_condition_of(evidence))
         return _with_logs(evidence) if evidence.condition in UNHEALTHY else evidence
 
@@ -74,8 +83,43 @@ def attach_to_job(pid: int, window_s: float) -> Evidence:
     )
 
 
+def _read_metrics_twice(
+    nodes: list[Node], members: list[Member], reading: Reading, profile: EngineProfile, window_s: float
+) -> tuple[Health, Health] | None:
+    """Only of an engine that we know, on a port of its own."""
+    sample = Sample(nodes, [Process(each, sockets=reading.sockets.get(each.pid or 0)) for each in members])
+    endpoints = find_endpoints(sample, profile, ()) if profile.replica_label else []
+    if not endpoints:
+        return None
+    probe, until = HealthProbe(None), time.monotonic() + window_s
+    first = probe.read_metrics(endpoints[0])
+    time.sleep(max(until - time.monotonic(), 0))
+    return first, probe.read_metrics(endpoints[0]) if first.answers else first
+
+
+def _with_metrics(evidence: Evidence, first: Health, last: Health, profile: EngineProfile) -> Evidence:
+    """One replica's movement must not hide another's stall."""
+    assert evidence.service is not None
+    if not first.answers:
+        return replace(evidence, service=replace(evidence.service, pid=first.endpoint.pid, answers=False))
+    numbers = dict(
+        zip((each.member.pid for each in evidence.processes), replica_numbers(evidence.processes), strict=True)
+    )
+    moving = {numbers.get(each.pid) for each in evidence.movements}
+    replicas = [
+        replace(each, quiet_s=evidence.elapsed_s)
+        if each.is_due and not each.is_independent and each.dp not in moving and not evidence.movement("compile")
+        else replace(each, is_due=False, is_independent=each.is_independent or each.dp in moving)
+        for each in replicas_in_metrics(first.replicas, last.replicas, evidence.processes, profile)
+    ]
+    if not any(each.is_due for each in replicas):
+        return evidence
+    service = replace(evidence.service, has_requests=True)
+    return replace(evidence, replicas=replicas, service=service, movements=[], quiet_s=evidence.elapsed_s)
+
+
 def _service_of(evidence: Evidence, nodes: list[Node], reading: Reading) -> Service | None:
-    """Nothing is sent to it, so it is taken to answer."""
+    """It is taken to answer, unless its metrics are asked for and don't come."""
     processes = [replace(each, sockets=reading.sockets.get(each.member.pid or 0)) for each in evidence.processes]
     sample, profile = Sample(nodes, processes), PROFILES.get(evidence.engine or "", GENERIC)
     takers = [each.member.pid or 0 for each in processes if takes_requests(each, evidence)]
@@ -95,7 +139,7 @@ def _condition_of(evidence: Evidence) -> Condition:
     if evidence.movements:
         is_starting = any(stage_in(relevant_frames(each)) not in (None, "serving") for each in evidence.processes)
         return "ready" if service and not is_starting else "starting"
-    if service is None or service.has_requests or any(each.member.is_dead for each in evidence.processes):
+    if service is None or service.is_work_due or any(each.member.is_dead for each in evidence.processes):
         return "silent"
     blocked = blocked_threads([each for each in evidence.processes if each.member.role != "helper"])
     is_idle = all(_is_idle(process, evidence) for process in evidence.processes)
@@ -107,13 +151,13 @@ def _is_idle(process: Process, evidence: Evidence) -> bool:
         return False
     if process.member.role == "helper":
         return True
-    wait = wait_of(process, evidence)
+    awaited = wait_of(process, evidence)
     if stage_in(relevant_frames(process)) not in (None, "serving") or works_on_a_request(process):
         return False
     # Some servers leave their main thread to sleep, and some were caught answering a health check.
     is_front = not process.member.is_worker and takes_requests(process, evidence)
     awaits_a_child = threads_of(process, evidence)[0].state is State.CHILD
-    return wait in IDLE or awaits_a_child or (wait is None and is_front and not is_busy(process))
+    return awaited in IDLE or awaits_a_child or (awaited is None and is_front and not is_busy(process))
 
 
 def _sample(member: Member, window_s: float) -> list[list[Frame]]:

@@ -55,6 +55,10 @@ def collect_evidence(
         timeline=progress.timeline,
         failure=progress.failure,
         service=progress.service,
+        replicas=progress.replicas,
+        missing_hooks=progress.missing_hooks,
+        gaps=evidence.gaps
+        | {f"heartbeats in {stage}": f"{name} has changed" for stage, name in progress.missing_hooks.items()},
         engine=engine,
         logs=dict(logs or {}),
         processes=[_with_history(each, sampled.get(each.member.pid)) for each in evidence.processes],

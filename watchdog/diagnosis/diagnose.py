@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from stallwatch.watchdog.diagnosis.causes import vocabulary, waits
 from stallwatch.watchdog.diagnosis.causes.cause import DIAGNOSE_LIVE
 from stallwatch.watchdog.diagnosis.causes.processes import failed_processes
@@ -13,12 +15,14 @@ from stallwatch.watchdog.model.differences import differences_in
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.report import ProcessId, Report, Verdict
 from stallwatch.watchdog.wait_graph.graph import graph_of
+from stallwatch.watchdog.wait_graph.processes import replica_numbers
 
 
 def diagnose(evidence: Evidence) -> Report:
     if evidence.source == "log":
         return diagnose_log(evidence)
     log = ParsedLog(evidence.logs, vocabulary())
+    everyone, evidence = evidence.processes, _without_healthy_replicas(evidence)
     candidates, broken_rules = find_candidates(evidence, log)
     best = candidates[0] if candidates else None
     is_explained = best is not None and best.match.confidence != "possible" and best.cause is not waits.thread_blocked
@@ -35,12 +39,24 @@ def diagnose(evidence: Evidence) -> Report:
         culprits=[ProcessId.of(culprit.member, host) for culprit in culprits],
         findings=[finding_of(candidate, evidence) for candidate in candidates],
         next_step=_next_step(evidence, best, verdict),
-        processes=[ProcessId.of(process.member, host) for process in evidence.processes],
+        processes=[ProcessId.of(process.member, host) for process in everyone],
         timeline=evidence.timeline,
+        stalled_replicas=evidence.stalled_replicas,
+        missing_hooks=evidence.missing_hooks,
         differences=differences_in(evidence),
         root_error=error.report if (error := root_error(evidence, log)) else None,
     )
     return with_wait_chain(report, evidence, log.error.report if log.error else None)
+
+
+def _without_healthy_replicas(evidence: Evidence) -> Evidence:
+    """Their ranks are in none of a stalled replica's collectives, and their work is not its progress."""
+    stalled = {each.dp for each in evidence.stalled_replicas if evidence.condition == "silent"}
+    healthy = {each.dp for each in evidence.replicas if each.is_independent} - stalled - {None}
+    if not (stalled and healthy):
+        return evidence
+    numbered = zip(evidence.processes, replica_numbers(evidence.processes), strict=True)
+    return replace(evidence, processes=[each for each, number in numbered if number not in healthy])
 
 
 def _culprits(evidence: Evidence, best: Candidate | None, verdict: Verdict) -> list[Process]:

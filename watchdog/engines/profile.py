@@ -136,6 +136,10 @@ class EngineProfile:
     """Metrics that count open requests."""
     work: tuple[str, ...] = ()
     """Metrics that change while steps run."""
+    replica_label: str = ""
+    """The label of those metrics that holds the data-parallel rank."""
+    health_runs_a_step: bool = False
+    """Its /health generates a token, so it is not polled."""
     key_variable: str | None = None
     metrics_hint: str = ""
     has_stages_throughout: bool = False

@@ -58,6 +58,8 @@ PROFILE = EngineProfile(
     in_flight=("sglang:num_running_reqs", "sglang:num_queue_reqs"),
     # Its token totals rise only when a request ends.
     work=("sglang:realtime_tokens_total", "sglang:generation_tokens_total", "sglang:num_used_tokens"),
+    replica_label="dp_rank",
+    health_runs_a_step=True,
     metrics_hint="add --enable-metrics",
     gauges_lag=True,
     has_stages_throughout=True,

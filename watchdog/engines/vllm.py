@@ -2,7 +2,7 @@
 
 from stallwatch.watchdog.engines.profile import CLOCK, WORKERS, EngineProfile, Wait, anywhere, innermost
 
-STEP_FUNCTIONS = ("execute_model", "sample_tokens", "get_response", "step", "step_with_batch_queue")
+STEP_FUNCTIONS = ("execute_model", "sample_tokens", "step", "step_with_batch_queue")
 # The flag alone leaves newer versions two other all-reduce kernels that bypass NCCL.
 _NCCL_ONLY = {
     "0": "--disable-custom-all-reduce",
@@ -143,6 +143,7 @@ PROFILE = EngineProfile(
         "vllm:kv_cache_usage_perc",
         "vllm:gpu_cache_usage_perc",
     ),
+    replica_label="engine",
     key_variable="VLLM_API_KEY",
     metrics_hint="leave out --disable-log-stats",
     has_stages_throughout=True,

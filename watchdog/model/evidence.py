@@ -15,7 +15,7 @@ from stallwatch.probes.processes import ProcessState
 from stallwatch.probes.sockets import Connection
 from stallwatch.probes.stacks import Frame, ThreadStack
 from stallwatch.probes.storage import FileSystem, Storage
-from stallwatch.watchdog.model.progress import Condition, Failure, Member, Service, Span, name_of
+from stallwatch.watchdog.model.progress import UNHEALTHY, Condition, Failure, Member, Replica, Service, Span, name_of
 from stallwatch.watchdog.model.report import Attempt, Check, Finding, ProcessId
 
 FORMAT = 1
@@ -112,6 +112,8 @@ class Evidence:
     service: Service | None = None
     outside: list[Process] = field(default_factory=list)
     """Processes that are no part of the job, and that it waits for."""
+    replicas: list[Replica] = field(default_factory=list)
+    missing_hooks: dict[str, str] = field(default_factory=dict)
     missing_nodes: str | None = None
     """Why a part of the job can't be seen. Silence then proves nothing."""
 
@@ -136,6 +138,13 @@ class Evidence:
     @property
     def workers(self) -> list[Process]:
         return [process for process in self.processes if process.member.is_worker]
+
+    @property
+    def stalled_replicas(self) -> list[Replica]:
+        """The longest silent first. One that has only just got work is not among them."""
+        due = [each for each in self.replicas if each.is_due and self.condition in UNHEALTHY]
+        longest_s = max((each.quiet_s for each in due), default=0)
+        return sorted((each for each in due if each.quiet_s >= longest_s / 2), key=lambda each: -each.quiet_s)
 
     @property
     def may_be_stuck(self) -> bool:

@@ -144,6 +144,38 @@ class Service:
 
 
 @dataclass(frozen=True)
+class BatchRequest:
+    """Never its text."""
+
+    id: str
+    num_prompt_tokens: int
+    num_output_tokens: int
+    features: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One scheduler, as it was last heard or seen in the metrics."""
+
+    dp: int | None = None
+    pid: int | None = None
+    is_due: bool = False
+    """It has work, and is not paused."""
+    is_in_control_call: bool = False
+    """Such as a weight update or a pause, during which no step may run."""
+    is_independent: bool = False
+    """No other replica waits for it, as they do under expert parallelism."""
+    num_steps: int = 0
+    quiet_s: float = 0
+    """For how long it has had work and finished no step."""
+    num_requests: int = 0
+    oldest_request_s: float | None = None
+    batch_size: int = 0
+    batch: list[BatchRequest] = field(default_factory=list)
+    """The newest requests of the batch in flight, once a step has lasted half a second."""
+
+
+@dataclass(frozen=True)
 class Progress:
     condition: Condition
     stage: str | None
@@ -161,6 +193,9 @@ class Progress:
     seconds_left: float | None = None
     """Until it is ready, going by earlier starts."""
     startup: Startup | None = None
+    replicas: list[Replica] = field(default_factory=list)
+    missing_hooks: dict[str, str] = field(default_factory=dict)
+    """For each stage that is inferred, the engine's function that has changed."""
 
     @property
     def api_server(self) -> Member | None:

@@ -7,7 +7,7 @@ import socket
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from stallwatch.watchdog.model.progress import Condition, Member, Progress, Span, Startup
+from stallwatch.watchdog.model.progress import Condition, Member, Progress, Replica, Span, Startup
 
 SCHEMA = 1
 Verdict = Literal["ready", "progressing", "stalled", "crashed", "unknown"]
@@ -166,6 +166,8 @@ class Report:
     wait_chain: list[WaitStep] = field(default_factory=list)
     """`summary` ends with the same, as text."""
     startup: Startup | None = None
+    stalled_replicas: list[Replica] = field(default_factory=list)
+    missing_hooks: dict[str, str] = field(default_factory=dict)
 
     @property
     def summary_without_chain(self) -> str:
@@ -198,4 +200,5 @@ def report_from_progress(progress: Progress) -> Report:
         processes=[ProcessId.of(member, host) for member in progress.members],
         timeline=progress.timeline,
         startup=progress.startup,
+        missing_hooks=progress.missing_hooks,
     )

@@ -1,4 +1,4 @@
-"""Follows a job that sends no heartbeats, by its output, its processes and its port, and feeds the tracker."""
+"""Follows a wrapped job, by its output, its processes, its port and our hooks, and feeds the tracker."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from stallwatch.watchdog.model.evidence import Movement
 from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.progress import Member, Progress, Service
 from stallwatch.watchdog.monitor.exits import ExitTracker
+from stallwatch.watchdog.monitor.hooks import HookReports
 from stallwatch.watchdog.monitor.job_monitor import JobMonitor
 from stallwatch.watchdog.monitor.log_stream import LogEvents, LogStream
 from stallwatch.watchdog.monitor.messages import Heartbeat
@@ -48,6 +49,7 @@ class CommandMonitor(JobMonitor):
         self._pids = pids
         self._sampler = ProcessSampler()
         self._stages = StageResolver()
+        self._hooks = HookReports(serving.note)
         self._sampling: Future[Sample] | None = None
         self._sample_done_at = self._sampled_at = -1e9
         self._tracked: dict[int, Member] = {}
@@ -74,15 +76,19 @@ class CommandMonitor(JobMonitor):
         if self.is_sample_due(now) or exit_codes:
             self.check_processes(exit_codes, now)
         self._update_members(now)
+        self.serving.replicas.forget(self._hooks.keep(self.channel.is_connected))
+        self.tracker.note_replicas(self.serving.replicas.replicas(now))
         self._update_service(now)
         if self._sampling is None and now - self._sample_done_at >= self._pause_s():
             self._sampling = run_in_daemon_thread(self._next_sample(now))
-        return replace(self.conclude(now), has_served=self.serving.has_served)
+        return replace(self.conclude(now), has_served=self.serving.has_served, missing_hooks=dict(self._hooks.missing))
 
     def on_heartbeat(self, pid: int, beat: Heartbeat, now: float) -> None:
         """Of our own engine's heartbeats, the stages count. Its port and its end are judged as any job's are."""
         if beat.failure:
             self.exits.note_failure(beat.failure)
+        elif beat.hooks:
+            self._on_hooks(pid, beat, now)
         else:
             role = "rank" if beat.role == "rank" else "process"
             super().on_heartbeat(
@@ -101,6 +107,18 @@ class CommandMonitor(JobMonitor):
                 self.exits.note_departure(member, code, now, while_serving=pid in self._servers)
                 self.tracker.forget(pid, now)
                 self._tracked.pop(pid, None)
+
+    def _on_hooks(self, pid: int, beat: Heartbeat, now: float) -> None:
+        stage = self._hooks.stage_of(pid)
+        has_advanced, has_stepped = self._hooks.on_heartbeat(pid, beat)
+        self.serving.replicas.on_heartbeat(pid, beat.replica, now)
+        self.serving.has_served |= has_stepped and self._service is not None
+        if has_stepped or (has_advanced and not self._service):
+            self.tracker.note_movement(now)
+        if self._hooks.stage_of(pid) != stage:
+            self._stages.on_reported_stage(pid)
+        if has_advanced:
+            self._update_members(now, only=pid)
 
     def _pause_s(self) -> float:
         timeout_s = self._timeouts.for_stage(self.progress.stage)
@@ -127,7 +145,11 @@ class CommandMonitor(JobMonitor):
             self._sampled_at = now
         with_gpus = progress.quiet_s >= self._timeouts.for_stage(progress.stage) / 3
         sample = partial(
-            self._sampler.sample, ranks=dict(self.log_stream.ranks), with_stacks=with_stacks, with_gpus=with_gpus
+            self._sampler.sample,
+            ranks=dict(self.log_stream.ranks),
+            with_stacks=with_stacks,
+            with_gpus=with_gpus,
+            reported_ranks=self._hooks.ranks,
         )
         ports, profile = set(self.log_stream.ports), self.profile
         last_look = self.sample if self.serving.service and not with_stacks else None
@@ -159,7 +181,9 @@ class CommandMonitor(JobMonitor):
                 if self._tracked.get(pid) != member:
                     self.exits.note_arrival(member)
                 self._tracked[pid] = member
-        if self.serving.judge(sample) or (sample.finishes_commands and not self._service and not sample.is_blocked):
+        if self.serving.judge(sample, now) or (
+            sample.finishes_commands and not self._service and not sample.is_blocked
+        ):
             self.tracker.note_movement(now)
 
     def _apply(self, events: LogEvents, now: float) -> None:
@@ -175,12 +199,11 @@ class CommandMonitor(JobMonitor):
         if moved:
             self.tracker.note_movement(now)
 
-    def _update_members(self, now: float) -> None:
-        members, has_entered_a_stage = self._stages.members()
+    def _update_members(self, now: float, only: int | None = None) -> None:
+        members, has_entered_a_stage = self._stages.members(self._hooks, is_ready=self._service is not None)
         for member in members:
-            if member.pid in self._tracked:
-                serves = replace(member, stage="serving", done=0, unit="")
-                self.tracker.infer(serves if self._service else member, now)
+            if member.pid in self._tracked and only in (None, member.pid):
+                self.tracker.infer(member, now)
         if has_entered_a_stage and not self._service:
             self.tracker.note_movement(now)
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from stallwatch.probes.deadline import Unavailable, run_in_daemon_thread
@@ -19,10 +20,23 @@ from stallwatch.watchdog.monitor.endpoints import Endpoint
 
 _TIMEOUT_S = 4
 _CANARY_TIMEOUT_S = 3600
+_HEALTH_STEP_TIMEOUT_S = 60
 _NO_SUCH_ROUTE = (401, 403, 404, 405, 501)
 _SAMPLE = re.compile(r"^([a-zA-Z_:][\w:]*)(\{.*\})? +([-+.\deE]+)", re.MULTILINE)
 _IN_FLIGHT = {name for profile in PROFILES.values() for name in profile.in_flight}
+_REPLICA_LABELS = {profile.replica_label for profile in PROFILES.values()}
+_NUMBER_LABEL = re.compile(r'(\w+)="(\d{1,5})"')
 _WORK = {name for profile in PROFILES.values() for name in profile.work}
+
+
+@dataclass(frozen=True)
+class Gauges:
+    """One replica's metrics."""
+
+    num_requests: int = 0
+    work: tuple[tuple[str, ...], ...] = ()
+    num_changes: int = 0
+    """How often `work` has been seen to change."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,7 @@ class Health:
     in_flight: bool | None = None
     """None without metrics."""
     has_worked: bool = False
+    replicas: dict[int, Gauges] = field(default_factory=dict)
 
 
 class HealthProbe:
@@ -41,7 +56,7 @@ class HealthProbe:
         self._ready_url = ready_url
         self._not_http: set[int] = set()
         self._has_metrics: bool | None = None
-        self._work: list[tuple[str, ...]] | None = None
+        self._replicas: dict[int, Gauges] | None = None
 
     def find_ready(self, endpoints: Sequence[Endpoint], profile: EngineProfile) -> Health | None:
         for endpoint in endpoints:
@@ -59,11 +74,24 @@ class HealthProbe:
         try:
             health = self._read_metrics(endpoint) if self._has_metrics is not False else None
             if health is None or self._ready_url:
-                healthy = self._is_healthy(endpoint, profile)
+                healthy = self._is_alive(endpoint, profile)
                 return health if health and healthy else Health(endpoint, healthy)
             return health
         except Unavailable:
             return Health(endpoint, answers=False)
+
+    def read_metrics(self, endpoint: Endpoint) -> Health:
+        try:
+            return self._read_metrics(endpoint) or Health(endpoint, answers=True)
+        except NotHttp:
+            return Health(endpoint, answers=True)
+        except Unavailable:
+            return Health(endpoint, answers=False)
+
+    def _is_alive(self, endpoint: Endpoint, profile: EngineProfile) -> bool:
+        if profile.health_runs_a_step and not self._ready_url:
+            return ask(f"{endpoint.url}/v1/models", _TIMEOUT_S, verify=False)[0] < 500
+        return self._is_healthy(endpoint, profile)
 
     def _is_healthy(self, endpoint: Endpoint, profile: EngineProfile) -> bool:
         code, _ = ask(self._ready_url or f"{endpoint.url}/health", _TIMEOUT_S, verify=False)
@@ -79,10 +107,30 @@ class HealthProbe:
             self._has_metrics = False
         if not in_flight:  # some engines show them only after the first request
             return None
-        work = [each for each in samples if each[0] in _WORK]
-        before, self._work = self._work, work
-        is_loaded = any(value.strip("0.") for value in in_flight)
-        return Health(endpoint, True, is_loaded, has_worked=before is not None and work != before)
+        before, self._replicas = self._replicas, _by_replica(samples, self._replicas or {})
+        works = [{dp: each.work for dp, each in own.items()} for own in (before or {}, self._replicas)]
+        is_loaded = any(each.num_requests for each in self._replicas.values())
+        return Health(endpoint, True, is_loaded, before is not None and works[0] != works[1], self._replicas)
+
+
+def _by_replica(samples: Sequence[tuple[str, ...]], before: Mapping[int, Gauges]) -> dict[int, Gauges]:
+    groups: dict[int, list[tuple[str, ...]]] = {}
+    for sample in (each for each in samples if each[0] in _IN_FLIGHT or each[0] in _WORK):
+        numbers = (int(value) for label, value in _NUMBER_LABEL.findall(sample[1]) if label in _REPLICA_LABELS)
+        groups.setdefault(next(numbers, 0), []).append(sample)
+    replicas = {}
+    for dp, own in groups.items():
+        work, last = tuple(each for each in own if each[0] in _WORK), before.get(dp, Gauges())
+        num_requests = sum(_count(value) for name, _, value in own if name in _IN_FLIGHT)
+        replicas[dp] = Gauges(num_requests, work, last.num_changes + (work != last.work))
+    return replicas
+
+
+def _count(value: str) -> int:
+    try:
+        return math.ceil(float(value))
+    except (OverflowError, ValueError):
+        return 0
 
 
 class Canary:
@@ -125,6 +173,26 @@ class Canary:
         code, _ = ask(f"{url}/v1/completions", _CANARY_TIMEOUT_S, request, headers, verify=False)
         if code != 200:
             raise Unavailable(f"/v1/completions answers {code}")
+
+
+class HealthStep:
+    """For an engine whose /health generates a token. It shows a scheduler that no longer reads its requests."""
+
+    def __init__(self) -> None:
+        self._request: Future[tuple[int, bytes]] | None = None
+        self._has_failed = False
+
+    def is_overdue(self, endpoint: Endpoint, is_wanted: bool) -> bool:
+        """Unless it is wanted, none is sent, so an idle server computes nothing."""
+        if self._request and self._request.done():
+            self._has_failed = self._request.exception() is not None or self._request.result()[0] != 200
+            self._request = None
+        self._has_failed &= is_wanted
+        is_overdue = is_wanted and (self._has_failed or self._request is not None)
+        if is_wanted and self._request is None:
+            request = partial(ask, f"{endpoint.url}/health", _HEALTH_STEP_TIMEOUT_S, verify=False)
+            self._request = run_in_daemon_thread(request)
+        return is_overdue
 
 
 def api_key_of(nodes: Sequence[Node], profile: EngineProfile) -> str | None:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from stallwatch.probes.records import RecordError, load
-from stallwatch.watchdog.model.progress import Failure
+from stallwatch.watchdog.heartbeat import MAX_DESCRIBED_REQUESTS
+from stallwatch.watchdog.model.progress import STAGES, Failure, Replica
+from stallwatch.watchdog.model.rank import RankId
 
 _MAX_STAGES = 16
 _MAX_COUNT = 1e20  # so that a rate made of counts is still a number that a bundle can hold
@@ -33,6 +35,16 @@ class AgentAddress:
 
 
 @dataclass(frozen=True)
+class Hooks:
+    """From our hooks inside another engine."""
+
+    rank: RankId | None = None
+    num_steps: int = 0
+    missing: dict[str, str] = field(default_factory=dict)
+    """By stage, a function that could not be hooked."""
+
+
+@dataclass(frozen=True)
 class Heartbeat:
     """A process's whole state. Only a rise of `work` is progress."""
 
@@ -41,6 +53,8 @@ class Heartbeat:
     role: str = "process"
     rank: int | None = None
     facts: dict[str, str] = field(default_factory=dict)
+    hooks: Hooks | None = None
+    replica: Replica | None = None
     # The rest comes from the API server.
     rank_pids: list[int] = field(default_factory=list)
     answers_http: bool = False
@@ -68,4 +82,7 @@ def heartbeat_from(raw: Any) -> Heartbeat | None:
     if not (is_sound and "work" in raw and "stages" in raw):
         return None
     stages = [StageCount(each.name[:40], each.done, each.total, each.unit[:20]) for each in beat.stages[-_MAX_STAGES:]]
-    return replace(beat, stages=stages, role=beat.role[:40])
+    replica = beat.replica and replace(beat.replica, batch=beat.replica.batch[-MAX_DESCRIBED_REQUESTS:])
+    missing = {stage: name[:200] for stage, name in beat.hooks.missing.items() if stage in STAGES} if beat.hooks else {}
+    hooks = beat.hooks and replace(beat.hooks, missing=missing)
+    return replace(beat, stages=stages, role=beat.role[:40], replica=replica, hooks=hooks)

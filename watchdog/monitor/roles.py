@@ -77,10 +77,16 @@ def is_a_watchdog(node: Node) -> bool:
     return node.is_python and bool(re.search(_WATCHDOG, node.command))
 
 
-def identify(nodes: list[Node], logged_ranks: Mapping[int, RankId] | None = None) -> list[Member]:
+def identify(
+    nodes: list[Node], logged_ranks: Mapping[int, RankId] | None = None, reported: Mapping[int, RankId] | None = None
+) -> list[Member]:
     """A worker whose rank is stated nowhere keeps None, unless it is the only one left."""
     by_pid = {node.pid: node for node in nodes}
     found = [_identify(node, by_pid, (logged_ranks or {}).get(node.pid, RankId())) for node in nodes]
+    if reported:
+        has_replicas = any(rank.dp for rank in (*reported.values(), *(each for _, each in found)))
+        exact = {pid: rank if has_replicas else replace(rank, dp=None) for pid, rank in reported.items()}
+        found = [("rank", exact[n.pid]) if n.pid in exact else each for n, each in zip(nodes, found, strict=True)]
     layout = layout_of(engine_of(nodes), (rank for _, rank in found), " ".join(node.command for node in nodes))
     members = [
         Member(node.pid, role, layout.number(rank) if role == "rank" else None, dp=rank.dp, pp=rank.pp, tp=rank.tp)
@@ -122,7 +128,9 @@ def _identify(node: Node, by_pid: dict[int, Node], logged: RankId) -> tuple[str,
     stated = (named | logged if role in (None, "worker") else RankId()) | _rank_in_environment(node, by_pid, "number")
     if stated != RankId():
         return "rank", stated | _rank_in_environment(node, by_pid, "dp")
-    has_ranks_below = any(each.parent_pid == node.pid and each.has_collective_threads for each in by_pid.values())
+    children = (each for each in by_pid.values() if each.parent_pid == node.pid)
+    # vLLM's API server hosts a store for its replicas.
+    has_ranks_below = any(each.has_collective_threads or _is_engine_child(each.command) for each in children)
     in_a_group = node.has_collective_threads and not has_ranks_below and not _is_launcher(node)
     if in_a_group or (node.is_python and "--multiprocessing-fork" in node.command):
         role = role or "worker"

@@ -137,11 +137,18 @@ class ProcessSampler:
         self._ports: set[int] = set()
         self._short_commands = ShortCommands()
 
-    def sample(self, pids: list[int], ranks: Mapping[int, RankId], with_stacks: bool, with_gpus: bool) -> Sample:
+    def sample(
+        self,
+        pids: list[int],
+        ranks: Mapping[int, RankId],
+        with_stacks: bool,
+        with_gpus: bool,
+        reported_ranks: Mapping[int, RankId] | None = None,
+    ) -> Sample:
         nodes = [node for node in map(describe, pids) if node.command]  # a zombie has none
         if not nodes:
             return Sample()
-        members, children = identify(nodes, ranks), procfs.children_of(pids)
+        members, children = identify(nodes, ranks, reported_ranks), procfs.children_of(pids)
         waits = {wait_in(thread.frames) for history in self._histories.values() for thread in history.threads}
         after = self._meter.read(
             members,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from stallwatch.watchdog.engines.frames import stage_in
 from stallwatch.watchdog.engines.profile import GENERIC, EngineProfile
 from stallwatch.watchdog.model.options import WrapOptions
-from stallwatch.watchdog.model.progress import Service
+from stallwatch.watchdog.model.progress import Replica, Service
 from stallwatch.watchdog.monitor.endpoints import (
     count_clients,
     find_endpoints,
@@ -15,11 +15,14 @@ from stallwatch.watchdog.monitor.endpoints import (
     is_idle_headless_node,
     named_endpoint,
 )
-from stallwatch.watchdog.monitor.health import Canary, Health, HealthProbe, api_key_of
+from stallwatch.watchdog.monitor.health import Canary, Gauges, Health, HealthProbe, HealthStep, api_key_of
 from stallwatch.watchdog.monitor.log_stream import LogEvents
+from stallwatch.watchdog.monitor.replicas import ReplicaTracker, replicas_in_metrics
 from stallwatch.watchdog.monitor.requests import OwedWork, open_requests
 from stallwatch.watchdog.monitor.sampler import Sample
 from stallwatch.watchdog.wait_graph.processes import awaits_requests, works_on_a_request
+
+_SLOW_STEP_S = 1
 
 
 class ServiceMonitor:
@@ -29,8 +32,11 @@ class ServiceMonitor:
         self.has_served = False
         self.needs_stacks = False
         self.expects_a_port = options.ready_url is not None
+        self.replicas = ReplicaTracker()
+        self.note = note
         self._ready_url = options.ready_url
-        self._note = note
+        self._gauges: dict[int, Gauges] = {}
+        self._health_step = HealthStep()
         self._probe = HealthProbe(options.ready_url)
         self._canary = Canary(every_s=timeout_s / 4) if options.canary else None
         self._health: Health | None = None
@@ -53,29 +59,47 @@ class ServiceMonitor:
         else:
             self._health = self._probe.find_ready(found, profile)
 
-    def judge(self, sample: Sample) -> bool:
+    def judge(self, sample: Sample, now: float) -> bool:
         """Returns whether there was progress."""
+        if sample.movements:
+            self.replicas.note_movement(now, only_control_calls=not compiles(sample))
         if (health := self._health) is None:
             return self._judge_without_a_port(sample)
         has_worked, self.url = health.has_worked, health.endpoint.url if health.endpoint.port else None
         has_clients = count_clients(sample, health.endpoint) > 0
-        is_due = self._owes_tokens(health, sample, has_clients)
-        self.has_served |= has_worked or is_due or self._canary is not None or not self._sees_tokens  # or it may have
+        replicas = self._update_replicas(health, sample, now)
+        is_due = any(each.is_due for each in replicas) or self._owes_tokens(health, sample, has_clients)
+        has_worked |= self.replicas.is_in_control_call and bool(sample.movements)
+        if self._profile.health_runs_a_step and not self._canary:
+            is_wanted = has_clients and not (has_worked or is_due or self.replicas.is_in_control_call)
+            is_due |= self._health_step.is_overdue(health.endpoint, is_wanted)
+        sees_requests = self._sees_tokens or self.replicas.has_heartbeats
+        self.has_served |= has_worked or is_due or self._canary is not None or not sees_requests  # or it may have
         if self._canary:
             has_worked |= self._canary.poll(health.endpoint, api_key_of(sample.nodes, self._profile), has_worked)
             is_due |= self._canary.is_out
-        requests, is_blocked = [], False
+        requests, num_open, is_blocked = [], 0, False
         if not (self._sees_tokens or self._profile.default_port or is_due):
             requests = open_requests(sample.processes, health.endpoint.port)
             owed = {*((each.inode, each.bytes_received) for each in requests), *sample.blocked.handlers}
             has_worked |= self._owed.has_advanced(frozenset(owed | sample.blocked.certain_ends))
+            num_open = len(requests) or len(sample.blocked.handlers)
             is_due, is_blocked = bool(owed), bool(sample.blocked.certain_ends)
         oldest_s = requests[0].since_received_s or 0 if requests else 0
-        num_open = len(requests) or len(sample.blocked.handlers) * (not self._sees_tokens)
         self.service = Service(health.endpoint.pid, health.answers, is_due, num_open, oldest_s, is_blocked)
-        self.needs_stacks = not has_worked and (self.service.is_work_due or has_clients or bool(health.in_flight))
+        if self.replicas.has_heartbeats and health.answers:  # their steps say more than stacks would
+            self.needs_stacks = False
+        else:
+            self.needs_stacks = not has_worked and (self.service.is_work_due or has_clients or bool(health.in_flight))
+        self.needs_stacks |= any(each.quiet_s >= _SLOW_STEP_S for each in replicas)
         self._warn_of_missing_metrics(health)
         return has_worked or compiles(sample) or (not self._sees_tokens and bool(sample.movements))
+
+    def _update_replicas(self, health: Health, sample: Sample, now: float) -> list[Replica]:
+        processes = sample.processes if sample.has_fresh_stacks else []
+        self.replicas.on_metrics(replicas_in_metrics(self._gauges, health.replicas, processes, self._profile), now)
+        self._gauges = health.replicas
+        return self.replicas.replicas(now)
 
     def _judge_without_a_port(self, sample: Sample) -> bool:
         """A headless node is ready once its workers wait in their loops, and owes work whenever they don't."""
@@ -100,6 +124,8 @@ class ServiceMonitor:
 
     def _owes_tokens(self, health: Health, sample: Sample, has_clients: bool) -> bool:
         """Engines set their gauges after a step. So these miss a first step that hangs, and may lag when idle."""
+        if self.replicas.has_heartbeats:
+            return False  # they know when it is paused
         sampled = sample.processes if sample.has_fresh_stacks else []
         if self._profile.default_port and any(map(works_on_a_request, sampled)):
             return True
@@ -110,7 +136,7 @@ class ServiceMonitor:
         hint = self._profile.metrics_hint
         if self._canary and self._canary.complaint:
             self._say_once("canary", f"The canary gets no token ({self._canary.complaint}), so it proves nothing.")
-        elif health.answers and health.in_flight is None and not self._canary:
+        elif health.answers and health.in_flight is None and not (self._canary or self.replicas.has_heartbeats):
             remedy = f"In its command {hint}, or give" if hint else "Give"
             text = f"The server shows no token metrics, so a stall behind its port may go unseen. {remedy} --canary."
             self._say_once("metrics", text)
@@ -118,7 +144,7 @@ class ServiceMonitor:
     def _say_once(self, topic: str, text: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            self._note(text)
+            self.note(text)
 
 
 def compiles(sample: Sample) -> bool:

@@ -9,6 +9,7 @@ from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.logs.parsed_log import Entry
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.progress import Member, earliest_stage
+from stallwatch.watchdog.monitor.hooks import HookReports
 from stallwatch.watchdog.monitor.sampler import Sample
 from stallwatch.watchdog.wait_graph.processes import FOR_PEERS, relevant_frames, wait_of
 
@@ -79,7 +80,12 @@ class StageResolver:
             self._note(pid, shown)
         self._count_downloads(sample)
 
-    def members(self) -> tuple[list[Member], bool]:
+    def on_reported_stage(self, pid: int) -> None:
+        """The process has said that it is in a new stage, so what was inferred before is out of date."""
+        self._seen.pop(pid, None)
+        self._logged.pop(pid, None)
+
+    def members(self, hooks: HookReports | None = None, is_ready: bool = False) -> tuple[list[Member], bool]:
         """Also whether any of them is in a stage for the first time. To go back and forth is no progress."""
         runners = self._stage_runners()
         members = []
@@ -88,7 +94,8 @@ class StageResolver:
             stage = self._seen.get(pid) or (self._logged.get(pid) if pid in runners else None)
             stage = stage or ("spawn" if self.lasts_until_the_next and pid in runners else None)
             done = self._downloaded.get(pid, 0) if stage == "download" else 0
-            members.append(replace(member, stage=stage, done=done, unit="B" if done else ""))
+            inferred = replace(member, stage=stage, done=done, unit="B" if done else "")
+            members.append(hooks.refine(inferred, self._seen.get(pid), runners, is_ready) if hooks else inferred)
         entered = {(each.pid or 0, each.stage) for each in members if each.stage} - self._entered
         self._entered |= entered
         return members, bool(entered)

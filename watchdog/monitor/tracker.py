@@ -12,6 +12,7 @@ from stallwatch.watchdog.model.progress import (
     Failure,
     Member,
     Progress,
+    Replica,
     Service,
     Span,
     earliest_stage,
@@ -61,6 +62,7 @@ class Tracker:
         self._moved_at = 0.0
         self._failure: Failure | None = None
         self._service: Service | None = None
+        self._replicas: list[Replica] = []
         self._has_served = False
 
     def expect(self, pid: int, role: str, rank: int | None, now: float, host: str | None = None) -> None:
@@ -113,6 +115,9 @@ class Tracker:
         if self._service and not self._service.is_work_due:
             self._moved_at = now  # the wait for tokens begins with the first request
         self._service = service
+
+    def note_replicas(self, replicas: list[Replica]) -> None:
+        self._replicas = replicas
 
     def serving_pid(self) -> int | None:
         """The pid of one of the processes that send heartbeats, if all of them are in `serving`."""
@@ -192,6 +197,7 @@ class Tracker:
             self._has_served,
             silent_hosts,
             self._service_at(members),
+            replicas=[*self._replicas, *(self._own_replica(each, now) for each in processes if each.beat.replica)],
         )
 
     def _process(self, pid: int, host: str | None, now: float) -> _Process:
@@ -214,7 +220,8 @@ class Tracker:
 
     def _silence_s(self, now: float) -> float:
         if self._service:
-            return now - self._moved_at if self._service.is_work_due else 0
+            of_replicas = (each.quiet_s for each in self._replicas)
+            return max([now - self._moved_at if self._service.is_work_due else 0, *of_replicas])
         server = self._api_server()
         if server is None or not server.beat.answers_http:
             return now - self._moved_at
@@ -222,6 +229,11 @@ class Tracker:
         if silent_s >= UNRESPONSIVE_S:
             return silent_s
         return now - self._moved_at if server.beat.has_requests else 0
+
+    def _own_replica(self, process: _Process, now: float) -> Replica:
+        """Our own engine's. It only describes: there is one replica, and the API server says when work is due."""
+        assert process.beat.replica is not None
+        return replace(process.beat.replica, pid=process.pid, quiet_s=round(self._silence_s(now), 1))
 
     def _job_stage(self, members: list[Member]) -> str | None:
         if self._is_up():

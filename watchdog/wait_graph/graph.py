@@ -8,6 +8,7 @@ from functools import cached_property
 
 from stallwatch.watchdog.engines.profile import Wait
 from stallwatch.watchdog.model.evidence import Evidence, Process
+from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.wait_graph.collectives import by_collective
 from stallwatch.watchdog.wait_graph.edges import Edge, Edges
 from stallwatch.watchdog.wait_graph.threads import BLOCKED, LONGEST_PAUSE_S, State, Thread
@@ -175,9 +176,17 @@ class WaitGraph:
         # A parent that only relays its children's messages may do its own work on another thread.
         relays = [each for each in tops if each.wait is Wait.MESSAGE and self.edges.children(each.process)]
         tops = [each for top in relays for each in self.edges.entry_of(self.edges.beside(top.process))[1:]] + tops
+        if schedulers := [own[0] for own in job if self._is_a_stalled_scheduler(own[0].process.member)]:
+            handlers, tops = [], schedulers  # the API server only waits for them, and goes on serving other replicas
         if service and not service.answers:
             tops = [own[0] for own in job if own[0].process.member.pid == service.pid] + tops
         return in_collectives or [*handlers, *tops, *stopped]
+
+    def _is_a_stalled_scheduler(self, member: Member) -> bool:
+        return any(
+            member.pid == each.pid if each.pid else (member.role, member.dp) == ("engine core", each.dp)
+            for each in self.evidence.stalled_replicas
+        )
 
     def _expand(self, edges: list[Edge], path: list[Node], max_branches: int = _MAX_BRANCHES) -> list[Node]:
         groups: dict[object, Node] = {}

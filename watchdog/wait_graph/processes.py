@@ -7,6 +7,7 @@ shows a wait that we know, or code that may be computing.
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from stallwatch.probes.gpus import Gpu
 from stallwatch.probes.source import is_standard_library, is_users
@@ -91,6 +92,17 @@ def works_on_a_request(process: Process) -> bool:
 def awaits_requests(process: Process) -> bool:
     """A scheduler that has nothing to run."""
     return is_idle_scheduler(process.main_frames)
+
+
+def replica_numbers(processes: Sequence[Process]) -> list[int | None]:
+    """For each process its own, or else its nearest ancestor's: a worker's title may leave it out."""
+    by_pid = {(each.member.host, each.member.pid): each for each in processes}
+
+    def number(process: Process, depth: int) -> int | None:
+        parent = by_pid.get((process.member.host, process.state.parent_pid)) if process.state and depth else None
+        return process.member.dp if process.member.dp is not None or parent is None else number(parent, depth - 1)
+
+    return [number(each, len(processes)) for each in processes]
 
 
 def takes_requests(process: Process, evidence: Evidence) -> bool:

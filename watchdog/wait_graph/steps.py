@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from stallwatch.probes.stacks import Frame
 from stallwatch.watchdog.model.evidence import Evidence
+from stallwatch.watchdog.model.progress import Replica
 from stallwatch.watchdog.model.report import ErrorReport, WaitStep
 from stallwatch.watchdog.wait_graph.collectives import collective_of
 from stallwatch.watchdog.wait_graph.graph import Node, WaitGraph
@@ -14,6 +15,7 @@ from stallwatch.watchdog.wait_graph.processes import describe_frame
 from stallwatch.watchdog.wait_graph.threads import State, Thread
 
 _MAX_STEPS = 14
+_MAX_SHOWN_REQUESTS = 3
 _WOKEN_BY_OTHERS = (State.MUTEX, State.JOIN, State.EVENT, State.INPUT)
 _VERBS = {State.STOPPED: "is stopped", State.BUSY: "is busy", State.UNREADABLE: "is", State.SLEEP: "sleeps"}
 _SINGULAR = {"is": "are", "waits": "wait", "sleeps": "sleep"}
@@ -34,17 +36,40 @@ def steps_of(graph: WaitGraph, error: ErrorReport | None = None) -> list[WaitSte
     may_be_orphaned = not graph.cycle and any(node.thread.state in _WOKEN_BY_OTHERS for node in graph.chain[-2:])
     if error and may_be_orphaned and not graph.busy and not ray_demand(graph.evidence):
         steps.append(WaitStep(0, f"earlier, the job logged {error}"))
-    return steps
+    return steps + [WaitStep(0, _batch_of(each)) for each in graph.evidence.stalled_replicas[:1] if each.batch]
 
 
 def _what_is_owed(graph: WaitGraph) -> str:
     service, evidence = graph.evidence.service, graph.evidence
     if service and not service.answers:
         return f"the server has not answered for {evidence.quiet_s:.0f} s"
+    if replicas := evidence.stalled_replicas:
+        return _owed_by(replicas[0], is_one_of_several=len({each.dp for each in evidence.replicas}) > 1)
     if service and (count := service.num_open_requests):
         oldest_s = max(service.oldest_request_s, evidence.quiet_s)
         return ("1 request has" if count == 1 else f"{count} requests have") + f" been open for {oldest_s:.0f} s"
     return ""
+
+
+def _owed_by(replica: Replica, is_one_of_several: bool) -> str:
+    name = f"replica {replica.dp}" if is_one_of_several else "the engine"
+    text = f"{name} has finished no step for {replica.quiet_s:.0f} s"
+    if count := replica.num_requests:
+        text += ", with 1 request open" if count == 1 else f", with {count} requests open"
+        if replica.oldest_request_s is not None:
+            text += f"{', the oldest' * (count > 1)} for {replica.oldest_request_s:.0f} s"
+    return text
+
+
+def _batch_of(replica: Replica) -> str:
+    """Those that use a feature come first, and then the newest."""
+    shown = sorted(replica.batch, key=lambda each: bool(each.features))[::-1][:_MAX_SHOWN_REQUESTS]
+    described = []
+    for each in shown:
+        details = [f"{each.num_prompt_tokens} tokens in", f"{each.num_output_tokens} out", *each.features]
+        described.append(f"request {each.id} ({', '.join(details)})")
+    num_more = replica.batch_size - len(shown)
+    return f"in flight: {', '.join(described)}" + f" and {num_more} more" * (num_more > 0)
 
 
 def _without_launchers(node: Node) -> list[Node]:

@@ -14,6 +14,9 @@ _ADDED = "STALLWATCH_ADDED"
 _OLD_TORCHES = tuple(f"torch-2.{minor}." for minor in range(9))
 _RECORDED_COLLECTIVES = "2000"
 _MAX_TASKS = 1000
+_HOOKED_ENGINES = ("vllm", "sglang")
+_PACKAGE = "_stallwatch"
+"""The name under which the hooks are loaded, whether or not the job's Python has a stallwatch of its own."""
 
 
 def install() -> None:
@@ -33,6 +36,29 @@ def install() -> None:
             finally:
                 del sys.path[-1], sys.modules["stack_dumper"]
         _allow_tracing(settings)
+
+
+def vllm_plugin() -> None:
+    """With `sglang_plugin`, for a process that didn't inherit our PYTHONPATH, such as a worker of a running Ray."""
+    _hook_engine("vllm")
+
+
+def sglang_plugin() -> None:
+    _hook_engine("sglang")
+
+
+def _hook_engine(name: str) -> None:
+    try:
+        module = f"{_PACKAGE}.engine_hooks.{name}"
+        if module not in sys.modules and _settings_in(os.path.dirname(os.environ["STALLWATCH_HEARTBEAT"])):
+            import importlib
+
+            package = sys.modules.setdefault(_PACKAGE, type(sys)(_PACKAGE))
+            package.__path__ = [os.path.abspath(f"{__file__}/../../../..")]
+            hooks = importlib.import_module(module).HOOKS
+            sys.modules[f"{_PACKAGE}.engine_hooks.patching"].Patcher(name, hooks).install()
+    except Exception:
+        pass
 
 
 def _settings_in(folder: str) -> "dict[str, str]":
@@ -61,7 +87,8 @@ def _allow_tracing(settings: "dict[str, str]") -> None:
 
 
 class _Hook:
-    """An import finder that finds nothing. It notices asyncio, and torch, by when a script has made its settings."""
+    """An import finder that finds nothing. It notices asyncio, the engines, and torch, by when a script has made its
+    settings."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -73,6 +100,8 @@ class _Hook:
             self._update()
         if name == "asyncio":
             self._offer_tasks()
+        if name in _HOOKED_ENGINES:
+            _hook_engine(name)
 
     def _offer_tasks(self) -> None:
         """A Python handler runs between two bytecodes, so unlike faulthandler it can't crash the process."""

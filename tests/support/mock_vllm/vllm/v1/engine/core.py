@@ -1,0 +1,79 @@
+import multiprocessing
+import queue
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+from vllm import hold
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+
+def worker_busy_loop(pipe, config):
+    (wrapper := WorkerWrapperBase()).init_worker([{"rank": 0, "vllm_config": config}])
+    wrapper.init_device()
+    for step in ("load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model"):
+        getattr(wrapper.worker, step)()
+    while True:
+        pipe.send(None)
+        wrapper.execute_model(pipe.recv())
+
+
+class Scheduler:
+    def __init__(self):
+        self.requests, self.running = {}, []
+
+    def get_num_unfinished_requests(self):
+        return 0 if Path("paused").exists() else len(self.requests)
+
+
+class EngineCore:
+    def __init__(self, dp):
+        sizes = dict.fromkeys(("world_size", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"), 1)
+        ranks = {"data_parallel_index": dp, "data_parallel_rank": 0, "distributed_executor_backend": "mp"}
+        self.vllm_config = SimpleNamespace(parallel_config=SimpleNamespace(**sizes, **ranks))
+        self.scheduler, self.step_fn, self.input_queue = Scheduler(), self.step, queue.Queue()
+        self.worker, theirs = multiprocessing.Pipe()
+        multiprocessing.Process(target=worker_busy_loop, args=(theirs, self.vllm_config)).start()
+        self.worker.recv()
+
+    def step(self):
+        self.scheduler.running = list(self.scheduler.requests.values())
+        self.worker.send(SimpleNamespace(total_num_scheduled_tokens=1))
+        self.worker.recv()
+        done, self.scheduler.running, self.scheduler.requests = self.scheduler.running, [], {}
+        return done, True
+
+    def step_with_batch_queue(self):
+        return self.step()
+
+    def get_response(self):
+        Path("in-control-call").touch()
+        hold("updating-weights")
+
+
+class EngineCoreProc(EngineCore):
+    @staticmethod
+    def _invoke_utility_method(method):
+        method()
+
+    def run_busy_loop(self, front):
+        threading.Thread(target=self.process_input_sockets, args=[front], daemon=True).start()
+        front.send(None)
+        while True:
+            self._process_input_queue()
+            for request in self.step_fn()[0]:
+                front.send(request.request_id)
+
+    def process_input_sockets(self, front):
+        while request := front.recv():
+            self.input_queue.put((SimpleNamespace(name=request.kind), request))
+
+    def _process_input_queue(self):
+        while not self.scheduler.get_num_unfinished_requests():
+            if self.input_queue.empty():
+                time.sleep(0.02)
+            elif (request := self.input_queue.get()[1]).kind == "ADD":
+                self.scheduler.requests[request.request_id] = request
+            else:
+                self._invoke_utility_method(self.get_response)

@@ -1,0 +1,5 @@
+"""Heartbeats from inside an unmodified vLLM or SGLang.
+
+This runs in the job's own Python, which may not have stallwatch: the start-up hook loads it by path. So it uses only
+the standard library and relative imports. A hook never raises, blocks or changes a result.
+"""

@@ -1,0 +1,127 @@
+"""The kinds of hook. Each takes the engine's function and a stage, and returns what replaces the function."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from . import reporter
+from .patching import Function, Hook
+
+Wrap = Callable[[Function, str], Function]
+
+
+def is_stage(function: Function, stage: str) -> Function:
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        with reporter.stage(stage):
+            return function(*args, **kwargs)
+
+    return hooked
+
+
+def manages_stage(function: Function, stage: str) -> Function:
+    """For a function that returns a context manager."""
+    if not inspect.isgeneratorfunction(inspect.unwrap(function)):
+        raise TypeError(function)
+
+    @contextlib.contextmanager
+    def hooked(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with reporter.stage(stage), function(*args, **kwargs) as value:
+            yield value
+
+    return hooked
+
+
+def counts_weights(function: Function, stage: str) -> Function:
+    """For a generator of names and tensors."""
+    if not inspect.isgeneratorfunction(function):
+        raise TypeError(function)
+
+    def hooked(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        def counted(item: Any) -> Any:
+            with reporter.guard(stage, function):
+                reporter.advance(stage, int(item[1].nbytes))
+            return item
+
+        with contextlib.closing(function(*args, **kwargs)) as items:
+            yield from map(counted, items)  # a loop's variable would keep the last tensor in memory
+
+    return hooked
+
+
+def before(observe: Callable[..., None]) -> Wrap:
+    """`observe` gets those of the call's arguments that it names."""
+    names = list(inspect.signature(observe).parameters)
+
+    def wrap(function: Function, stage: str) -> Function:
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            with reporter.guard(stage, function):
+                arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+                observe(*(arguments[name] for name in names))
+            return function(*args, **kwargs)
+
+        return hooked
+
+    return wrap
+
+
+def after(observe: Callable[[Any], object]) -> Wrap:
+    """For a method. `observe` gets the object."""
+
+    def wrap(function: Function, stage: str) -> Function:
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            with reporter.guard(stage, function):
+                observe(args[0])
+            return result
+
+        return hooked
+
+    return wrap
+
+
+def is_step(ran_a_batch: Callable[[Any, Any], object]) -> Wrap:
+    """`ran_a_batch` gets the arguments and the result. This is the hot path: it only counts, and a thread sends."""
+
+    def wrap(function: Function, stage: str) -> Function:
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            state = reporter.state
+            if state.is_in_step:  # a scheduler that is its own worker
+                return function(*args, **kwargs)
+            state.is_in_step = True
+            try:
+                result = function(*args, **kwargs)
+            finally:
+                state.is_in_step = False
+            try:
+                if ran_a_batch(args, result):
+                    state.num_steps += 1
+            except Exception:
+                reporter.note_missing(stage, function.__qualname__)
+            return result
+
+        return hooked
+
+    return wrap
+
+
+def is_control_call(function: Function, stage: str) -> Function:
+    def hooked(*args: Any, **kwargs: Any) -> Any:
+        state = reporter.state
+        state.is_in_control_call = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            state.is_in_control_call = False
+
+    return hooked
+
+
+starts_serving = after(lambda _: reporter.stage("serving").__enter__())
+"""For the constructor of an offline engine, which has no port to show that it is up."""
+# The count is sent after a capture has ended, and touches no stream.
+COUNT_GRAPHS = Hook(
+    "torch.cuda.graphs:CUDAGraph.capture_end", "graph_capture", after(lambda _: reporter.advance("graph_capture"))
+)
