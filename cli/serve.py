@@ -114,6 +114,9 @@ def serve(
     kv_cache_memory_bytes: Annotated[
         int | None, _engine("--kv-cache-memory-bytes SIZE", "Of each rank's KV cache, such as 2G.")
     ] = None,
+    kv_cache_dtype: Annotated[
+        str, _choice("Engine", "--kv-cache-dtype", "auto for the type of --dtype, or fp8 for one byte a value.")
+    ] = "auto",
     max_num_seqs: Annotated[
         int | None, _engine("--max-num-seqs N", "Requests in a step. Default: 256, or 64 on the CPU.")
     ] = None,

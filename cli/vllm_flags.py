@@ -60,7 +60,6 @@ UNIMPLEMENTED = (
         "--mm-processor-cache-type --mm-encoder-tp-mode --media-io-kwargs --allowed-local-media-path",
         "Content is text.",
     ),
-    Unimplemented("--kv-cache-dtype", "The cache has the type of --dtype, so it may hold fewer tokens than in vLLM."),
     Unimplemented("--kv-transfer-config", "Each server computes and keeps its own KV cache."),
     Unimplemented("--stream-interval --api-server-count", "One API server streams each token as it comes."),
     Unimplemented(
@@ -86,9 +85,10 @@ UNIMPLEMENTED = (
     ),
 )
 _UNIMPLEMENTED_BY_FLAG = {flag: each for each in UNIMPLEMENTED for flag in each.flags.split()}
-# Values of our own flags that only pick a faster path in vLLM.
+# Values of our own flags that only pick a faster or smaller path in vLLM.
 _SPEED_ONLY_VALUES = {
     "--attention-backend": r"FLASH\w+|ROCM_\w+|XFORMERS|FLEX_ATTENTION",
+    "--kv-cache-dtype": r"(?!(auto|fp8|fp8_e4m3)$)\w+",
     "--load-format": r"runai_streamer|fastsafetensors",
 }
 _TAKE_SEVERAL = ("--served-model-name", "--api-key")

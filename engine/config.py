@@ -23,6 +23,7 @@ DTYPE_NAMES = {
 }
 CHOICES = {
     "dtype": tuple(DTYPE_NAMES),
+    "kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"),
     "device": ("auto", "cpu", "cuda"),
     "load_format": ("auto", "safetensors", "dummy"),
     "start_method": ("spawn", "fork", "forkserver"),
@@ -89,6 +90,7 @@ class EngineConfig:
     hf_overrides: dict[str, Any] | None = None
     distributed_executor_backend: str = "mp"
     """vLLM's `uni` and `external_launcher` mean `mp` here."""
+    kv_cache_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         if self.quantization not in (None, *CHOICES["quantization"]):

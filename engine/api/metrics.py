@@ -46,7 +46,7 @@ class Metrics:
         generation.first_token_at = time.monotonic()
         self._first_token.observe(generation.first_token_at - arrived_at)
         self._prompt_tokens.inc(len(generation.request.prompt))
-        if self._engine.config.enable_prefix_caching:
+        if self._engine.caches_prefixes:
             self._cache_queries.inc(len(generation.request.prompt))
             self._cache_hits.inc(generation.num_cached_tokens)
 

@@ -12,6 +12,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
+
 from stallwatch.engine.background import in_background
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.executor.executor import Executor
@@ -68,16 +70,18 @@ class Engine:
         if isinstance(self._spec, TransformersSpec):
             logger.warning("This model runs through transformers, on one rank and more slowly: %s.", self._spec.reason)
         executor.broadcast(messages.Proceed())
-        num_pages = min(fits.num_pages for fits in executor.gather(messages.CacheCapacity))
-        executor.broadcast(messages.AllocateCache(num_pages))
-        hardware = executor.gather(messages.Ready)[0].hardware
+        size = messages.CacheSize(*map(min, zip(*map(astuple, executor.gather(messages.CacheSize)), strict=True)))
+        executor.broadcast(size)
+        ready = executor.gather(messages.Ready)[0]
+        self.caches_prefixes = ready.caches_prefixes
         tokenizer = executor.await_work(text)
-        self.num_pages = num_pages - 1  # without the scratch page
+        self.num_pages = size.num_pages - 1  # without the scratch page
         max_len = min(loaded.max_len, self.num_pages * PAGE_SIZE)
         if max_len < loaded.max_len:
             logger.warning("--max-model-len auto is %d tokens, which is what the KV cache holds.", max_len)
         self.inputs = InputProcessor(tokenizer, self._eos_token_ids, loaded.vocab_size, max_len, self.config)
-        heartbeat.add_facts(summary=f"{hardware}; KV cache of {self.num_pages * PAGE_SIZE:,} tokens")
+        cache = f"KV cache of {self.num_pages * PAGE_SIZE:,} tokens"
+        heartbeat.add_facts(summary="; ".join([ready.hardware, cache, *ready.notes]))
         in_background(lambda: self._send_outbox(executor.leader))
 
     def close(self) -> None:

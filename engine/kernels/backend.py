@@ -12,8 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from torch import Tensor
-
 from stallwatch.engine.kernels import fused, torch_sampling
 from stallwatch.engine.kernels.cpu import fused as cpu_fused
 from stallwatch.engine.kernels.cpu.attention import CpuAttention
@@ -21,11 +19,10 @@ from stallwatch.engine.kernels.cpu.build import CannotBuild, library
 from stallwatch.engine.kernels.cpu.products import CpuProducts
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.products import Products
+from stallwatch.engine.kernels.sampling_state import Sample
 from stallwatch.engine.kernels.torch_attention import TorchAttention
 
 _ENGLISH = {"LC_ALL": "C"}
-Sample = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
-"""Logits, temperatures, top-ps, seeds and positions to tokens."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +33,8 @@ class Kernels:
     products: Products
     can_be_recorded: bool = False
     """In a CUDA graph, which no work that the host must read can be part of."""
+    records_chunks: bool = False
+    """Whether that goes for steps with chunks too."""
 
 
 def torch_kernels() -> Kernels:
@@ -51,14 +50,22 @@ def float32_cpu_kernels() -> tuple[Kernels, str | None]:
     return Kernels(CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts()), None
 
 
-def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128) -> Kernels:
+def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128, has_fp8: bool = True) -> Kernels:
     from stallwatch.engine.kernels import triton_attention, triton_fused, triton_products, triton_sampling
 
     attention = functools.partial(
-        triton_attention.TritonAttention, uses_tensor_cores=uses_tensor_cores, num_multiprocessors=num_multiprocessors
+        triton_attention.TritonAttention,
+        uses_tensor_cores=uses_tensor_cores,
+        num_multiprocessors=num_multiprocessors,
+        has_fp8=has_fp8,
     )
     return Kernels(
-        attention, triton_sampling.sample, triton_fused, triton_products.TritonProducts(), can_be_recorded=True
+        attention,
+        triton_sampling.sample,
+        triton_fused,
+        triton_products.TritonProducts(),
+        can_be_recorded=True,
+        records_chunks=uses_tensor_cores,
     )
 
 

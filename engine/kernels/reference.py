@@ -6,27 +6,40 @@ import torch
 from torch import Tensor
 
 from stallwatch.engine.kernels.layout import BatchLayout
+from stallwatch.engine.kernels.sampling_state import Settings
 
 
-def attention(layout: BatchLayout, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-    group_size = queries.shape[1] // keys.shape[2]
-    results = []
-    for row, offset, start, count in zip(layout.rows, layout.offsets, layout.starts, layout.counts, strict=True):
+def attention(
+    layout: BatchLayout, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, sinks: Tensor | None = None
+) -> Tensor:
+    num_heads, results = queries.shape[1], []
+    group_size = num_heads // keys.shape[2]
+    sinks = torch.full((num_heads,), -torch.inf, device=queries.device) if sinks is None else sinks
+    sequences = torch.stack([layout.rows, layout.offsets, layout.starts, layout.counts], 1).tolist()
+    for row, offset, start, count in sequences:
+        positions = torch.arange(max(start + 1 - window, 0) if window else 0, start + count, device=keys.device)
         k, v = (
-            cache[layout.page_table[row]].flatten(0, 1)[: start + count].repeat_interleave(group_size, 1).float()
+            cache.float()[layout.page_table[row]].flatten(0, 1)[positions].repeat_interleave(group_size, 1)
             for cache in (keys, values)
         )
         scores = torch.einsum("qhd,khd->hqk", queries[offset : offset + count].float(), k) / k.shape[-1] ** 0.5
-        positions = torch.arange(len(k), device=k.device)
-        age = positions[start:, None] - positions
-        hidden = (age < 0) | (age >= (window or len(k)))
-        results.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v))
+        age = positions[len(k) - count :, None] - positions
+        scores = scores.masked_fill((age < 0) | (age >= (window or len(k))), -torch.inf)
+        weights = torch.cat([scores, sinks[:, None, None].expand(-1, count, 1)], -1).softmax(-1)[..., :-1]
+        results.append(torch.einsum("hqk,khd->qhd", weights, v))
     return torch.cat(results).to(queries.dtype)
 
 
-def sampling_probabilities(logits: Tensor, temperature: float, top_p: float) -> Tensor:
+def sampling_probabilities(logits: Tensor, settings: Settings, prompt: list[int], generated: list[int]) -> Tensor:
     """A token is in the nucleus while the likelier ones together hold less than `top_p`."""
-    probabilities = (logits.double() / temperature).softmax(-1)
-    likelier = (probabilities * (probabilities > probabilities[:, None])).sum(-1)
-    kept = probabilities * (likelier < top_p)
+    logits = logits.double().clone()
+    for token in {*prompt, *generated}:
+        logits[token] *= settings.repetition_penalty ** (-1 if logits[token] > 0 else 1)
+        logits[token] -= settings.frequency_penalty * generated.count(token)
+        logits[token] -= settings.presence_penalty * (token in generated)
+    probabilities = (logits / settings.temperature).softmax(-1)
+    is_likelier = logits > logits[:, None]
+    probabilities *= probabilities >= settings.min_p * probabilities.max()
+    probabilities *= is_likelier.sum(-1) < (settings.top_k or len(logits))
+    kept = probabilities * ((probabilities * is_likelier).sum(-1) < settings.top_p * probabilities.sum())
     return kept / kept.sum()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -18,30 +19,41 @@ class _Bundle:
 
     tokens: Tensor  # [sequences * count], indices among the step's tokens
     pages: Tensor  # [sequences * pages]
-    positions: Tensor  # [sequences, count]
-    num_keys: int
+    mask: Tensor  # [sequences, 1, count, keys], added to the scores
 
 
 class TorchAttention:
-    """Works out the indices and masks once, for all layers of a step."""
+    """Works out the indices and masks once, for all layers of a step that have the same window."""
 
     def __init__(self, layout: BatchLayout) -> None:
-        lengths = (layout.starts + layout.counts).tolist()
-        groups = _group_by_length(lengths[: layout.num_decodes])
-        groups += [[sequence] for sequence in range(layout.num_decodes, len(lengths))]
-        self._bundles = [_bundle(layout, group, max(lengths[i] for i in group)) for group in groups]
-        self._masks: dict[int | None, list[Tensor]] = {}
+        self._layout = layout
+        self._starts, self._counts = layout.starts.tolist(), layout.counts.tolist()
+        self._bundles: dict[int | None, list[_Bundle]] = {}
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-        if window not in self._masks:
-            self._masks[window] = [_mask(bundle, window, queries.dtype) for bundle in self._bundles]
-        masks = self._masks[window]
-        if len(masks) == 1:
-            return _attend(self._bundles[0], queries, keys, values, masks[0])
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, sinks: Tensor | None = None
+    ) -> Tensor:
+        if window not in self._bundles:
+            self._bundles[window] = self._make_bundles(window, queries.dtype)
+        bundles = self._bundles[window]
+        if len(bundles) == 1:
+            return _attend(bundles[0], queries, keys, values, sinks)
         result = torch.empty_like(queries)
-        for bundle, mask in zip(self._bundles, masks, strict=True):
-            result[bundle.tokens] = _attend(bundle, queries[bundle.tokens], keys, values, mask)
+        for bundle in bundles:
+            result[bundle.tokens] = _attend(bundle, queries[bundle.tokens], keys, values, sinks)
         return result
+
+    def _make_bundles(self, window: int | None, dtype: torch.dtype) -> list[_Bundle]:
+        lengths = [
+            start + count - (max(start + 1 - window, 0) // PAGE_SIZE * PAGE_SIZE if window else 0)
+            for start, count in zip(self._starts, self._counts, strict=True)
+        ]
+        groups = _group_by_length(lengths[: self._layout.num_decodes])
+        groups += [[sequence] for sequence in range(self._layout.num_decodes, len(lengths))]
+        return [
+            _bundle(self._layout, group, self._counts[group[0]], max(lengths[i] for i in group), window, dtype)
+            for group in groups
+        ]
 
 
 def _group_by_length(lengths: list[int]) -> list[list[int]]:
@@ -52,36 +64,41 @@ def _group_by_length(lengths: list[int]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _bundle(layout: BatchLayout, sequences: list[int], max_length: int) -> _Bundle:
-    steps = torch.arange(int(layout.counts[sequences[0]]), device=layout.rows.device)
-    num_pages = pages_for(max_length)
-    positions = layout.starts[sequences, None] + steps
-    pages = layout.page_table[layout.rows[sequences], :num_pages]
+def _bundle(
+    layout: BatchLayout, sequences: list[int], count: int, num_keys: int, window: int | None, dtype: torch.dtype
+) -> _Bundle:
+    """Each sequence's keys begin with the first page that it sees."""
+    arange = functools.partial(torch.arange, device=layout.rows.device)
+    starts = layout.starts[sequences, None]
+    positions = starts + arange(count)
+    first_pages = (starts + 1 - window).clamp(min=0) // PAGE_SIZE if window else torch.zeros_like(starts)
     # Past a sequence's end its row lists a former owner's pages. Masking wouldn't hide a NaN in those.
-    is_own = torch.arange(num_pages, device=steps.device) * PAGE_SIZE <= positions[:, -1:]
+    indices = torch.minimum(first_pages + arange(pages_for(num_keys)), positions[:, -1:] // PAGE_SIZE)
+    age = (positions - first_pages * PAGE_SIZE)[:, None, :, None] - arange(num_keys)
+    hidden = (age < 0) | (age >= (window or num_keys))
     return _Bundle(
-        tokens=(layout.offsets[sequences, None] + steps).flatten(),
-        pages=torch.where(is_own, pages, pages[:, :1]).flatten(),
-        positions=positions,
-        num_keys=max_length,
+        tokens=(layout.offsets[sequences, None] + arange(count)).flatten(),
+        pages=layout.page_table[layout.rows[sequences, None], indices].flatten(),
+        mask=torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf),
     )
 
 
-def _mask(bundle: _Bundle, window: int | None, dtype: torch.dtype) -> Tensor:
-    queries, keys = bundle.positions[:, None, :, None], torch.arange(bundle.num_keys, device=bundle.positions.device)
-    hidden = (keys > queries) | (keys <= queries - (window or bundle.num_keys))
-    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+def _gather(cache: Tensor, bundle: _Bundle, dtype: torch.dtype) -> Tensor:
+    """[sequences, kv_heads, keys, head_dim]"""
+    num_sequences, _, _, num_keys = bundle.mask.shape
+    pages = cache.index_select(0, bundle.pages).to(dtype)
+    return pages.view(num_sequences, -1, *cache.shape[2:])[:, :num_keys].transpose(1, 2)
 
 
-def _attend(bundle: _Bundle, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    num_sequences, count = bundle.positions.shape
-    num_kv_heads, head_dim = keys.shape[2:]
-    k, v = (
-        cache.index_select(0, bundle.pages)
-        .view(num_sequences, -1, num_kv_heads, head_dim)[:, : bundle.num_keys]
-        .transpose(1, 2)
-        for cache in (keys, values)
-    )
+def _attend(bundle: _Bundle, queries: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None) -> Tensor:
+    mask, (num_kv_heads, head_dim) = bundle.mask, keys.shape[2:]
+    num_sequences, _, count, _ = mask.shape
+    k, v = (_gather(cache, bundle, queries.dtype) for cache in (keys, values))
+    if sinks is not None:  # a key and a value of zeros, whose score the mask supplies
+        k, v, mask = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1)), F.pad(mask, (0, 1))
+        is_sink = torch.arange(mask.shape[-1], device=mask.device) == mask.shape[-1] - 1
+        by_head = sinks.to(mask.dtype).view((num_kv_heads, -1, 1) if count == 1 else (num_kv_heads, -1, 1, 1))
+        mask = torch.where(is_sink, by_head, mask)
     if count == 1:  # the query heads of a KV head pose as query rows, so each key is read once
         grouped = queries.view(num_sequences, num_kv_heads, -1, head_dim)
         return F.scaled_dot_product_attention(grouped, k, v, mask).reshape(queries.shape)

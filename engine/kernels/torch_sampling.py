@@ -2,28 +2,54 @@
 
 from __future__ import annotations
 
+import math
 import random
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stallwatch.engine.kernels.sampling_state import SamplingState, Settings
+
 _BLOCK = 256
 
 
-def sample(logits: Tensor, temperatures: Tensor, top_ps: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """logits: [rows, vocabulary]; the rest: [rows].
-
-    Chance depends on the seed and position alone, so ranks agree, and batching and preemption don't matter.
-    """
+def sample(logits: Tensor, state: SamplingState, rows: Tensor, positions: Tensor) -> Tensor:
     tokens = logits.argmax(-1)
-    for row, temperature in enumerate(temperatures.tolist()):
-        if temperature > 0:
-            key = random.Random(int(seeds[row]) << 32 | int(positions[row])).getrandbits(32)  # all torch uses
-            scores = logits[row].float().cpu()
-            probabilities = ((scores - scores.max()) / temperature).softmax(-1)
-            tokens[row] = _draw(probabilities, float(top_ps[row]), torch.Generator().manual_seed(key))
+    for index, values in enumerate(state.settings[rows].tolist()):
+        settings = Settings(*values)
+        if settings.temperature == 0 and not settings.has_penalties:
+            continue
+        row, scores = int(rows[index]), logits[index].float()
+        if settings.has_penalties:
+            scores = _penalise(scores, state.occurrences[row], settings)
+        key = int(state.seeds[row]) << 32 | int(positions[index])
+        tokens[index] = token = _choose(scores.cpu(), settings, key)
+        if settings.has_penalties:
+            state.occurrences[row, token] += 2
+    state.last_tokens.index_copy_(0, rows, tokens)
     return tokens
+
+
+def _penalise(logits: Tensor, occurrences: Tensor, settings: Settings) -> Tensor:
+    """The repetition penalty counts the prompt too. The other two count only what was generated."""
+    seen = occurrences.nonzero()[:, 0]
+    own, times, factor = logits[seen], occurrences[seen] >> 1, settings.repetition_penalty
+    own = torch.where(own > 0, own / factor, own * factor)
+    own -= settings.frequency_penalty * times + settings.presence_penalty * (times > 0)
+    return logits.index_copy(0, seen, own)
+
+
+def _choose(logits: Tensor, settings: Settings, key: int) -> int:
+    if settings.temperature == 0:
+        return int(logits.argmax())
+    peak = logits.max()
+    if 0 < settings.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(int(settings.top_k)).values[-1], -torch.inf)
+    if settings.min_p:
+        logits = logits.masked_fill(logits < peak + settings.temperature * math.log(settings.min_p), -torch.inf)
+    chance = torch.Generator().manual_seed(random.Random(key).getrandbits(32))  # all the bits that torch uses
+    return _draw(((logits - peak) / settings.temperature).softmax(-1), settings.top_p, chance)
 
 
 def _draw(probabilities: Tensor, top_p: float, chance: torch.Generator) -> int:

@@ -23,6 +23,21 @@ def _add_and_norm_kernel(
     tl.store(result + at, (normed * tl.load(weight + columns, mask=real).to(tl.float32)).to(row.dtype), mask=real)
 
 
+@triton.jit
+def _store(at, head, mask):
+    """Into a cache of bytes goes FP8 (e4m3), rounded to even. Cards before 8.9 have no instruction for that."""
+    if at.dtype.element_ty == tl.uint8:
+        wide = head.to(tl.float32)
+        size = tl.minimum(tl.abs(wide), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # the sum's last digit is worth 2**-9
+        code = tl.where(wide != wide, 0x7F, tl.where(size < 0.015625, subnormal, normal))
+        tl.store(at, (code | (wide.to(tl.int32, bitcast=True) >> 24 & 0x80)).to(tl.uint8), mask=mask)
+    else:
+        tl.store(at, head, mask=mask)
+
+
 @triton.jit(do_not_specialize=["slots"])
 def _rotate_and_store_kernel(
     heads, rotation, slots, queries, keys, values,
@@ -48,8 +63,8 @@ def _rotate_and_store_kernel(
         key = (key.to(tl.float32) * cos + key_partner * sin).to(key.dtype)
     tl.store(queries + token * HEADS * DIM + query_at + dims[None, :], query, mask=in_group)
     slot_at = (tl.load(slots + token) * KV_HEADS + kv_head) * DIM + dims
-    tl.store(keys + slot_at, key, mask=in_head)
-    tl.store(values + slot_at, tl.load(heads + key_at + KV_HEADS * DIM + dims, mask=in_head), mask=in_head)
+    _store(keys + slot_at, key, in_head)
+    _store(values + slot_at, tl.load(heads + key_at + KV_HEADS * DIM + dims, mask=in_head), in_head)
 
 
 @triton.jit
@@ -73,6 +88,8 @@ def rotate_and_store(heads: Tensor, rotation: Tensor | None, slots: Tensor, keys
     num_kv_heads, dim = keys.shape[2:]
     num_heads = heads.shape[1] - 2 * num_kv_heads
     queries = heads.new_empty((len(heads), num_heads, dim))
+    if keys.dtype == torch.float8_e4m3fn:
+        keys, values = keys.view(torch.uint8), values.view(torch.uint8)
     _rotate_and_store_kernel[len(heads), num_kv_heads](
         heads, heads if rotation is None else rotation, slots, queries, keys, values,
         ROTATES=rotation is not None, HEADS=num_heads, KV_HEADS=num_kv_heads, DIM=dim,

@@ -6,8 +6,9 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from stallwatch.engine.scheduler.plan import SCRATCH_PAGE
+from stallwatch.engine.scheduler.plan import PAGE_SIZE, SCRATCH_PAGE, pages_for
 
 
 def chain_hash(previous: bytes, token_ids: Sequence[int]) -> bytes:
@@ -15,10 +16,16 @@ def chain_hash(previous: bytes, token_ids: Sequence[int]) -> bytes:
     return hashlib.blake2b(previous + array("q", token_ids).tobytes(), digest_size=20).digest()
 
 
+def most_window_pages(window: int, token_budget: int) -> int:
+    """That one request holds at a time: for its chunk, and for what the chunk's first token sees."""
+    return pages_for(window - 1 + token_budget) + 1
+
+
 class PagePool:
     """A freed page keeps its content, and can be found by its hash, until it is handed out again."""
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, window: int | None = None) -> None:
+        self.window = window
         self._users = [0] * num_pages
         self._free = OrderedDict.fromkeys(page for page in range(num_pages) if page != SCRATCH_PAGE)
         self._page_by_hash: dict[bytes, int] = {}
@@ -36,6 +43,22 @@ class PagePool:
                 break
             pages.append(self._page_by_hash[page_hash])
         return pages
+
+    def first_visible(self, position: int) -> int:
+        """The index, in a sequence, of the oldest page that the token at `position` attends to."""
+        return max(position + 1 - self.window, 0) // PAGE_SIZE if self.window else 0
+
+    def longest_hit(self, hashes: Sequence[bytes]) -> int:
+        """After how many of these pages a sequence can go on: all that its next token sees must be cached."""
+        longest = run_start = 0
+        for length, page_hash in enumerate(hashes, 1):
+            if page_hash not in self._page_by_hash:
+                if not self.window:
+                    break
+                run_start = length
+            elif run_start <= self.first_visible(length * PAGE_SIZE):
+                longest = length
+        return longest
 
     def count_in_use(self, pages: Sequence[int]) -> int:
         return sum(self._users[page] > 0 for page in pages)
@@ -64,3 +87,38 @@ class PagePool:
             if self._users[page] == 0:
                 self._free[page] = None
                 self._free.move_to_end(page, last=page in self._hash_by_page)
+
+
+@dataclass(slots=True)
+class PageList:
+    """A request's pages in one pool. Indices count from the sequence's start, and `pages` begins at `first`."""
+
+    pool: PagePool
+    first: int
+    pages: list[int]
+    num_remembered: int
+
+    @classmethod
+    def cached(cls, pool: PagePool, hashes: Sequence[bytes]) -> PageList:
+        """The pages of a hit, not shared yet."""
+        first = pool.first_visible(len(hashes) * PAGE_SIZE)
+        return cls(pool, first, pool.find_prefix(hashes[first:]), len(hashes))
+
+    def num_missing(self, length: int) -> int:
+        return pages_for(length) - self.first - len(self.pages)
+
+    def extend(self, length: int, row: int, updates: list[tuple[int, int, int]]) -> None:
+        for _ in range(self.num_missing(length)):
+            updates.append((row, self.first + len(self.pages), page := self.pool.allocate()))
+            self.pages.append(page)
+
+    def release_before(self, position: int) -> None:
+        if count := self.pool.first_visible(position) - self.first:
+            self.pool.release(self.pages[:count])
+            del self.pages[:count]
+            self.first += count
+
+    def remember(self, hashes: Sequence[bytes], num_full: int) -> None:
+        for index in range(max(self.num_remembered, self.first), num_full):
+            self.pool.remember(self.pages[index - self.first], hashes[index])
+        self.num_remembered = num_full

@@ -121,10 +121,17 @@ class StepPlan(Struct, tag=True, omit_defaults=True):
     new_rows: list[tuple[int, Sampling]] = []
     new_pages: list[tuple[int, int, int]] = []
     """Row, index in the row's page list, page."""
+    new_window_pages: list[tuple[int, int, int]] = []
+    """The same for the layers with a window, which have pages and a table of their own."""
+    long_rows: list[int] = []
+    """Those of `new_rows` that use LongRoPE's long factors."""
     histories: list[History] = []
     masks: dict[int, bytes] = {}
     """By index in `sampled`."""
     scorings: list[Scoring] = []
+
+    def last_position(self, sequence: int) -> int:
+        return self.starts[sequence] + self.counts[sequence] - 1
 
 
 class StepResult(Struct, frozen=True):

@@ -6,27 +6,32 @@ cache hits are all one operation: compute as many tokens as the budget allows.
 A step may be planned while the one before it still runs. Its sampled tokens are then *pending*: counted
 here, but known only to the device. Steps run in order on the device, so a row or page that is freed
 while a step is in flight can go to the next step at once.
+
+Layers with a window have a pool of their own. A request takes its pages there chunk by chunk, and gives each back
+once the window has passed it.
 """
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from stallwatch.engine.scheduler.pages import PagePool, chain_hash
+from stallwatch.engine.scheduler.pages import PageList, PagePool, chain_hash, most_window_pages
 from stallwatch.engine.scheduler.plan import (
     LAST_SAMPLED,
     PAGE_SIZE,
     EngineRequest,
     FinishReason,
     History,
+    LogitsParams,
     Logprobs,
     Output,
     SchedulerStats,
     Scoring,
     StepPlan,
     StepResult,
-    pages_for,
 )
 
 
@@ -36,14 +41,15 @@ class _Request:
     token_ids: list[int]
     num_pending: int = 0
     num_computed: int = 0  # includes the steps in flight
-    num_cached: int = 0
+    num_cached: int | None = None  # at its first admission
     num_preemptions: int = 0
     row: int = 0
-    pages: list[int] = field(default_factory=list)
+    page_lists: list[PageList] = field(default_factory=list)  # one for each pool
     page_hashes: list[bytes] = field(default_factory=list)
-    num_remembered_pages: int = 0
+    is_long: bool = False
     num_scored: int = 0
     mask: bytes | None = None
+    arrived_at: float = field(default_factory=time.monotonic)
 
     @property
     def id(self) -> int:
@@ -66,13 +72,35 @@ class _Request:
         """Prompt tokens whose logprobs are wanted and not yet planned."""
         return 0 if self.inputs.num_prompt_logprobs is None else len(self.inputs.prompt) - 1 - self.num_scored
 
+    def length_to_hold(self, pool: PagePool, budget: int) -> int:
+        """The tokens that need a page in `pool` for the next step."""
+        return min(self.length, self.num_computed + budget) if pool.window else self.length
+
     def output(self, token_id: int | None, reason: FinishReason | None, logprobs: Logprobs | None = None) -> Output:
-        return Output(self.id, token_id, reason, self.num_cached, self.num_preemptions, logprobs)
+        return Output(self.id, token_id, reason, self.num_cached or 0, self.num_preemptions, logprobs)
+
+    def describe(self) -> dict[str, object]:
+        inputs, params = self.inputs, self.inputs.sampling.logits_params or LogitsParams()
+        features = {
+            "prefill": self.num_computed <= len(inputs.prompt),
+            "grammar": inputs.first_mask is not None,
+            "logprobs": inputs.sampling.num_logprobs is not None,
+            "prompt_logprobs": inputs.num_prompt_logprobs is not None,
+            "penalties": params.has_penalties,
+            "logit_bias": params.logit_bias,
+            "preempted": self.num_preemptions,
+        }
+        return {
+            "id": str(self.id),
+            "num_prompt_tokens": len(inputs.prompt),
+            "num_output_tokens": len(self.token_ids) - len(inputs.prompt),
+            "features": [name for name, applies in features.items() if applies],
+        }
 
     def hash_full_pages(self) -> list[bytes]:
-        hashes = self.page_hashes
+        hashes, salt = self.page_hashes, self.inputs.cache_salt
         for start in range(len(hashes) * PAGE_SIZE, len(self.token_ids) - PAGE_SIZE + 1, PAGE_SIZE):
-            previous = hashes[-1] if hashes else self.inputs.cache_salt
+            previous = hashes[-1] if hashes else chain_hash(salt, [self.is_long])
             hashes.append(chain_hash(previous, self.token_ids[start : start + PAGE_SIZE]))
         return hashes
 
@@ -87,8 +115,19 @@ class Step:
 class Scheduler:
     """The caller makes sure that any one request fits the cache alone."""
 
-    def __init__(self, num_pages: int, max_num_seqs: int, token_budget: int, cache_prefixes: bool) -> None:
+    def __init__(
+        self,
+        num_pages: int,
+        max_num_seqs: int,
+        token_budget: int,
+        cache_prefixes: bool,
+        window_pool: PagePool | None = None,
+        rope_switch_len: int | None = None,
+    ) -> None:
+        """Under LongRoPE, a sequence longer than `rope_switch_len` has other keys for all its tokens."""
         self.pool = PagePool(num_pages)
+        self._pools = [self.pool, window_pool] if window_pool else [self.pool]
+        self._rope_switch_len = rope_switch_len
         self._token_budget = token_budget
         self._cache_prefixes = cache_prefixes
         self._free_rows = list(reversed(range(max_num_seqs)))
@@ -103,7 +142,24 @@ class Scheduler:
 
     @property
     def stats(self) -> SchedulerStats:
-        return SchedulerStats(len(self._running), self.pool.capacity - self.pool.num_free, self._num_preemptions)
+        """The pages in use are the fuller pool's, scaled to the size of the first."""
+        used = max((pool.capacity - pool.num_free) * self.pool.capacity // pool.capacity for pool in self._pools)
+        return SchedulerStats(len(self._running), used, self._num_preemptions)
+
+    def describe(self, max_described: int) -> dict[str, object]:
+        """For a report on a hang, so with no tokens in it. Another thread may call this."""
+        running = list(self._running.values())
+        # Requests arrive in order, and one that is put back goes to the front.
+        oldest = min(
+            (each.arrived_at for each in [*running, *itertools.islice(self._waiting.values(), 1)]), default=None
+        )
+        return {
+            "is_due": self.has_requests,
+            "num_requests": len(running) + len(self._waiting),
+            "oldest_request_s": None if oldest is None else round(time.monotonic() - oldest, 1),
+            "batch_size": len(running),
+            "batch": [request.describe() for request in running[-max_described:]],
+        }
 
     def add(self, inputs: EngineRequest) -> None:
         self._waiting[inputs.request_id] = _Request(inputs, list(inputs.prompt), mask=inputs.first_mask)
@@ -123,16 +179,17 @@ class Scheduler:
         plan = StepPlan()
         chosen: list[tuple[_Request, int]] = []
         budget = self._token_budget
+        self._release_outdated_pages()
         num_running = len(self._running)
         for request in list(self._running.values()):
             if budget == 0 or request.id not in self._running:
                 break
-            if request.length < request.max_length and not request.awaits_mask and self._grow(request, plan):
-                chosen.append((request, self._claim(request, budget)))
+            if request.length < request.max_length and not request.awaits_mask and self._make_room(request, budget):
+                chosen.append((request, self._claim(request, budget, plan)))
                 budget -= chosen[-1][1]
         preempted = len(self._running) < num_running
         while budget and not preempted and (admitted := self._admit(plan)):
-            chosen.append((admitted, self._claim(admitted, budget)))
+            chosen.append((admitted, self._claim(admitted, budget, plan)))
             budget -= chosen[-1][1]
         return self._write_step(plan, chosen) if chosen else None
 
@@ -161,58 +218,85 @@ class Scheduler:
     def _find(self, request_id: int) -> _Request | None:
         return self._running.get(request_id) or self._waiting.get(request_id)
 
-    def _grow(self, request: _Request, plan: StepPlan) -> bool:
-        """Find a page for the request's next token. The newest requests yield theirs, and it may be one."""
-        if pages_for(request.length) > len(request.pages):
-            while self.pool.num_free == 0:
+    def _is_long(self, request: _Request) -> bool:
+        return self._rope_switch_len is not None and request.length > self._rope_switch_len
+
+    def _release_outdated_pages(self) -> None:
+        if self._rope_switch_len is not None:
+            for request in reversed(list(self._running.values())):
+                if request.is_long != self._is_long(request) and request.length < request.max_length:
+                    self._requeue(request)
+        if len(self._pools) > 1:
+            for request in self._running.values():
+                request.page_lists[1].release_before(request.num_computed)
+
+    def _make_room(self, request: _Request, budget: int) -> bool:
+        """Free the pages that the request's next tokens need. The newest requests yield theirs, and it may be one."""
+        for held in request.page_lists:
+            while held.num_missing(request.length_to_hold(held.pool, budget)) > held.pool.num_free:
                 newest = next(reversed(self._running.values()))
                 self._preempt(newest)
                 if newest is request:
                     return False
-            request.pages.append(self.pool.allocate())
-            plan.new_pages.append((request.row, len(request.pages) - 1, request.pages[-1]))
         return True
+
+    def _cached_prefix(self, request: _Request) -> list[bytes]:
+        """The hashes of the pages that the request needn't compute."""
+        if not self._cache_prefixes:
+            return []
+        # Tokens whose logits are needed must be computed, and that always includes the last.
+        reusable = (request.num_scored if request.num_unscored else request.length - 1) // PAGE_SIZE
+        hashes = request.hash_full_pages()[:reusable]
+        for pool in self._pools:
+            hashes = hashes[: pool.longest_hit(hashes)]
+        return hashes
+
+    def _fits(self, cached: PageList, length: int) -> bool:
+        pool, needed = cached.pool, len(cached.pages) + cached.num_missing(length)
+        if pool.window:
+            needed = min(needed, most_window_pages(pool.window, self._token_budget))
+        room_to_grow = pool.capacity // 100 if self._running else 0
+        return needed - pool.count_in_use(cached.pages) + room_to_grow <= pool.num_free
 
     def _admit(self, plan: StepPlan) -> _Request | None:
         request = next(iter(self._waiting.values()), None)
         if request is None or request.num_pending or request.awaits_mask or not self._free_rows:
             return None
-        # Tokens whose logits are needed must be computed, and that always includes the last.
-        reusable = (request.num_scored if request.num_unscored else request.length - 1) // PAGE_SIZE
-        cached = self.pool.find_prefix(request.hash_full_pages()[:reusable]) if self._cache_prefixes else []
-        needed = pages_for(request.length)
-        room_to_grow = self.pool.capacity // 100 if self._running else 0
-        if needed - self.pool.count_in_use(cached) + room_to_grow > self.pool.num_free:
+        if request.is_long != self._is_long(request):
+            request.is_long, request.page_hashes = True, []
+        prefix = self._cached_prefix(request)
+        page_lists = [PageList.cached(pool, prefix) for pool in self._pools]
+        if not all(self._fits(cached, request.length) for cached in page_lists):
             return None
         self._running[request.id] = self._waiting.pop(request.id)
-        self.pool.share(cached)
-        request.pages = cached + [self.pool.allocate() for _ in range(needed - len(cached))]
-        request.row = self._free_rows.pop()
-        request.num_remembered_pages = len(cached)
-        request.num_computed = len(cached) * PAGE_SIZE
-        if request.num_preemptions == 0:
+        request.row, request.page_lists = self._free_rows.pop(), page_lists
+        for cached in page_lists:
+            cached.pool.share(cached.pages)
+            _updates(plan, cached).extend((request.row, *entry) for entry in enumerate(cached.pages, cached.first))
+        request.num_computed = len(prefix) * PAGE_SIZE
+        if request.num_cached is None:
             request.num_cached = request.num_computed
+        if request.is_long:
+            plan.long_rows.append(request.row)
         inputs = request.inputs
         plan.new_rows.append((request.row, inputs.sampling))
         if inputs.sampling.logits_params and inputs.sampling.logits_params.has_penalties:
             plan.histories.append(History(request.row, inputs.prompt, request.token_ids[len(inputs.prompt) :]))
-        plan.new_pages.extend((request.row, index, page) for index, page in enumerate(request.pages))
         return request
 
-    def _claim(self, request: _Request, budget: int) -> int:
-        """Count tokens as computed from this step on.
+    def _claim(self, request: _Request, budget: int, plan: StepPlan) -> int:
+        """Give tokens their pages, and count them as computed from this step on.
 
         Their pages can be shared at once, even within the step: a layer writes all its keys before it
         attends, and a request that is in the step is never preempted in it.
         """
         count = min(request.length - request.num_computed, budget)
+        num_full = min(request.num_computed + count, len(request.token_ids)) // PAGE_SIZE
+        for held in request.page_lists:
+            held.extend(request.length_to_hold(held.pool, budget), request.row, _updates(plan, held))
+            if self._cache_prefixes and num_full > held.num_remembered:
+                held.remember(request.hash_full_pages(), num_full)
         request.num_computed += count
-        num_full = min(request.num_computed, len(request.token_ids)) // PAGE_SIZE
-        if self._cache_prefixes and num_full > request.num_remembered_pages:
-            hashes = request.hash_full_pages()
-            for index in range(request.num_remembered_pages, num_full):
-                self.pool.remember(request.pages[index], hashes[index])
-            request.num_remembered_pages = num_full
         return count
 
     def _write_step(self, plan: StepPlan, chosen: list[tuple[_Request, int]]) -> Step:
@@ -244,9 +328,12 @@ class Scheduler:
             request.num_scored += len(targets)
 
     def _preempt(self, request: _Request) -> None:
-        self._evict(request)
         request.num_preemptions += 1
         self._num_preemptions += 1
+        self._requeue(request)
+
+    def _requeue(self, request: _Request) -> None:
+        self._evict(request)
         self._waiting[request.id] = request
         self._waiting.move_to_end(request.id, last=False)
 
@@ -258,5 +345,10 @@ class Scheduler:
         del self._running[request.id]
         self._free_rows.append(request.row)
         self._freed_rows.append(request.row)
-        self.pool.release(request.pages)
-        request.pages = []
+        for held in request.page_lists:
+            held.pool.release(held.pages)
+        request.page_lists = []
+
+
+def _updates(plan: StepPlan, held: PageList) -> list[tuple[int, int, int]]:
+    return plan.new_window_pages if held.pool.window else plan.new_pages

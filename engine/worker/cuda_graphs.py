@@ -1,53 +1,47 @@
-"""Whole decode steps as CUDA graphs, one for each of a few batch sizes."""
+"""Whole steps as CUDA graphs: of decodes for a few batch sizes, and with chunks for a few token counts."""
 
 from __future__ import annotations
 
-import bisect
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-Decoded = tuple[Tensor, Tensor]
-"""The sampled tokens, and the hidden states that they came from."""
-Work = Callable[[], Decoded]
+from stallwatch.engine.worker.step_inputs import Columns, StepShape
+from stallwatch.engine.worker.transfer import staged
+
+Work = Callable[[], Tensor]
 Capture = Callable[[Work], Work]
 """Records work on the device, and returns a function that replays it."""
-_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 384, 512)
+_MIXED_SIZES = (32, *range(64, 513, 64))  # with more tokens, the GPU takes longer than the host takes to launch
+_MAX_CHUNKS = 8
 
 
-def graph_sizes(max_num_seqs: int) -> list[int]:
-    return sorted({min(size, max_num_seqs) for size in _SIZES})
+def decode_shapes(max_num_seqs: int) -> list[StepShape]:
+    return [StepShape(size, size, 0, size) for size in sorted({min(size, max_num_seqs) for size in _DECODE_SIZES})]
 
 
-class DecodeGraphs:
-    def __init__(self, decode: Callable[[Tensor], Decoded], capture: Capture, padding: Tensor) -> None:
-        """`padding`: [3], a harmless column of inputs, on the device."""
-        self._decode = decode
-        self._capture = capture
-        self._padding = padding
-        self._sizes: list[int] = []
-        self._graphs: dict[int, tuple[Tensor, Work]] = {}
+def mixed_shapes(max_num_seqs: int, token_budget: int) -> list[StepShape]:
+    num_chunks = min(_MAX_CHUNKS, max_num_seqs)
+    sizes = [size for size in _MIXED_SIZES if size <= token_budget]
+    return [StepShape(size, min(size, max_num_seqs), num_chunks, min(size, max_num_seqs)) for size in sizes]
 
-    @property
-    def max_size(self) -> int:
-        return self._sizes[-1]
 
-    def add(self, size: int) -> None:
-        """Add the largest first, so that the others fit into its memory."""
-        inputs = self._padding[:, None].repeat(1, size)
-        self._graphs[size] = inputs, self._capture(functools.partial(self._decode, inputs))
-        bisect.insort(self._sizes, size)
+class StepGraph:
+    def __init__(
+        self, step: Callable[[Sequence[Tensor]], Tensor], padding: Columns, capture: Capture, device: torch.device
+    ) -> None:
+        """`padding`: harmless inputs, of the sizes that all later ones have."""
+        self._inputs = torch.tensor(list(itertools.chain(*padding)), device=device)
+        self._replay = capture(functools.partial(step, self._inputs.split_with_sizes(list(map(len, padding)))))
 
-    def size_for(self, num_sequences: int) -> int:
-        return self._sizes[bisect.bisect_left(self._sizes, num_sequences)]
-
-    def replay(self, host_inputs: Tensor) -> Decoded:
-        """The result is valid until the next replay of any size."""
-        inputs, replay = self._graphs[host_inputs.shape[1]]
-        inputs.copy_(host_inputs, non_blocking=True)
-        return replay()
+    def replay(self, columns: Columns) -> Tensor:
+        """The result is valid until the next replay of any graph."""
+        self._inputs.copy_(staged(list(itertools.chain(*columns)), torch.int64, self._inputs.device), non_blocking=True)
+        return self._replay()
 
 
 class CudaCapture:
@@ -65,7 +59,7 @@ class CudaCapture:
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             result = work()
 
-        def replay() -> Decoded:
+        def replay() -> Tensor:
             graph.replay()
             return result
 

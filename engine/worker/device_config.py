@@ -90,7 +90,11 @@ def _on_gpu(
     uses_triton = not obstacle and config.attention_backend != "TORCH_SDPA"
     prefills_in_triton = uses_triton and capability >= (8, 0)
     num_multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    kernels = triton_kernels(prefills_in_triton, num_multiprocessors) if uses_triton else torch_kernels()
+    kernels = (
+        triton_kernels(prefills_in_triton, num_multiprocessors, capability >= (8, 9))
+        if uses_triton
+        else torch_kernels()
+    )
     is_native = isinstance(spec, ModelSpec)
     multiplies_fp8 = capability >= (8, 9) and _quantised_to(config, spec) == "fp8"
     notes = _note(config, spec, multiplies_fp8) + (f", torch attention ({obstacle})" if obstacle else "")

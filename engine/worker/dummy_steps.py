@@ -23,11 +23,11 @@ class DummySteps:
         """Greedy. It also frees the rows of an earlier dummy step."""
         self._runner.launch(self._plan([self._runner.padding_row] * len(counts), counts), progress.advance).wait()
 
-    def run_with_every_option(self, counts: list[int], progress: Stage, top_k: int) -> None:
+    def run_with_every_option(self, counts: list[int], progress: Stage) -> None:
         """Each sequence has a grammar, biases, penalties, top-k, min-p and logprobs, and the last its prompt scored."""
         rows = self._all_rows[: len(counts)]
         params = LogitsParams(
-            top_k=top_k,
+            top_k=1,
             min_p=0.1,
             repetition_penalty=1.1,
             logit_bias={0: 1.0},

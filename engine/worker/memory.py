@@ -9,14 +9,15 @@ import torch
 from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.model_config.sharding import WeightTable
-from stallwatch.engine.scheduler.plan import PAGE_SIZE, pages_for
+from stallwatch.engine.worker.cache import CacheCosts
+from stallwatch.engine.worker.cache_sizing import CacheSizing
 from stallwatch.engine.worker.device_config import DeviceConfig
 from stallwatch.engine.worker.host_limits import available_memory_bytes
+from stallwatch.engine.worker.messages import CacheSize
 
 _GIB = 1 << 30
 _OUTSIDE_TORCH_BYTES = 3 * _GIB // 2  # the CUDA context, NCCL's buffers and the graphs
 _DEFAULT_CPU_CACHE_BYTES = 2 * _GIB  # for all ranks together; the host's memory isn't ours alone
-_MAX_USEFUL_PAGES = 1 << 19  # a small model on a large card would only bloat the scheduler's tables
 
 
 @dataclass(frozen=True)
@@ -26,32 +27,30 @@ class MemoryPlan:
     budget_bytes: int
     weight_bytes: int
 
-    def count_pages(self, page_bytes: int, max_len: int) -> int:
+    def size_cache(self, costs: CacheCosts, max_len: int) -> CacheSize:
         """On a GPU, call this after a step of the largest size, whose peak it allows for."""
-        used = torch.cuda.max_memory_reserved() if self.device_config.on_gpu else self.weight_bytes
-        room = max(self.budget_bytes - used, 0)
-        one_sequence = pages_for(max_len) + 1  # and the scratch page
-        needed = 2 if self.config.max_model_len == AUTO_MAX_LEN else one_sequence
-        if asked := self.config.kv_cache_memory_bytes:
-            if asked > room:
-                raise SetupError(
-                    f"--kv-cache-memory-bytes asks for {_size(asked)} a rank, and only {_size(room)} of memory "
-                    "is left beside the weights. Ask for less."
-                )
-            num_pages, flag = asked // page_bytes, "--kv-cache-memory-bytes"
-        else:
-            wanted = min(2 * self.device_config.max_num_seqs * one_sequence, _MAX_USEFUL_PAGES)
-            if not self.device_config.on_gpu:
-                wanted = min(wanted, _DEFAULT_CPU_CACHE_BYTES // self.device_config.num_sharing // page_bytes)
-            num_pages, flag = min(room // page_bytes, max(wanted, needed)), "--gpu-memory-utilization"
-        if num_pages < needed:
-            fits = max(num_pages - 1, 0) * PAGE_SIZE
+        device, asked = self.device_config, self.config.kv_cache_memory_bytes
+        sizing = CacheSizing(costs, device.max_num_seqs, device.token_budget)
+        min_len = 1 if self.config.max_model_len == AUTO_MAX_LEN else max_len
+        used = torch.cuda.max_memory_reserved() if device.on_gpu else self.weight_bytes
+        room, flag = max(self.budget_bytes - used, 0), "--gpu-memory-utilization"
+        if asked and asked > room:
+            raise SetupError(
+                f"--kv-cache-memory-bytes asks for {_size(asked)} a rank, and only {_size(room)} of memory "
+                "is left beside the weights. Ask for less."
+            )
+        if asked:
+            room, flag = asked, "--kv-cache-memory-bytes"
+        elif not device.on_gpu:
+            default = _DEFAULT_CPU_CACHE_BYTES // device.num_sharing
+            room = min(room, max(default, sizing.bytes_for(min_len) + default // 2))
+        if (fits := sizing.longest_in(room, max_len)) < min_len:
             raise SetupError(
                 f"Too little memory for the KV cache: one sequence of {max_len:,} tokens needs "
-                f"{_size(one_sequence * page_bytes)} a rank, and {_size(num_pages * page_bytes)} is there. "
+                f"{_size(sizing.bytes_for(max_len))} a rank, and {_size(room)} is there. "
                 + (f"Use --max-model-len {fits}, or raise {flag}." if fits else f"Raise {flag}.")
             )
-        return num_pages
+        return sizing.divide(room, min_len, max_len, uses_all=bool(asked))
 
 
 def weight_bytes_of(table: WeightTable, device_config: DeviceConfig) -> int:

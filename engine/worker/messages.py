@@ -4,8 +4,8 @@
     RankPlacement             Hello
     Join                      Capabilities
     AllCapabilities, Load     Loaded
-    Proceed                   CacheCapacity
-    AllocateCache             Ready
+    Proceed                   CacheSize
+    CacheSize                 Ready
     EngineRequest ...         Outputs ...
 
 The API server answers once every rank has reported. So a slow rank keeps the others waiting here, asleep and
@@ -78,16 +78,20 @@ class Proceed(Struct, tag=True):
     pass
 
 
-class CacheCapacity(Struct, tag=True):
-    num_pages: int
+class CacheSize(Struct, frozen=True, tag=True):
+    """What a rank has room for, and then what all ranks allocate. Each count of pages includes the scratch page."""
 
-
-class AllocateCache(Struct, tag=True):
     num_pages: int
+    num_window_pages: int
+    max_num_seqs: int
+    """Below the option if their recurrent states wouldn't fit."""
 
 
 class Ready(Struct, tag=True):
     hardware: str
+    caches_prefixes: bool
+    notes: list[str]
+    """What a user should know of the cache."""
 
 
 class Abort(Struct, tag=True):
@@ -113,7 +117,7 @@ class Failed(Struct, tag=True):
 
 
 _Rendezvous = RankPlacement | Hello | Join | Capabilities | AllCapabilities
-_StartUp = Load | Loaded | Proceed | CacheCapacity | AllocateCache | Ready
+_StartUp = Load | Loaded | Proceed | CacheSize | Ready
 Message = _Rendezvous | _StartUp | EngineRequest | GrammarMask | Abort | StepPlan | Outputs | Failed
 Expected = TypeVar("Expected")
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

@@ -2,119 +2,141 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
-import math
-import mmap
-from collections.abc import Callable
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from stallwatch.engine.kernels.backend import Kernels
 from stallwatch.engine.kernels.layout import BatchLayout
+from stallwatch.engine.models.context import Chunk
 from stallwatch.engine.models.decoder import Decoder
-from stallwatch.engine.scheduler.plan import LAST_SAMPLED, PAGE_SIZE, StepPlan, pages_for
-from stallwatch.engine.worker.cuda_graphs import Capture, DecodeGraphs
+from stallwatch.engine.scheduler.plan import LAST_SAMPLED, StepPlan
+from stallwatch.engine.worker.cache import Cache
+from stallwatch.engine.worker.cuda_graphs import Capture, StepGraph, decode_shapes, mixed_shapes
 from stallwatch.engine.worker.results import PendingResult, score_prompts
 from stallwatch.engine.worker.sampler import Sampler
-from stallwatch.engine.worker.transfer import staged, upload
+from stallwatch.engine.worker.step_context import StepContext
+from stallwatch.engine.worker.step_inputs import Columns, StepShape, decode_columns, mixed_columns
+from stallwatch.engine.worker.transfer import upload
 
 
 class ModelRunner:
     """Keeps a row of device tables for each running request, and one more row for padding."""
 
-    def __init__(self, model: Decoder, kernels: Kernels, max_num_seqs: int, max_len: int) -> None:
+    def __init__(
+        self, model: Decoder, kernels: Kernels, max_num_seqs: int, max_len: int, kv_dtype: torch.dtype | None = None
+    ) -> None:
         self.model = model
         self.padding_row = max_num_seqs
-        self._graphs: DecodeGraphs | None = None
+        num_rows, device = max_num_seqs + 1, model.device
+        self.cache = Cache(model.cache_specs, num_rows, max_len, model.dtype, kv_dtype or model.dtype, device)
         self._kernels = kernels
-        self._sampler = Sampler(kernels.sample, max_num_seqs + 1, model.spec.vocab_size, model.device)
-        self._page_table = torch.zeros(max_num_seqs + 1, pages_for(max_len), dtype=torch.int64, device=model.device)
-        self._page_shape = (PAGE_SIZE, len(model.shard.kv_heads), model.spec.head_dim)
-        self.page_bytes = 2 * model.spec.num_layers * math.prod(self._page_shape) * model.dtype.itemsize
-        self.allocate_cache(1)
+        self._sampler = Sampler(kernels.sample, num_rows, model.spec.vocab_size, device)
+        self._is_long = torch.zeros(num_rows, dtype=torch.bool, device=device) if model.spec.rope_switch_len else None
+        self._graphs: dict[StepShape, StepGraph] = {}  # decodes alone first, then by size
 
-    def allocate_cache(self, num_pages: int) -> None:
-        shape = (self.model.spec.num_layers, 2, num_pages, *self._page_shape)
-        if self.model.device.type == "cpu":  # zeros that take up memory only once they are written
-            memory = mmap.mmap(-1, num_pages * self.page_bytes, flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # in a virtual machine, each small page's first touch is slow
-                memory.madvise(mmap.MADV_HUGEPAGE)
-            cache = torch.frombuffer(memory, dtype=self.model.dtype).view(shape)
-        else:
-            cache = torch.zeros(shape, dtype=self.model.dtype, device=self.model.device)
-        self._cache = [(layer[0], layer[1]) for layer in cache]
+    def graph_shapes(self, token_budget: int) -> list[StepShape]:
+        """Recurrent layers read their chunks on the host, and so does torch's attention."""
+        max_num_seqs = self.cache.size.max_num_seqs
+        records_chunks = self._kernels.records_chunks and not self.cache.states
+        return decode_shapes(max_num_seqs) + (mixed_shapes(max_num_seqs, token_budget) if records_chunks else [])
 
-    def capture_graphs(self, sizes: list[int], capture: Capture, on_graph: Callable[[], None]) -> None:
-        """Call this after `allocate_cache`: the graphs hold on to the cache's address."""
-        padding = torch.tensor([0, self.padding_row, 0], device=self.model.device)
-        self._graphs = DecodeGraphs(self._decode, capture, padding)
-        for size in sorted(sizes, reverse=True):
-            self._graphs.add(size)
+    def capture_graphs(self, shapes: list[StepShape], capture: Capture, on_graph: Callable[[], None]) -> None:
+        """Call this after `cache.allocate`: the graphs hold on to the cache's address."""
+        device, most_sampled = self.model.device, max(shape.num_sampled for shape in shapes)
+        # All graphs leave their logits here. As their results, each one's would take memory of their own.
+        self._logits = torch.empty(most_sampled, self.model.spec.vocab_size, dtype=self.model.dtype, device=device)
+        graphs = {}
+        for shape in sorted(shapes, reverse=True):  # the others then fit into the largest one's memory
+            step = functools.partial(self._recordable_step, shape)
+            graphs[shape] = StepGraph(step, self._columns(StepPlan(), shape), capture, device)
             on_graph()
+        self._graphs = dict(sorted(graphs.items(), key=lambda item: (item[0].num_chunks, item[0])))
 
     def launch(self, plan: StepPlan, on_layer: Callable[[], None] = lambda: None) -> PendingResult:
+        self._update_tables(plan)
+        if not (shape := self._graph_for(plan)):
+            return self._run_eagerly(plan, on_layer)
+        tokens = self._graphs[shape].replay(self._columns(plan, shape))
+        return PendingResult(*self._sampler.finish(plan, self._logits, tokens[: len(plan.sampled)]))
+
+    def _update_tables(self, plan: StepPlan) -> None:
         self._sampler.update(plan)
-        if plan.new_pages:
-            rows, indices, pages = upload(list(zip(*plan.new_pages, strict=True)), torch.int64, self.model.device)
-            self._page_table[rows, indices] = pages
-        decodes_only = len(plan.token_ids) == len(plan.sampled) == len(plan.rows)
-        if self._graphs and decodes_only and len(plan.rows) <= self._graphs.max_size:
-            return self._replay(self._graphs, plan)
-        return self._run_eagerly(plan, on_layer)
+        self.cache.update(plan)
+        if self._is_long is not None and (new_rows := [row for row, _ in plan.new_rows]):
+            columns = new_rows, [row in plan.long_rows for row in new_rows]
+            rows, is_long = upload(columns, torch.int64, self.model.device)
+            self._is_long[rows] = is_long.bool()
 
-    def _replay(self, graphs: DecodeGraphs, plan: StepPlan) -> PendingResult:
-        count = len(plan.rows)
-        padding = graphs.size_for(count) - count
-        columns = (plan.token_ids, 0), (plan.rows, self.padding_row), (plan.starts, 0)
-        inputs = staged([column + [filler] * padding for column, filler in columns], torch.int64, self.model.device)
-        tokens, hidden = graphs.replay(inputs)
-        if self._sampler.is_basic(plan):
-            return PendingResult(tokens[:count])
-        # The graph's sampler knows only temperature and top-p. Keeping its logits would cost every step memory.
-        rows, positions = upload([plan.rows, plan.starts], torch.int64, self.model.device)
-        return PendingResult(*self._sampler.choose(plan, self.model.logits(hidden[:count]), rows, positions))
+    def _graph_for(self, plan: StepPlan) -> StepShape | None:
+        if plan.scorings or not self._graphs:
+            return None
+        needed = StepShape.of(plan)
+        decodes_only = needed.num_tokens == needed.num_sampled
+        return next(
+            (shape for shape in self._graphs if shape.holds(needed) and (shape.num_chunks or decodes_only)), None
+        )
 
-    def _decode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """A whole decode step that reads nothing from the host. inputs: [token ids, rows, positions]."""
-        token_ids, rows, positions = inputs
-        each = torch.arange(len(rows), device=rows.device)
-        layout = BatchLayout(self._page_table, rows, each, positions, torch.ones_like(rows), len(rows), 1)
-        hidden = self._forward(layout, token_ids, rows, positions, lambda: None)
-        return self._sampler.choose_basic(self.model.logits(hidden), rows, positions), hidden
+    def _columns(self, plan: StepPlan, shape: StepShape) -> Columns:
+        sampled_rows = self._sampler.rows_to_sample(plan)
+        if shape.num_chunks:
+            return mixed_columns(plan, sampled_rows, shape, self.padding_row)
+        return decode_columns(plan, sampled_rows, shape.num_tokens, self.padding_row)
+
+    def _recordable_step(self, shape: StepShape, columns: Sequence[Tensor]) -> Tensor:
+        """From the inputs to the sampled tokens, reading nothing on the host."""
+        if shape.num_chunks:
+            *inputs, last_tokens, sampled_rows, positions = columns
+            hidden = self._forward_mixed(inputs, shape.num_decodes, shape.num_tokens)[last_tokens]
+        else:
+            token_ids, rows, positions, sampled_rows = columns
+            hidden = self._forward_decodes(token_ids, rows, positions)
+        logits = self.model.logits(hidden)
+        self._logits[: len(logits)].copy_(logits)
+        return self._sampler.sample(logits, sampled_rows, positions)
 
     def _run_eagerly(self, plan: StepPlan, on_layer: Callable[[], None]) -> PendingResult:
-        offsets = [0, *itertools.accumulate(plan.counts)]
-        last_of_sampled = [offsets[sequence + 1] - 1 for sequence in plan.sampled]
-        columns = [plan.rows, offsets[:-1], plan.starts, plan.counts, plan.token_ids, last_of_sampled]
-        rows, first_tokens, starts, counts, token_ids, sampled = upload(columns, torch.int64, self.model.device)
-        owners = torch.repeat_interleave(counts, output_size=len(token_ids))
-        positions = torch.arange(len(token_ids), device=rows.device) + (starts - first_tokens)[owners]
-        layout = BatchLayout(
-            self._page_table, rows, first_tokens, starts, counts, plan.counts.count(1), max(plan.counts)
-        )
-        rows = rows[owners]
-        hidden = self._forward(layout, token_ids, rows, positions, on_layer)
+        shape = StepShape.of(plan)
+        columns = mixed_columns(plan, self._sampler.rows_to_sample(plan), shape, self.padding_row)
+        *inputs, last_tokens, sampled_rows, positions = upload(columns, torch.int64, self.model.device)
+        hidden = self._forward_mixed(inputs, shape.num_decodes, max(plan.counts), self._chunks_of(plan), on_layer)
         prompt_scores = score_prompts(plan.scorings, lambda span: self.model.logits(hidden[span]), on_layer)
         if not plan.sampled:
-            return PendingResult(sampled, None, prompt_scores)
-        chosen = self._sampler.choose(plan, self.model.logits(hidden[sampled]), rows[sampled], positions[sampled])
-        return PendingResult(*chosen, prompt_scores)
+            return PendingResult(last_tokens, None, prompt_scores)
+        logits = self.model.logits(hidden[last_tokens])
+        tokens = self._sampler.sample(logits, sampled_rows, positions)
+        return PendingResult(*self._sampler.finish(plan, logits, tokens), prompt_scores)
 
-    def _forward(
-        self, layout: BatchLayout, token_ids: Tensor, rows: Tensor, positions: Tensor, on_layer: Callable[[], None]
+    def _chunks_of(self, plan: StepPlan) -> list[Chunk]:
+        sequences = zip(itertools.accumulate(plan.counts), plan.counts, plan.starts, plan.rows, strict=True)
+        padding_slot = self.cache.size.max_num_seqs
+        return [
+            Chunk(end - count, count, start, min(row, padding_slot))
+            for end, count, start, row in sequences
+            if count > 1
+        ]
+
+    def _forward_decodes(self, token_ids: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        offsets = torch.arange(len(rows), device=rows.device)
+        return self._forward_mixed(
+            [token_ids, rows, positions, rows, offsets, positions, torch.ones_like(rows)], len(rows), 1
+        )
+
+    def _forward_mixed(
+        self,
+        inputs: Sequence[Tensor],
+        num_decodes: int,
+        max_count: int,
+        chunks: Sequence[Chunk] = (),
+        on_layer: Callable[[], None] = lambda: None,
     ) -> Tensor:
-        """token_ids, rows, positions: [tokens]."""
-        token_ids = torch.where(token_ids == LAST_SAMPLED, self._sampler.last_tokens[rows], token_ids)
-        slots = self._page_table[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-        attention = self._kernels.attention(layout)
-        store, windows = self._kernels.fused.rotate_and_store, self.model.spec.windows
-
-        def attend(layer: int, heads: Tensor, rotation: Tensor | None, sinks: Tensor | None) -> Tensor:
-            on_layer()
-            keys, values = self._cache[layer]
-            return attention(store(heads, rotation, slots, keys, values), keys, values, windows[layer])
-
-        return self.model.forward(token_ids, SimpleNamespace(positions=positions, is_long=None, attend=attend))
+        """`inputs`: the columns by token and by sequence."""
+        token_ids, token_rows, positions, rows, offsets, starts, counts = inputs
+        token_ids = torch.where(token_ids == LAST_SAMPLED, self._sampler.last_tokens[token_rows], token_ids)
+        layout = BatchLayout(self.cache.page_tables[0], rows, offsets, starts, counts, num_decodes, max_count)
+        is_long = None if self._is_long is None else self._is_long[token_rows]
+        context = StepContext(self.cache, self._kernels, layout, token_rows, positions, is_long, chunks, on_layer)
+        return self.model.forward(token_ids, context)

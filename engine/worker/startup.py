@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
@@ -13,6 +13,7 @@ from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.loading.remote_host import files_on_this_host
+from stallwatch.engine.model_config.cache_spec import cache_specs
 from stallwatch.engine.model_config.parsing import choose_max_len
 from stallwatch.engine.model_config.quantization import rounding_for
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
@@ -21,9 +22,11 @@ from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.models.transformers_backend import TransformersModel
 from stallwatch.engine.models.weights import Weights
 from stallwatch.engine.process_setup import importing
+from stallwatch.engine.scheduler.pages import PagePool
 from stallwatch.engine.scheduler.plan import PAGE_SIZE
 from stallwatch.engine.scheduler.scheduler import Scheduler
-from stallwatch.engine.worker.cuda_graphs import CudaCapture, graph_sizes
+from stallwatch.engine.worker.cache import CacheCosts, costs_of
+from stallwatch.engine.worker.cuda_graphs import CudaCapture
 from stallwatch.engine.worker.device_config import DeviceConfig, configure_device
 from stallwatch.engine.worker.device_selection import capabilities_of, common_capabilities, select_device
 from stallwatch.engine.worker.dummy_steps import DummySteps, largest_step
@@ -31,8 +34,7 @@ from stallwatch.engine.worker.loop import AnyRunner, run_driver, run_follower
 from stallwatch.engine.worker.memory import MemoryPlan, plan_memory, weight_bytes_of
 from stallwatch.engine.worker.messages import (
     AllCapabilities,
-    AllocateCache,
-    CacheCapacity,
+    CacheSize,
     Channel,
     Hello,
     Join,
@@ -54,8 +56,9 @@ class _Model:
     memory: MemoryPlan
     max_len: int
     vocab_size: int
-    page_bytes: int
-    """All ranks get the same number of pages, so the one with the most KV heads decides what fits."""
+    cache_costs: CacheCosts
+    """All ranks get a cache of the same size, so the one with the most heads decides what fits."""
+    rope_switch_len: int | None = None
 
 
 @torch.inference_mode()
@@ -66,19 +69,44 @@ def start_and_serve(rank: int, frontend: Channel, peers: list[Channel]) -> NoRet
             model = _load(job.config, job.spec, device_config, group, frontend)
         else:
             model = _load_with_transformers(job.config, job.spec, device_config, frontend)
-        num_pages = _warm_up(model, device_config, frontend)
+        size = _warm_up(model, device_config, frontend)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise SetupError(
             f"Rank {rank} ran out of memory while starting ({str(error).split('. If ')[0]}). "
             "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs."
         ) from None
     with stage("serving", unit="steps") as steps:
-        frontend.send(Ready(device_config.description))
+        caches_prefixes, notes = _describe_cache(job, device_config, model.cache_costs, size)
+        frontend.send(Ready(device_config.description, caches_prefixes, notes))
         if rank > 0:
             run_follower(peers[0], model.runner, steps)
-        caches_prefixes = job.config.enable_prefix_caching and isinstance(job.spec, ModelSpec)
-        scheduler = Scheduler(num_pages, device_config.max_num_seqs, device_config.token_budget, caches_prefixes)
+        window = model.cache_costs.window
+        scheduler = Scheduler(
+            size.num_pages,
+            size.max_num_seqs,
+            device_config.token_budget,
+            caches_prefixes,
+            PagePool(size.num_window_pages, window) if window else None,
+            model.rope_switch_len,
+        )
         run_driver(frontend, peers, scheduler, model.runner, device_config.overlaps, steps)
+
+
+def _describe_cache(
+    job: Join, device_config: DeviceConfig, costs: CacheCosts, size: CacheSize
+) -> tuple[bool, list[str]]:
+    """Whether prefixes are cached, and notes for the start-up summary."""
+    is_native, notes = isinstance(job.spec, ModelSpec), []
+    if costs.window:
+        notes.append(f"{(size.num_window_pages - 1) * PAGE_SIZE:,} in the layers with a window")
+    if job.config.kv_cache_dtype != "auto":
+        notes.append("cached in FP8" if is_native else "--kv-cache-dtype has no effect through transformers")
+    if size.max_num_seqs < device_config.max_num_seqs:
+        notes.append(f"recurrent states for {size.max_num_seqs} requests at once")
+    can_cache_prefixes = is_native and not costs.state_bytes
+    if job.config.enable_prefix_caching and not can_cache_prefixes:
+        notes.append("no prefix caching" + " (a recurrent state can't resume at a prefix)" * is_native)
+    return job.config.enable_prefix_caching and can_cache_prefixes, notes
 
 
 def _join(rank: int, frontend: Channel) -> tuple[Join, DeviceConfig, distributed.Group]:
@@ -131,11 +159,14 @@ def _load(
         weights = Weights(reader, device_config.make_linear, device_config.kernels)
         decoder = Decoder(spec, shard, group, weights, max_len)
         del reader, weights  # unmaps the files
-        runner = ModelRunner(decoder, device_config.kernels, device_config.max_num_seqs, max_len)
+        kv_dtype = device_config.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
+        runner = ModelRunner(decoder, device_config.kernels, device_config.max_num_seqs, max_len, kv_dtype)
         frontend.send(Loaded(spec.vocab_size, max_len))
         frontend.expect(Proceed)
-    most_heads = math.ceil(spec.num_kv_heads / group.size)
-    return _Model(runner, memory, max_len, spec.vocab_size, runner.page_bytes // len(shard.kv_heads) * most_heads)
+    all_specs = (cache_specs(spec, shard_for(spec, rank, group.size)) for rank in range(group.size))
+    all_costs = (costs_of(specs, max_len, device_config.dtype, kv_dtype) for specs in all_specs)
+    costs = functools.reduce(CacheCosts.at_least, all_costs)
+    return _Model(runner, memory, max_len, spec.vocab_size, costs, spec.rope_switch_len)
 
 
 def _load_with_transformers(
@@ -155,31 +186,31 @@ def _load_with_transformers(
         frontend.send(Loaded(runner.vocab_size, backend.max_len))
         frontend.expect(Proceed)
     page_bytes = backend.cached_values_per_token * PAGE_SIZE * itemsize
-    return _Model(runner, memory, backend.max_len, runner.vocab_size, page_bytes)
+    return _Model(runner, memory, backend.max_len, runner.vocab_size, CacheCosts(page_bytes))
 
 
-def _warm_up(model: _Model, device_config: DeviceConfig, frontend: Channel) -> int:
-    """Returns the size of the cache in pages, which is the same on all ranks."""
+def _warm_up(model: _Model, device_config: DeviceConfig, frontend: Channel) -> CacheSize:
+    """Returns the size of the cache, which is the same on all ranks."""
     runner, max_len = model.runner, model.max_len
     steps = DummySteps(runner, device_config.max_num_seqs, model.vocab_size)
     decode_and_chunk = [1, min(2, max_len)]  # between them they use every kernel
     if device_config.on_gpu:
         with stage("compile", unit="layers") as compiling:
             steps.run(decode_and_chunk, compiling)
-            steps.run_with_every_option(decode_and_chunk[-device_config.max_num_seqs :], compiling, top_k=1)
+            steps.run_with_every_option(decode_and_chunk[-device_config.max_num_seqs :], compiling)
     with stage("kv_cache") as profiling:
         if device_config.on_gpu:
             counts = largest_step(device_config.token_budget, device_config.max_num_seqs, max_len)
-            steps.run_with_every_option(counts, profiling, top_k=model.vocab_size - 1)
-        frontend.send(CacheCapacity(model.memory.count_pages(model.page_bytes, max_len)))
-        num_pages = frontend.expect(AllocateCache).num_pages
+            steps.run_with_every_option(counts, profiling)
+        frontend.send(model.memory.size_cache(model.cache_costs, max_len))
+        size = frontend.expect(CacheSize)
         if isinstance(runner, ModelRunner):
-            runner.allocate_cache(num_pages)
+            runner.cache.allocate(size)
     if device_config.records_graphs and isinstance(runner, ModelRunner):
-        sizes = graph_sizes(device_config.max_num_seqs)
-        with stage("graph_capture", total=len(sizes), unit="graphs") as capturing:
-            runner.capture_graphs(sizes, CudaCapture(), capturing.advance)
+        shapes = runner.graph_shapes(device_config.token_budget)
+        with stage("graph_capture", total=len(shapes), unit="graphs") as capturing:
+            runner.capture_graphs(shapes, CudaCapture(), capturing.advance)
     with stage("warmup", unit="layers") as warming:
         steps.run(decode_and_chunk, warming)
         steps.run([1], warming)
-    return num_pages
+    return size

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.kernels.backend import Sample
+from stallwatch.engine.kernels.sampling_state import Sample
 from stallwatch.engine.scheduler.plan import StepPlan
 from stallwatch.engine.worker.results import PendingResult, score_prompts
 from stallwatch.engine.worker.sampler import Sampler
-from stallwatch.engine.worker.transfer import upload
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CACHE_MODES = ("chunks", "tokens", "no_cache")
@@ -60,15 +59,10 @@ class TransformersRunner:
             prompt_scores += score_prompts(scorings, _spans_of(logits, offset), on_layer)
             last_logits.append(logits[-1].clone())
             offset += count
-        rows, positions = upload(
-            [[plan.rows[i] for i in plan.sampled], [plan.starts[i] + plan.counts[i] - 1 for i in plan.sampled]],
-            torch.int64,
-            self._model.device,
-        )
         if not plan.sampled:
-            return PendingResult(rows, None, prompt_scores)
+            return PendingResult(torch.empty(0, dtype=torch.int64, device=self._model.device), None, prompt_scores)
         logits = torch.stack([last_logits[sequence] for sequence in plan.sampled])
-        return PendingResult(*self._sampler.choose(plan, logits, rows, positions), prompt_scores)
+        return PendingResult(*self._sampler.choose(plan, logits), prompt_scores)
 
     def _extend(self, sequence: _Sequence, token_ids: list[int], mode: str, num_logits: int) -> Tensor:
         """The logits after each of the last `num_logits` tokens."""

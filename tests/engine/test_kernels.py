@@ -8,7 +8,9 @@ import torch
 from stallwatch.engine.kernels import fused, reference
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels, triton_kernels
 from stallwatch.engine.kernels.cpu.build import CannotBuild, library
+from stallwatch.engine.kernels.layout import BatchLayout
 from stallwatch.engine.kernels.linear import can_pack, packed_linear, plain_linear, widening_linear
+from stallwatch.engine.kernels.sampling_state import SamplingState, Settings
 from stallwatch.engine.loading.pinned_copy import PinnedCopier
 from support.batches import random_batch
 from support.marks import slow
@@ -81,10 +83,12 @@ def test_without_a_working_compiler_the_reason_is_given(monkeypatch, tmp_path, c
         library.__wrapped__()
 
 
-def assert_attention_matches(kernels, device, sequences, shape, window, dtype):
-    layout, queries, keys, values = random_batch(sequences, *shape, dtype, device)
-    expected = reference.attention(layout, queries, keys, values, window)
-    actual = kernels.attention(layout)(queries, keys, values, window)
+def assert_attention_matches(kernels, device, sequences, shape, window, dtype, has_sinks=False, kv_dtype=None):
+    layout, queries, *cache = random_batch(sequences, *shape, dtype, device, window)
+    arguments = *(each.to(kv_dtype or dtype) for each in cache), window
+    sinks = 3 * torch.randn(shape[0]).to(device) if has_sinks else None
+    expected = reference.attention(layout, queries, *arguments, sinks)
+    actual = kernels.attention(layout)(queries, *arguments, sinks)
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)
 
 
@@ -100,6 +104,42 @@ def assert_attention_matches(kernels, device, sequences, shape, window, dtype):
 )
 def test_attention_matches_the_reference(backend, sequences, shape, window, dtype):
     assert_attention_matches(*backend, sequences, shape, window, dtype)
+
+
+@pytest.mark.parametrize("window", [None, 24])
+def test_attention_with_sinks_and_an_fp8_cache_matches_the_reference(backend, window):
+    sequences = [(3, 1), (140, 1), (37, 5)]
+    assert_attention_matches(*backend, sequences, (4, 2, 16), window, torch.float32, True, torch.float8_e4m3fn)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_fp8_is_rounded_and_read_as_torch_does_on_cards_without_it():
+    exact = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (exact[1:] + exact[:-1]) / 2
+    sizes = torch.cat([exact, ties, ties * 1.0001, ties * 0.9999, torch.tensor([449, 470, 1e9, 1e-9, 1e-40, 0, 0])])
+    heads = torch.stack([sizes, -sizes, sizes * (-1) ** torch.arange(512)]).view(3, 4, 128).transpose(0, 1)
+    kernels, slots, caches = triton_kernels(has_fp8=False), torch.arange(0, 64, 16, device=TRITON_DEVICE), []
+    for each in (fused, kernels.fused):
+        cache = torch.zeros(2, 4, 16, 1, 128, dtype=torch.float8_e4m3fn, device=TRITON_DEVICE)
+        queries = each.rotate_and_store(heads.contiguous().to(TRITON_DEVICE), None, slots, *cache)
+        caches.append(cache.view(torch.uint8))
+    assert torch.equal(*caches)
+    each, zeros = torch.arange(4, device=TRITON_DEVICE), torch.zeros_like(slots)
+    layout = BatchLayout(each[:, None], each, each, zeros, zeros + 1, 4, 1)  # each token sees only itself
+    assert torch.equal(kernels.attention(layout)(queries.zero_(), *cache, None), cache[1, :, 0].float())
+
+
+@pytest.mark.gpu
+def test_decodes_are_split_by_their_work():
+    lengths = torch.tensor([500] * 299 + [30_000, 0], device=TRITON_DEVICE)  # the last is padding
+    layout = BatchLayout(lengths, lengths, lengths, (lengths - 1).clamp(min=0), lengths.clamp(max=1), len(lengths), 1)
+    attention = triton_kernels(num_multiprocessors=132).attention(layout)
+    first_splits, owners = attention.splits(None, num_kv_heads=8)
+    splits = first_splits.diff()
+    assert splits.tolist() == [1] * 299 + [12, 0]
+    assert torch.equal(owners[: first_splits[-1]], torch.repeat_interleave(splits).int())
+    assert attention.splits(512, num_kv_heads=8)[0].diff().tolist() == [1] * 300 + [0]
 
 
 @pytest.mark.parametrize(("uses_tensor_cores", "dtype"), [(False, torch.float16), (True, torch.bfloat16)])
@@ -120,38 +160,69 @@ def test_attention_matches_the_reference_at_llama_size(cuda, dtype, window):
     assert_attention_matches(cuda, "cuda", sequences, (32, 8, 128), window, dtype)
 
 
-def draw(backend, logits, temperature, top_p, seeds, positions):
+def draw(backend, logits, settings, seeds, positions, prompt=(), generated=()):
     kernels, device = backend
-    count = len(seeds)
-    columns = (logits.expand(count, -1), [float(temperature)] * count, [float(top_p)] * count, seeds, positions)
-    return kernels.sample(*(torch.as_tensor(column, device=device) for column in columns)).cpu()
+    state, rows = SamplingState.allocate(len(seeds), len(logits), device), torch.arange(len(seeds), device=device)
+    before = torch.tensor([2 * generated.count(token) + (token in prompt) for token in range(len(logits))]).to(device)
+    state.settings[:], state.occurrences[:] = torch.tensor(settings), before
+    state.seeds[rows.flip(0)] = torch.tensor(seeds, device=device)
+    logits = logits.to(device).expand(len(seeds), -1)
+    tokens = kernels.sample(logits, state, rows.flip(0), torch.tensor(positions, device=device))
+    assert torch.equal(state.last_tokens.flip(0), tokens)
+    counted = 2 * settings.has_penalties * torch.nn.functional.one_hot(tokens, logits.shape[1])
+    assert torch.equal(state.occurrences.flip(0), before + counted)
+    return tokens.cpu()
 
 
 def test_temperature_0_takes_the_first_of_the_best(backend):
     logits = torch.randn(5000)
     logits[[4100, 4200, 4999]] = 9
-    assert draw(backend, logits, 0, 0.5, [1, 2], [0, 0]).tolist() == [4100, 4100]
+    assert draw(backend, logits, Settings(0, 0.5), [1, 2], [0, 0]).tolist() == [4100, 4100]
+    assert draw(backend, logits, Settings(repetition_penalty=1.1), [1], [0], prompt=[4100]).tolist() == [4200]
+    assert draw(backend, logits, Settings(presence_penalty=1), [1], [0], [4200], [4100]).tolist() == [4200]
 
 
-@pytest.mark.parametrize(("temperature", "top_p", "count"), [slow(1, 1, 240), (2, 0.7, 240), (0.5, 1e-6, 20)])
-def test_samples_follow_the_reference_distribution(backend, temperature, top_p, count):
-    logits = torch.tensor([0.3, 2.0, -1.0, 1.2, 1.0, -0.2, -torch.inf, 0.1, 0.6])
-    tokens = draw(backend, logits, temperature, top_p, [n % 20 for n in range(count)], [n // 20 for n in range(count)])
-    expected = reference.sampling_probabilities(logits, temperature, top_p)
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        slow(Settings(1), 240),
+        slow(Settings(2, 0.7), 240),
+        (Settings(0.5, 1e-6), 20),
+        slow(Settings(2, min_p=0.5), 240),
+        slow(Settings(2, 0.8, 5, 0.1, 1.5, 0.4, 0.3), 240),
+    ],
+)
+def test_samples_follow_the_reference_distribution(backend, settings, count):
+    logits, history = torch.tensor([0.3, 2.0, -1.0, 1.2, 1.0, -0.2, -torch.inf, 0.1, 0.6]), ([3, 5], [1, 1, 1, 8])
+    tokens = draw(backend, logits, settings, [n % 20 for n in range(count)], [n // 20 for n in range(count)], *history)
+    expected = reference.sampling_probabilities(logits, settings, *history)
     observed = tokens.bincount(minlength=len(logits)) / count
     assert ((observed - expected).abs() <= 3.5 * (expected * (1 - expected) / count).sqrt()).all()
 
 
+@pytest.mark.parametrize(
+    ("best", "top_k"), [slow([5, 6, 7], 3), ([5, 2053, 4101, 6, 2054], 4), slow(list(range(0, 4400, 2)), 2100)]
+)
+def test_top_k_cuts_exactly_wherever_the_best_lie(backend, best, top_k):
+    """The nucleus is a share of what top-k leaves, so with one token more or less it would end elsewhere."""
+    logits = torch.full((4500,), -3.0) - torch.rand(4500) / 1000
+    logits[best] = -2 - torch.arange(len(best)) / 10_000
+    share = float(logits[best[:top_k]].double().softmax(0)[0])
+    for top_p, expected in ((0.9999 * share, best[:1]), (1.0001 * share, best[:2])):
+        tokens = draw(backend, logits, Settings(1, top_p, top_k), list(range(8)), [0] * 8)
+        assert set(tokens.tolist()) == set(expected)
+
+
 def test_a_sample_depends_on_seed_and_position_but_not_on_the_batch(backend):
-    logits = torch.zeros(3000)
-    first = draw(backend, logits, 1, 0.9, [7, 7, 8, 2**63 - 1], [0, 1, 0, 5]).tolist()
+    logits, settings = torch.zeros(3000), Settings(1, 0.9)
+    first = draw(backend, logits, settings, [7, 7, 8, 2**63 - 1], [0, 1, 0, 5]).tolist()
     assert len(set(first)) == 4
-    assert draw(backend, logits, 1, 0.9, [8, 7], [0, 1]).tolist() == [first[2], first[1]]
+    assert draw(backend, logits, settings, [8, 7], [0, 1]).tolist() == [first[2], first[1]]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_nan_logits_yield_some_valid_token(backend):
-    assert 0 <= draw(backend, torch.full((10,), torch.nan), 1, 0.5, [0], [0]).item() < 10
+    assert 0 <= draw(backend, torch.full((10,), torch.nan), Settings(1, 0.5, 3, 0.1), [0], [0]).item() < 10
 
 
 def test_weights_arrive_whole_in_pieces(cuda):

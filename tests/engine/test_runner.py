@@ -2,7 +2,7 @@
 
 from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
-from stallwatch.engine.worker.cuda_graphs import graph_sizes
+from stallwatch.engine.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stallwatch.engine.worker.dummy_steps import largest_step
 from support.ranks import PROMPT, build_runner, run_requests
 
@@ -22,13 +22,14 @@ def test_padded_decode_steps_give_the_same_tokens(tiny_model):
 
     runner = build_runner(tiny_model, torch_kernels())
     expected = run_requests(runner, GREEDY + SAMPLED + SHAPED)
-    runner.capture_graphs(graph_sizes(8), capture_by_rerunning, lambda: None)
+    runner.capture_graphs(decode_shapes(8), capture_by_rerunning, lambda: None)
     assert run_requests(runner, GREEDY + SAMPLED + SHAPED) == expected
-    assert {len(tokens) for tokens, _ in replayed} >= {2, 4, 8}
+    assert set(map(len, replayed)) >= {2, 4, 8}
 
 
 def test_graph_sizes_end_at_the_largest_batch():
-    assert graph_sizes(20) == [1, 2, 4, 8, 16, 20]
+    assert [shape.num_tokens for shape in decode_shapes(20)] == [1, 2, 4, 8, 16, 20]
+    assert mixed_shapes(40, token_budget=100) == [(32, 32, 8, 32), (64, 40, 8, 40)]
 
 
 def test_the_largest_step_keeps_within_every_limit():

@@ -1,12 +1,13 @@
 """The scheduler against a device whose next token is a checksum of all that its pages really hold."""
 
+import itertools
 import zlib
 from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stallwatch.engine.scheduler.pages import PagePool
+from stallwatch.engine.scheduler.pages import PagePool, most_window_pages
 from stallwatch.engine.scheduler.plan import (
     LAST_SAMPLED,
     PAGE_SIZE,
@@ -29,31 +30,64 @@ def mask_after(tokens):
     return repr(tokens).encode()
 
 
-def alone(order):
+def as_seen(tokens, window, is_long):
+    """What the full layers hold, and what the windowed ones do. Each key depends on all tokens before it."""
+    keys = list(itertools.accumulate(tokens, lambda key, token: hash((key, token)), initial=is_long))[1:]
+    return tokens, keys[-1], keys[-window:] if window else None
+
+
+def alone(order, window=None, switch_len=None):
     tokens = []
     while len(tokens) < order.max_tokens and not order.stop_token_ids.intersection(tokens):
-        tokens.append(next_token(order.prompt + tokens, order.first_mask and mask_after(tokens)))
+        known = order.prompt + tokens
+        seen = as_seen(known, window, len(known) > (switch_len or len(known)))
+        tokens.append(next_token(seen, order.first_mask and mask_after(tokens)))
     return tokens
 
 
 class Device:
-    def __init__(self):
-        self.table, self.slots, self.last = {}, {}, {}
+    def __init__(self, window):
+        self.table, self.slots, self.keys, self.last, self.is_long = {}, {}, {}, {}, {}
+        self.window, self.window_table, self.window_keys = window, {}, {}
+
+    def window_slot(self, row, position):
+        return self.window_table[row, position // PAGE_SIZE], position % PAGE_SIZE
+
+    def write(self, row, position, token):
+        previous = self.keys[self.slot(row, position - 1)] if position else self.is_long[row]
+        self.slots[self.slot(row, position)] = token
+        self.keys[self.slot(row, position)] = key = hash((previous, token))
+        if self.window:
+            self.window_keys[self.window_slot(row, position)] = key
+
+    def seen(self, row, length):
+        visible = range(max(length - (self.window or 0), 0), length)
+        windowed = [self.window_keys[self.window_slot(row, position)] for position in visible]
+        return self.context(row, length), self.keys[self.slot(row, length - 1)], windowed or None
 
     def slot(self, row, position):
         return self.table[row, position // PAGE_SIZE], position % PAGE_SIZE
 
     def run(self, plan):
         assert plan.counts == sorted(plan.counts, key=lambda count: count > 1)
-        assert SCRATCH_PAGE not in [page for *_, page in plan.new_pages]
+        assert SCRATCH_PAGE not in [page for *_, page in plan.new_pages + plan.new_window_pages]
+        self.window_table.update({(row, place): page for row, place, page in plan.new_window_pages})
+        self.is_long.update({row: row in plan.long_rows for row, _ in plan.new_rows})
         self.table.update({(row, place): page for row, place, page in plan.new_pages})
         fed = iter(plan.token_ids)
-        for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
-            for position, token in zip(range(start, start + count), fed, strict=False):
-                self.slots[self.slot(row, position)] = self.last[row] if token == LAST_SAMPLED else token
+        writes = [
+            (position, row, self.last[row] if token == LAST_SAMPLED else token)
+            for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True)
+            for position, token in zip(range(start, start + count), fed, strict=False)
+        ]
+        for position, row, token in sorted(writes):
+            self.write(row, position, token)
+        for row, start in zip(plan.rows, plan.starts, strict=True):  # a chunk's first token sees furthest back
+            tokens, *_ = seen = self.seen(row, start + 1)
+            assert seen == as_seen(tokens, self.window, self.is_long[row])
         for place, sequence in enumerate(plan.sampled):
             row, length = plan.rows[sequence], plan.starts[sequence] + plan.counts[sequence]
-            self.last[row] = next_token(self.context(row, length), plan.masks.get(place))
+            self.last[row] = next_token(self.seen(row, length), plan.masks.get(place))
         sequences = zip(plan.rows, plan.starts, plan.counts, strict=True)
         ends = [(row, start + done + 1) for row, start, count in sequences for done in range(count)]
         scores = [
@@ -67,14 +101,17 @@ class Device:
 
 
 def assert_pages_add_up(scheduler):
-    held = Counter(page for request in scheduler._running.values() for page in request.pages)
-    assert {page: users for page, users in enumerate(scheduler.pool._users) if users} == held
-    assert scheduler.stats.num_used_pages == len(held) and held.keys().isdisjoint(scheduler.pool._free)
+    for number, pool in enumerate(scheduler._pools):
+        held = Counter(page for request in scheduler._running.values() for page in request.page_lists[number].pages)
+        assert {page: users for page, users in enumerate(pool._users) if users} == held
+        assert pool.capacity - pool.num_free == len(held) and held.keys().isdisjoint(pool._free)
+        assert scheduler.stats.num_used_pages >= len(held) * scheduler.pool.capacity // pool.capacity
 
 
 def simulate(scheduler, arrivals, aborts=(), overlap=False, mask_delay=1):
     """`arrivals` and `aborts` pair a step number with an order or a request id. Returns outputs and plans."""
-    device, outputs, plans, in_flight = Device(), {order.request_id: [] for _, order in arrivals}, [], None
+    device = Device(scheduler._pools[-1].window)
+    outputs, plans, in_flight = {order.request_id: [] for _, order in arrivals}, [], None
     masks = []
     for number in range(100_000):
         while masks and masks[0][0] <= number:
@@ -92,6 +129,7 @@ def simulate(scheduler, arrivals, aborts=(), overlap=False, mask_delay=1):
                 tokens = [each.token_id for each in outputs[output.request_id] if each.token_id is not None]
                 masks.append((number + mask_delay, output.request_id, mask_after(tokens)))
         assert_pages_add_up(scheduler)
+        assert step or due or masks or not scheduler.has_requests, "the serving loop would go to sleep"
         if not (scheduler.has_requests or in_flight or any(when > number for when, _ in arrivals)):
             return outputs, plans
     raise AssertionError("the scheduler never finished")
@@ -117,11 +155,18 @@ def workloads(draw):
 
 
 @settings(max_examples=300)
-@given(workloads(), st.integers(0, 6), st.integers(1, 6), st.integers(1, 80), st.booleans(), st.booleans())
-def test_every_request_gets_the_tokens_it_would_get_alone(workload, spare_pages, rows, budget, cache, overlap):
+@given(
+    workloads(),
+    *(st.integers(0, 6), st.integers(1, 6), st.integers(1, 80), st.booleans(), st.booleans()),
+    *(st.none() | st.integers(1, 40), st.none() | st.integers(1, 80)),
+)
+def test_every_request_gets_the_tokens_it_would_get_alone(
+    workload, spare_pages, rows, budget, cache, overlap, window, switch_len
+):
     arrivals, aborts, mask_delay = workload
     num_pages = 1 + spare_pages + max(pages_for(len(order.prompt) + order.max_tokens) for _, order in arrivals)
-    scheduler = Scheduler(num_pages, rows, budget, cache)
+    window_pool = window and PagePool(min(num_pages, 1 + spare_pages + most_window_pages(window, budget)), window)
+    scheduler = Scheduler(num_pages, rows, budget, cache, window_pool, switch_len)
     outputs, plans = simulate(scheduler, arrivals, aborts, overlap, mask_delay)
     for _, order in arrivals:
         *early, last = outputs[order.request_id]
@@ -129,9 +174,9 @@ def test_every_request_gets_the_tokens_it_would_get_alone(workload, spare_pages,
         scored = [each for output in early for each in output.prompt_logprobs or ()]
         assert last.finish_reason and not any(output.finish_reason for output in early)
         if last.finish_reason == "abort":
-            assert tokens == alone(order)[: len(tokens)]
+            assert tokens == alone(order, window, switch_len)[: len(tokens)]
         else:
-            assert [*tokens, last.token_id] == alone(order)
+            assert [*tokens, last.token_id] == alone(order, window, switch_len)
             prefixes = [order.prompt[:length] for length in range(2, len(order.prompt) + 1)]
             assert scored == ([] if order.num_prompt_logprobs is None else prefixes)
             assert (last.finish_reason == "stop") == (last.token_id in order.stop_token_ids)
@@ -159,6 +204,25 @@ def test_a_repeated_prompt_reuses_all_full_pages_but_its_last_token():
     ]
     outputs, _ = simulate(Scheduler(20, 4, 100, True), arrivals)
     assert [outputs[number][-1].num_cached_tokens for number in range(3)] == [0, 32, 48]
+
+
+def test_a_window_needs_only_its_own_pages_however_long_the_sequence():
+    scheduler = Scheduler(40, 4, 16, True, PagePool(1 + most_window_pages(20, 16), window=20))
+    arrivals = [(0, EngineRequest(0, list(range(400)), 2)), (50, EngineRequest(1, list(range(401)), 100))]
+    outputs, plans = simulate(scheduler, arrivals)
+    assert len({page for plan in plans for *_, page in plan.new_window_pages}) <= 4
+    assert [output.token_id for output in outputs[1]] == alone(arrivals[1][1], window=20)
+    assert (outputs[1][-1].num_cached_tokens, outputs[1][-1].num_preemptions) == (400, 0)
+
+
+def test_a_sequence_is_computed_again_once_when_it_passes_longropes_original_length():
+    outputs, plans = simulate(Scheduler(9, 4, 99, True, rope_switch_len=33), [(0, EngineRequest(0, [1] * 32, 5))])
+    assert [(plan.starts, plan.counts, plan.long_rows) for plan in plans[1:4]] == [
+        ([32], [1], []),
+        ([0], [34], [0]),
+        ([34], [1], []),
+    ]
+    assert outputs[0][-1].num_preemptions == 0
 
 
 def test_the_newest_request_is_preempted():

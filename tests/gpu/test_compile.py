@@ -12,7 +12,7 @@ from support.marks import slow
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # the most that a block can have
 MAX_SPILLED_BYTES = 256  # for each thread
-KERNELS = {"decode", "merge", "chunk", "sample", "add_and_norm", "rotate_and_store", "gate"}
+KERNELS = {"split", "decode", "merge", "chunk", "sample", "add_and_norm", "rotate_and_store", "gate"}
 CASES = [
     (90, "bfloat16", "llama-8b"),
     (75, "float16", "llama-8b"),
@@ -23,6 +23,10 @@ CASES = [
     slow(120, "bfloat16", "qwen2.5-0.5b"),
     slow(90, "bfloat16", "llama-70b-tp8"),
     slow(86, "float32", "llama-8b"),
+    *(slow(capability, "bfloat16", "gemma4-31b-full") for capability in (86, 90)),
+    slow(90, "bfloat16", "gpt-oss-attention"),
+    *(slow(capability, "bfloat16", "llama-8b-fp8-cache") for capability in (80, 89, 90)),
+    slow(75, "float16", "llama-8b-fp8-cache"),
 ]
 PRODUCT_CASES = [
     (90, "bfloat16", "gpt-oss-20b", {"route", "sigmoid_gate"}),
@@ -61,3 +65,4 @@ def test_each_kernel_compiles_once_and_fits_the_gpu(capability, dtype, model, tm
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, name
         multiplies_halves = name in ("decode", "chunk") and dtype != "float32"
         assert kernel["uses_tensor_cores"] == (multiplies_halves and capability >= 80), name
+        assert kernel["num_tile_buffers"] >= 2 * kernel["uses_tensor_cores"], name

@@ -5,7 +5,8 @@ import torch
 
 from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
-from stallwatch.engine.worker.cuda_graphs import CudaCapture, graph_sizes
+from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
+from stallwatch.engine.worker.step_inputs import StepShape
 from support.marks import slow
 from support.models import VARIANTS, save_tiny_model
 from support.ranks import PROMPT, build_runner, load_as_a_rank, run_requests
@@ -21,7 +22,7 @@ PROCESSED = EngineRequest(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, Logit
 def test_each_family_gives_the_cpus_tokens(cuda, tmp_path, variant):
     model = save_tiny_model(tmp_path / "model", variant)
     runner = build_runner(model, cuda, device="cuda")
-    runner.capture_graphs([2], CudaCapture(), lambda: None)
+    runner.capture_graphs(decode_shapes(2)[1:], CudaCapture(), lambda: None)
     assert run_requests(runner, GREEDY, 12) == run_requests(build_runner(model, torch_kernels()), GREEDY, 12)
 
 
@@ -29,8 +30,23 @@ def test_each_family_gives_the_cpus_tokens(cuda, tmp_path, variant):
 def test_cuda_graphs_give_the_same_tokens_as_eager_steps(cuda, tiny_model):
     runner, requests = build_runner(tiny_model, cuda, device="cuda"), [*GREEDY, *SAMPLED, PROCESSED]
     expected = run_requests(runner, requests)
-    runner.capture_graphs(graph_sizes(8), CudaCapture(), lambda: None)
+    runner.capture_graphs(runner.graph_shapes(32), CudaCapture(), lambda: None)
     assert run_requests(runner, requests) == expected
+
+
+def test_mixed_steps_and_all_sampling_options_replay_graphs_with_one_lm_head(cuda, tmp_path, monkeypatch):
+    model = save_tiny_model(tmp_path / "model", "llama", num_hidden_layers=1)
+    penalised = Sampling(0.9, 0.8, 1, LogitsParams(top_k=1, repetition_penalty=9), num_logprobs=2)
+    biased = Sampling(logits_params=LogitsParams(logit_bias={7: 99}, frequency_penalty=60))
+    requests = [EngineRequest(0, PROMPT[:2], 3, sampling=penalised), EngineRequest(1, PROMPT[:7], 3, sampling=biased)]
+    expected = run_requests(build_runner(model, torch_kernels()), requests, token_budget=5)
+    runner = build_runner(model, cuda, device="cuda")
+    shapes = [StepShape(6, 2, 2, 2), StepShape(2, 2, 0, 2)]
+    runner.capture_graphs(shapes if cuda.records_chunks else shapes[1:], CudaCapture(), lambda: None)
+    if cuda.records_chunks:
+        monkeypatch.setattr(runner.model, "logits", None)
+    assert run_requests(runner, requests, token_budget=5) == expected
+    assert expected[1][:2] == [7, 7] and expected[1][2] != 7
 
 
 @pytest.mark.parametrize(("card", "is_eager"), [(H100, True), slow(H100, False), slow(T4, False)])
@@ -48,4 +64,4 @@ def test_no_request_loads_a_kernel_or_exceeds_the_profiled_memory(simulate_here,
     assert list(map(len, run_requests(runner, requests, token_budget=6, max_num_seqs=3)))[3] == 1
     assert runtime.kernels_loaded - kernels == set()
     if is_eager:  # graphs have an allowance of their own
-        assert torch.cuda.max_memory_reserved() <= peak_bytes + 64 * runner.page_bytes
+        assert torch.cuda.max_memory_reserved() <= peak_bytes + 64 * runner.cache.costs.page_bytes

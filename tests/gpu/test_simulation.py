@@ -6,7 +6,7 @@ import torch
 from stallwatch.engine.kernels.backend import torch_kernels, triton_kernels
 from stallwatch.engine.scheduler.plan import EngineRequest
 from stallwatch.engine.worker import model_runner
-from stallwatch.engine.worker.cuda_graphs import CudaCapture
+from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
 from stallwatch.engine.worker.sampler import Sampler
 from support.ranks import PROMPT, build_runner, run_requests
 from support.simulated_gpu.cuda import Event
@@ -26,7 +26,7 @@ def runner(tiny_model, runtime):
 
 
 def capture(runner):
-    runner.capture_graphs([1], CudaCapture(), lambda: None)
+    runner.capture_graphs(decode_shapes(1), CudaCapture(), lambda: None)
 
 
 def test_without_a_mistake_the_tokens_are_the_cpus_and_only_events_are_awaited(tiny_model, runner, runtime):
@@ -38,7 +38,7 @@ def test_without_a_mistake_the_tokens_are_the_cpus_and_only_events_are_awaited(t
 
 def test_a_stale_pointer_in_a_graph(runner):
     capture(runner)
-    runner.allocate_cache(64)
+    runner.cache.allocate(runner.cache.size)
     with pytest.raises(RuntimeError, match="illegal memory access"):
         run_requests(runner, REQUESTS)
 
@@ -51,8 +51,8 @@ def test_a_host_sync_in_a_capture(runtime, read):
 
 
 def test_a_host_sync_in_a_captured_step(runner, monkeypatch):
-    choose = Sampler.choose_basic
-    monkeypatch.setattr(Sampler, "choose_basic", lambda *args: args[1].max().item() and choose(*args))
+    choose = Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", lambda *args: args[1].max().item() and choose(*args))
     with pytest.raises(RuntimeError, match="not permitted when stream is capturing"):
         capture(runner)
 

@@ -36,7 +36,8 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, capsys):
     names = ("model", "tensor_parallel_size", "max_model_len", "enable_prefix_caching", "enforce_eager", "hf_overrides")
     given = SERVE.make_context("serve", ["--config", str(path)]).params
     assert [given[name] for name in names] == ["m", 2, -1, False, True, '{"a": 1}']
-    assert list(given["served_model_name"]) == ["a", "b"] and capsys.readouterr().err.count("stallwatch: --") == 2
+    assert list(given["served_model_name"]) == ["a", "b"] and capsys.readouterr().err.count("stallwatch: --") == 1
+    assert given["kv_cache_dtype"] == "fp8"
     given = SERVE.make_context("serve", ["other", "-tp", "4", "--served-model-name", "c", "--config", str(path)]).params
     assert (given["model"], given["tensor_parallel_size"], list(given["served_model_name"])) == ("other", 4, ["c"])
 

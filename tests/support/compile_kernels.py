@@ -15,15 +15,21 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from stallwatch.engine.kernels.backend import triton_kernels
+from stallwatch.engine.kernels.sampling_state import SamplingState
 from support.batches import random_batch
 from support.compile_products import PRODUCTS, launch_every_product
 
-Shape = namedtuple("Shape", "heads kv_heads head_dim hidden intermediate vocab window")
+Shape = namedtuple(
+    "Shape", "heads kv_heads head_dim hidden intermediate vocab window has_sinks has_fp8_cache", defaults=[False, False]
+)
 MODELS = {
     "llama-8b": Shape(32, 8, 128, 4096, 14336, 128256, None),
     "llama-70b-tp8": Shape(8, 1, 128, 8192, 3584, 128256, None),
     "qwen2.5-0.5b": Shape(14, 2, 64, 896, 4864, 151936, None),
     "gemma3-4b": Shape(8, 4, 256, 2560, 10240, 262208, 1024),
+    "gemma4-31b-full": Shape(32, 4, 512, 5376, 21504, 262144, None),
+    "gpt-oss-attention": Shape(64, 8, 64, 2880, 2880, 201088, 128, has_sinks=True),
+    "llama-8b-fp8-cache": Shape(32, 8, 128, 4096, 14336, 128256, None, has_fp8_cache=True),
 }
 
 
@@ -45,15 +51,17 @@ def launch_every_kernel(kernels, shape, dtype):
     """In batches of several sizes and alignments, for which Triton might compile again."""
     for sequences in ([(0, 1), (0, 2)], [(5, 1)] * 16 + [(3, 70)], [(9, 1)] * 33 + [(0, 16), (16, 17)]):
         layout, queries, keys, values = random_batch(sequences, *shape[:3], dtype, "cpu")
-        kernels.attention(layout)(queries, keys, values, shape.window)
+        keys, values = (each.to(torch.float8_e4m3fn if shape.has_fp8_cache else dtype) for each in (keys, values))
+        sinks = torch.zeros(shape.heads) if shape.has_sinks else None
+        kernels.attention(layout)(queries, keys, values, shape.window, sinks)
         rows, tokens = len(sequences), len(queries)
         heads = torch.empty(tokens, shape.heads + 2 * shape.kv_heads, shape.head_dim, dtype=dtype)
         rotation, slots = torch.empty(tokens, 2, shape.head_dim, dtype=dtype), torch.arange(tokens + rows)[rows:]
         kernels.fused.rotate_and_store(heads, rotation, slots, keys, values)
         kernels.fused.add_and_norm(x := torch.empty(tokens, shape.hidden, dtype=dtype), x, x[0], 1e-5)
         kernels.fused.gate(torch.empty(tokens, 2 * shape.intermediate, dtype=dtype))
-        settings = torch.ones(2, rows + 1)[:, 1:]
-        kernels.sample(torch.empty(rows, shape.vocab, dtype=dtype), *settings, layout.starts, layout.counts)
+        state = SamplingState.allocate(rows, shape.vocab, "cpu")
+        kernels.sample(torch.empty(rows, shape.vocab, dtype=dtype), state, layout.starts, layout.counts)
 
 
 def resources_of(compiled):
@@ -61,10 +69,13 @@ def resources_of(compiled):
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    ir = compiled.asm["ttgir"]
     return {
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),  # for each thread
         "shared_bytes": compiled.metadata.shared,
         "uses_tensor_cores": bool(re.search(r"\b(wg)?mma\.", compiled.asm["ptx"])),
+        # With two or more for each operand, a loop loads its next tiles while it multiplies this one.
+        "num_tile_buffers": min(map(int, re.findall(r"local_alloc.*\(\) -> \S*<(\d+)x\d+x\d+x", ir)), default=0),
     }
 
 
@@ -83,7 +94,7 @@ def main(capability, dtype, model):
     if model in PRODUCTS:
         launch_every_product(PRODUCTS[model], dtype)
     else:
-        launch_every_kernel(triton_kernels(uses_tensor_cores=capability >= 80), MODELS[model], dtype)
+        launch_every_kernel(triton_kernels(capability >= 80, has_fp8=capability >= 89), MODELS[model], dtype)
     json.dump({name: list(map(resources_of, each.values())) for name, each in variants.items()}, sys.stdout)
 
 

@@ -60,4 +60,4 @@ def cuda(request):
     if not HAS_CUDA:
         request.getfixturevalue("simulate_here")(H100)
     card = torch.cuda.get_device_properties(0)
-    return triton_kernels(card.major >= 8, card.multi_processor_count)
+    return triton_kernels(card.major >= 8, card.multi_processor_count, (card.major, card.minor) >= (8, 9))

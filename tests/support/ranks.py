@@ -18,6 +18,7 @@ from stallwatch.engine.model_config.parsing import parse_spec
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.models.weights import Weights
+from stallwatch.engine.scheduler.pages import PagePool
 from stallwatch.engine.scheduler.plan import EngineRequest
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.worker import messages, startup
@@ -29,7 +30,9 @@ PROMPT = [(7 * place * place + 3) % 259 for place in range(45)]
 MAX_LEN = 128
 
 
-def build_runner(folder, kernels, group=None, device="cpu", dtype=torch.float32, rounding=None, multiplies_fp8=False):
+def build_runner(
+    folder, kernels, group=None, device="cpu", dtype=torch.float32, rounding=None, multiplies_fp8=False, kv_dtype=None
+):
     group = group or Group()
     spec = parse_spec(read_json(folder / "config.json"))
     shard = shard_for(spec, group.rank, group.size)
@@ -38,8 +41,8 @@ def build_runner(folder, kernels, group=None, device="cpu", dtype=torch.float32,
         weight_table(spec, shard), files, dtype, torch.device(device), lambda: None, rounding, multiplies_fp8
     )
     weights = Weights(reader, plain_linear, kernels)
-    runner = ModelRunner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN)
-    runner.allocate_cache(64)
+    runner = ModelRunner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN, kv_dtype)
+    runner.cache.allocate(messages.CacheSize(64, 64, 8))
     return runner
 
 
@@ -48,7 +51,8 @@ def load_as_a_rank(folder, **options):
     config, spec = EngineConfig(str(folder), **options), parse_spec(read_json(folder / "config.json"))
     rank, api_server = map(messages.Channel, multiprocessing.Pipe())
     device, num_sharing = select_device(config, 0)
-    for message in (messages.Load(locate_tensors(folder, spec)), messages.Proceed(), messages.AllocateCache(64)):
+    size = messages.CacheSize(64, 64, config.max_num_seqs or 8)
+    for message in (messages.Load(locate_tensors(folder, spec)), messages.Proceed(), size):
         api_server.send(message)
     device_config = configure_device(config, spec, device, num_sharing, capabilities_of(device))
     model = startup._load(config, spec, device_config, Group(), rank)
@@ -56,8 +60,16 @@ def load_as_a_rank(folder, **options):
     return model.runner
 
 
-def run_requests(runner, orders, token_budget=32, max_num_seqs=8):
-    scheduler = Scheduler(64, max_num_seqs, token_budget, cache_prefixes=False)
+def scheduler_for(runner, token_budget=32, max_num_seqs=8, num_pages=64, cache_prefixes=False):
+    window = switch_len = None
+    if isinstance(runner, ModelRunner):
+        window, switch_len = runner.cache.costs.window, runner.model.spec.rope_switch_len
+    window_pool = window and PagePool(min(num_pages, runner.cache.size.num_window_pages), window)
+    return Scheduler(num_pages, max_num_seqs, token_budget, cache_prefixes, window_pool, switch_len)
+
+
+def run_requests(runner, orders, token_budget=32, max_num_seqs=8, **options):
+    scheduler = scheduler_for(runner, token_budget, max_num_seqs, **options)
     tokens = {order.request_id: [] for order in orders}
     for order in orders:
         scheduler.add(order)
@@ -71,7 +83,7 @@ def logits_along_prompt(folder, kernels=None, **options):
     """The logits after PROMPT[:20] and after each later token: one chunked prefill, then decodes."""
     seen = []
 
-    def force_next(logits, _temperatures, _top_ps, _seeds, positions):
+    def force_next(logits, _state, _rows, positions):
         seen.append(logits.float())
         return torch.tensor([*PROMPT, 0], device=logits.device)[positions + 1]
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
+from stallwatch.engine.kernels import fused
 from stallwatch.engine.kernels.cpu.launch import launch
 
 
@@ -14,6 +16,8 @@ def add_and_norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float) ->
 
 
 def rotate_and_store(heads: Tensor, rotation: Tensor | None, slots: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    if keys.dtype == torch.float8_e4m3fn:
+        return fused.rotate_and_store(heads, rotation, slots, keys, values)
     (num_tokens, num_all_heads, dim), num_kv_heads = heads.shape, keys.shape[2]
     num_heads = num_all_heads - 2 * num_kv_heads
     queries = heads.new_empty((num_tokens, num_heads, dim))

@@ -1,0 +1,52 @@
+"""The `ForwardContext` of one step on one rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from torch import Tensor
+
+from stallwatch.engine.kernels.backend import Kernels
+from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
+from stallwatch.engine.models.context import Chunk
+from stallwatch.engine.scheduler.plan import PAGE_SIZE
+from stallwatch.engine.worker.cache import Cache
+
+
+@dataclass
+class StepContext:
+    cache: Cache
+    kernels: Kernels
+    layout: BatchLayout
+    token_rows: Tensor
+    positions: Tensor
+    is_long: Tensor | None
+    chunks: Sequence[Chunk]
+    on_layer: Callable[[], None]
+    _by_table: dict[int, tuple[Tensor, PagedAttention]] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def state_slots(self) -> Tensor:
+        return self.layout.rows.clamp(max=self.cache.size.max_num_seqs)
+
+    def attend(self, layer: int, heads: Tensor, rotation: Tensor | None, sinks: Tensor | None = None) -> Tensor:
+        self.on_layer()
+        paged = self.cache.paged[layer]
+        slots, attention = self._by_table.get(paged.table) or self._prepare(paged.table)
+        if not paged.is_shared:
+            heads = self.kernels.fused.rotate_and_store(heads, rotation, slots, paged.keys, paged.values)
+        return attention(heads.contiguous(), paged.keys, paged.values, paged.window, sinks)
+
+    def state(self, layer: int) -> tuple[Tensor, Tensor]:
+        self.on_layer()
+        return self.cache.states[layer]
+
+    def _prepare(self, table: int) -> tuple[Tensor, PagedAttention]:
+        """Each token's slot in the cache, and the attention, for all layers that use this page table."""
+        page_table = self.cache.page_tables[table]
+        pages = page_table[self.token_rows, self.positions // PAGE_SIZE]
+        slots = (self.positions % PAGE_SIZE).add(pages, alpha=PAGE_SIZE)
+        self._by_table[table] = slots, self.kernels.attention(replace(self.layout, page_table=page_table))
+        return self._by_table[table]

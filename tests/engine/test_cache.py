@@ -1,0 +1,72 @@
+"""The cache's layout and size, and models that run on little of it."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stallwatch.engine.kernels.backend import torch_kernels
+from stallwatch.engine.model_config.cache_spec import KvCacheSpec, RecurrentSpec, SharedKvSpec
+from stallwatch.engine.scheduler.pages import most_window_pages
+from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, pages_for
+from stallwatch.engine.worker.cache import Cache, CacheCosts, costs_of
+from stallwatch.engine.worker.cache_sizing import CacheSizing
+from stallwatch.engine.worker.messages import CacheSize
+from support.models import save_tiny_model
+from support.ranks import PROMPT, build_runner, logits_along_prompt, run_requests, scheduler_for
+
+FP8 = torch.float8_e4m3fn
+SPECS = [
+    KvCacheSpec(2, 8, window=20),
+    KvCacheSpec(1, 32, window=None),
+    RecurrentSpec((3, 10), (2, 4, 4)),
+    SharedKvSpec(0),
+    KvCacheSpec(2, 8, window=100),
+]
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8])
+def test_the_cache_takes_the_bytes_that_it_was_sized_by(kv_dtype):
+    cache, size = Cache(SPECS, 9, 100, torch.bfloat16, kv_dtype, torch.device("cpu")), CacheSize(30, 7, 4)
+    cache.allocate(size)
+    tensors = {each for layer in cache.paged.values() for each in (layer.keys, layer.values)} | {*cache.states[2]}
+    assert sum(each.nbytes for each in tensors) == cache.costs.bytes_of(size)
+    assert {layer: len(paged.keys) for layer, paged in cache.paged.items()} == {0: 7, 1: 30, 3: 7, 4: 30}
+
+
+def test_fp8_halves_the_pages_and_leaves_the_recurrent_state():
+    wide, narrow = (costs_of(SPECS, 100, torch.bfloat16, each) for each in (torch.bfloat16, FP8))
+    assert narrow == CacheCosts(wide.page_bytes // 2, wide.window_page_bytes // 2, wide.state_bytes, 20)
+
+
+@given(st.data(), st.integers(2, 5000), st.integers(1, 64), st.integers(1, 600), st.booleans(), st.booleans())
+def test_a_divided_cache_fits_its_room_and_serves_the_longest_sequence(data, max_len, rows, budget, is_auto, uses_all):
+    window = data.draw(st.none() | st.integers(1, max_len - 1))
+    page_bytes, state_bytes = data.draw(st.integers(not window, 99)), data.draw(st.sampled_from([0, 30, 5000]))
+    costs = CacheCosts(page_bytes, data.draw(st.integers(1, 99)) if window else 0, state_bytes, window)
+    sizing, min_len = CacheSizing(costs, rows, budget), 1 if is_auto else max_len
+    room = sizing.bytes_for(min_len) + data.draw(st.integers(0, 200_000))
+    size = sizing.divide(room, min_len, max_len, uses_all)
+    longest = min((size.num_pages - 1) * PAGE_SIZE, max_len)
+    assert costs.bytes_of(size) <= room and longest >= min_len and 1 <= size.max_num_seqs <= rows
+    assert state_bytes or size.max_num_seqs == rows
+    assert not window or size.num_window_pages > min(pages_for(longest), most_window_pages(window, budget))
+
+
+def test_windowed_layers_run_on_a_few_pages_with_preemption_and_cached_prefixes(tmp_path):
+    runner = build_runner(save_tiny_model(tmp_path, "gemma3"), torch_kernels())
+    requests = [EngineRequest(number, (PROMPT * 2)[: 65 + number], 20) for number in range(4)]
+    expected = run_requests(runner, requests, token_budget=128)
+    runner.cache.allocate(CacheSize(64, 2 + most_window_pages(7, 8), 8))
+    scheduler, outputs = scheduler_for(runner, token_budget=8, num_pages=8, cache_prefixes=True), []
+    for request in requests:
+        scheduler.add(request)
+    while step := scheduler.schedule():
+        outputs += scheduler.complete(step, runner.launch(step.plan).wait())
+    assert [[each.token_id for each in outputs if each.request_id == number] for number in range(4)] == expected
+    assert scheduler.stats.num_preemptions and any(each.num_cached_tokens for each in outputs)
+
+
+def test_an_fp8_cache_changes_the_logits_only_by_its_rounding(tiny_model):
+    exact, rounded = (logits_along_prompt(tiny_model, kv_dtype=each) for each in (None, FP8))
+    assert 0 < (rounded - exact).std() < exact.std() / 10
