@@ -45,9 +45,11 @@ def quantization_of(raw: dict[str, Any]) -> Quantization | None:
 
 def check_flag(flag: str | None, stored: Quantization | None) -> None:
     """`--quantization` either asks for rounding, or names the format that the checkpoint has."""
-    if flag is None or (stored is None and flag in ("fp8", "int4")):
-        return
-    if stored is None or _OTHER_NAMES.get(flag, flag) not in (stored.method, "fp8" if stored.bits == 8 else "int4"):
+    if stored is None:
+        accepted = ["fp8", "int4"]
+    else:
+        accepted = [stored.method, "int4"] if stored.bits == 4 else ["fp8", "compressed-tensors"]
+    if flag and _OTHER_NAMES.get(flag, flag) not in accepted:
         found = f"quantised with {stored.method}" if stored else "not quantised"
         remedy = "Leave out --quantization" + ("." if stored else ", or give it fp8 or int4 to round the weights.")
         raise SetupError(f"The model is not in the {flag} format: it is {found}. {remedy}")
@@ -95,7 +97,7 @@ def _gptq(given: dict[str, Any]) -> Quantization:
     layout = "marlin" if given.get("is_marlin_format") else layout.lower()
     if given["bits"] != 4 or layout not in ("gptq", "gptq_v2"):
         _refuse(f"gptq, {given['bits']} bits in the {layout} layout")
-    sizes = (each["group_size"] for each in (given.get("dynamic") or {}).values() if "group_size" in each)
+    sizes = (each["group_size"] for each in (given.get("dynamic") or {}).values() if each and "group_size" in each)
     return Quantization("gptq", 4, group_sizes=(given.get("group_size", 128), *sizes), zeros_less_one=layout == "gptq")
 
 
