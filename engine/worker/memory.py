@@ -8,6 +8,7 @@ import torch
 
 from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
+from stallwatch.engine.loading.checkpoint import TensorLocation
 from stallwatch.engine.model_config.sharding import WeightTable
 from stallwatch.engine.worker.cache import CacheCosts
 from stallwatch.engine.worker.cache_sizing import CacheSizing
@@ -26,6 +27,15 @@ class MemoryPlan:
     device_config: DeviceConfig
     budget_bytes: int
     weight_bytes: int
+
+    def __post_init__(self) -> None:
+        if self.weight_bytes > self.budget_bytes:
+            remedy = "more GPUs (--tensor-parallel-size)" if self.device_config.on_gpu else "more memory"
+            raise SetupError(
+                f"Too little memory: the weights need {_size(self.weight_bytes)} a rank, and "
+                f"{_size(self.budget_bytes)} is available at --gpu-memory-utilization "
+                f"{self.config.gpu_memory_utilization}. Raise that, or use {remedy} or a smaller model."
+            )
 
     def size_cache(self, costs: CacheCosts, max_len: int) -> CacheSize:
         """On a GPU, call this after a step of the largest size, whose peak it allows for."""
@@ -53,9 +63,14 @@ class MemoryPlan:
         return sizing.divide(room, min_len, max_len, uses_all=bool(asked))
 
 
-def weight_bytes_of(table: WeightTable, device_config: DeviceConfig) -> int:
+def weight_bytes_of(
+    table: WeightTable, device_config: DeviceConfig, files: dict[str, TensorLocation] | None = None
+) -> int:
+    """`files` tell which matrices of a quantised checkpoint really are. Without them, all projections count as such."""
     parts, bits = [part for slices in table.values() for part in slices], device_config.projection_bits
-    num_narrow = sum(part.num_values for part in parts if part.kind == "projection") if bits else 0
+    projections = [part for part in parts if bits and part.kind == "projection"]
+    stored = [part for part in projections if files and files[part.name].encoding]
+    num_narrow = sum(part.num_values for part in stored or projections)
     num_wide, narrow_bytes = sum(part.num_values for part in parts) - num_narrow, int(num_narrow * bits / 8)
     if device_config.packed_dtype:  # the embedding stays in float32 beside its packed copy
         return narrow_bytes + device_config.packed_dtype.itemsize * num_wide + 4 * table["embedding"][0].num_values
@@ -68,13 +83,6 @@ def plan_memory(config: EngineConfig, device_config: DeviceConfig, weight_bytes:
         budget = gpu_budget_bytes(config, device_config.num_sharing, *torch.cuda.mem_get_info())
     else:
         budget = int(available_memory_bytes() * config.gpu_memory_utilization / device_config.num_sharing)
-    if weight_bytes > budget:
-        remedy = "more GPUs (--tensor-parallel-size)" if device_config.on_gpu else "more memory"
-        raise SetupError(
-            f"Too little memory: the weights need {_size(weight_bytes)} a rank, and {_size(budget)} is "
-            f"available at --gpu-memory-utilization {config.gpu_memory_utilization}. Raise that, or use "
-            f"{remedy} or a smaller model."
-        )
     return MemoryPlan(config, device_config, budget, weight_bytes)
 
 

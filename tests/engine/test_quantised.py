@@ -15,7 +15,10 @@ from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.model_config.parsing import choose_spec, parse_spec
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.scheduler.plan import EngineRequest
-from stallwatch.engine.worker.cuda_graphs import CudaCapture
+from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
+from stallwatch.engine.worker.device_config import configure_device
+from stallwatch.engine.worker.device_selection import capabilities_of
+from stallwatch.engine.worker.memory import weight_bytes_of
 from support.marks import slow
 from support.models import fp8_copies, save_tiny_model
 from support.quantised import FOUR_BIT_FORMS, four_bit_copies, rewritten_copy
@@ -73,8 +76,16 @@ def test_plain_and_4_bit_parts_of_one_matrix_and_a_4_bit_head_work_together(spar
 def test_4_bit_experts_give_the_cpus_tokens_in_a_cuda_graph(cuda, sparse, tmp_path, form):
     narrow, wide = four_bit_copies(sparse, tmp_path, form)
     runner, requests = build_runner(narrow, cuda, device="cuda"), [EngineRequest(n, PROMPT[n:4], 3) for n in range(2)]
-    runner.capture_graphs([2], CudaCapture(), lambda: None)
+    runner.capture_graphs(decode_shapes(2)[1:], CudaCapture(), lambda: None)
     assert run_requests(runner, requests) == run_requests(build_runner(wide, torch_kernels()), requests)
+
+
+def test_the_memory_plan_counts_only_the_matrices_that_are_quantised(dense, tmp_path):
+    narrow, _ = four_bit_copies(dense, tmp_path, "gptq", r".*mlp.*\.weight")
+    spec, cpu = parse_spec(read_json(narrow / "config.json")), torch.device("cpu")
+    device_config, table = configure_device(EngineConfig("m"), spec, cpu, 1, capabilities_of(cpu)), reader_of(narrow)[0]
+    more = weight_bytes_of(table, device_config, locate_tensors(narrow, spec)) - weight_bytes_of(table, device_config)
+    assert more == 3 * 128 * 128 * (32 - 4.25) / 8  # attention's matrices
 
 
 def test_rounding_at_load_is_to_the_nearest_of_16_steps_on_any_number_of_ranks(dense):
