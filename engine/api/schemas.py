@@ -181,7 +181,11 @@ def joined_text(content: str | Sequence[ContentPart] | None) -> str:
     texts = [part.text if part.type in _TEXT_PARTS else part.refusal for part in content]
     if None in texts:
         kind = content[texts.index(None)].type
-        raise RequestError(f"A content part of type `{kind}` has no text. Send only text.", "messages")
+        raise RequestError(
+            f"A content part of type `{kind}` has no text. "
+            "Images, audio and files are not supported, even if the model takes them. Send only text.",
+            "messages",
+        )
     return "\n".join(map(str, texts))
 
 

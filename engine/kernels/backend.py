@@ -12,11 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from stallwatch.engine.kernels import fused, torch_sampling
+from stallwatch.engine.kernels import delta_net, fused, torch_sampling
 from stallwatch.engine.kernels.cpu import fused as cpu_fused
 from stallwatch.engine.kernels.cpu.attention import CpuAttention
 from stallwatch.engine.kernels.cpu.build import CannotBuild, library
 from stallwatch.engine.kernels.cpu.products import CpuProducts
+from stallwatch.engine.kernels.delta_net import DeltaNetKernel
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.products import Products
 from stallwatch.engine.kernels.sampling_state import Sample
@@ -31,6 +32,7 @@ class Kernels:
     sample: Sample
     fused: fused.Fused
     products: Products
+    delta_net: DeltaNetKernel = delta_net.delta_net
     can_be_recorded: bool = False
     """In a CUDA graph, which no work that the host must read can be part of."""
     records_chunks: bool = False
@@ -51,7 +53,13 @@ def float32_cpu_kernels() -> tuple[Kernels, str | None]:
 
 
 def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128, has_fp8: bool = True) -> Kernels:
-    from stallwatch.engine.kernels import triton_attention, triton_fused, triton_products, triton_sampling
+    from stallwatch.engine.kernels import (
+        triton_attention,
+        triton_delta_net,
+        triton_fused,
+        triton_products,
+        triton_sampling,
+    )
 
     attention = functools.partial(
         triton_attention.TritonAttention,
@@ -64,6 +72,7 @@ def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 12
         triton_sampling.sample,
         triton_fused,
         triton_products.TritonProducts(),
+        functools.partial(triton_delta_net.delta_net, uses_tensor_cores=uses_tensor_cores),
         can_be_recorded=True,
         records_chunks=uses_tensor_cores,
     )

@@ -22,7 +22,8 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_OTHER_SCALES = r".*\.(input|output|k|v|kv|q|prob)_scale"  # activations are scaled as they come, and the cache isn't
+_OTHER_SCALES = r".*\.(input|activation|output|k|v|kv|q|prob)_scale"
+"""Activations are scaled as they come, and the cache isn't."""
 
 
 class TensorLocation(Struct, frozen=True, array_like=True):
@@ -60,6 +61,9 @@ def weight_file_names(folder: Path) -> list[str]:
 def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, TensorLocation]:
     wanted = {part.name: part for slices in weight_table(spec, shard_for(spec, 0, 1)).values() for part in slices}
     found, headers = _stored_tensors(folder, spec)
+    head, embedding = f"{spec.names.head}.weight", f"{spec.names.embedding}.weight"
+    if spec.may_lack_head and head not in found and embedding in found:
+        found[head], headers[head] = found[embedding], headers[embedding]
     files = {}
     for name, part in wanted.items():
         if stored := identify(name, list(part.shape), part.transposed, headers, spec.quantization):

@@ -27,6 +27,11 @@ class FolderSource:
 
     def fetch_config(self) -> Path:
         if not (self._folder / CONFIG_FILE).exists():
+            if (self._folder / "adapter_config.json").exists():
+                raise SetupError(
+                    f"{self._folder} holds a LoRA adapter, which is not supported. Merge it into its base model, with "
+                    "PEFT's merge_and_unload, and serve that."
+                )
             raise SetupError(f"{self._folder} has no {CONFIG_FILE}. Name the folder that holds it.")
         return self._folder
 

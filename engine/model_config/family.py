@@ -9,12 +9,13 @@ from typing import Any
 import msgspec
 
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.model_config.spec import AttentionSpec, MixerSpec, Rope
+from stallwatch.engine.model_config.spec import AttentionSpec, MixerSpec, MlpNames, Rope
 
 RawConfig = dict[str, Any]
 Fields = dict[str, Any]
 """Of a `ModelSpec`."""
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
+_RARE_ROPE_KEYS = {"partial_rotary_factor", "llama_4_scaling_beta"}
 _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -66,14 +67,17 @@ def activation(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def attention_of(raw: RawConfig, window: int | None = None, **changes: Any) -> AttentionSpec:
+def attention_of(
+    raw: RawConfig, window: int | None = None, rope_keys: Sequence[str] = (), **more: Any
+) -> AttentionSpec:
+    """`rope_keys` names those of `_RARE_ROPE_KEYS` that the family heeds."""
     return AttentionSpec(
         num_heads=raw["num_attention_heads"],
         num_kv_heads=raw.get("num_key_value_heads") or raw["num_attention_heads"],
         head_dim=raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
-        rope=_rope_of(raw),
+        rope=_rope_of(raw, rope_keys),
         window=window,
-        **changes,
+        **more,
     )
 
 
@@ -96,15 +100,25 @@ def windows_by_type(raw: RawConfig, kinds: list[str], window: int | None) -> lis
     return [attention_of(raw, window if kind == "sliding_attention" else None) for kind in kinds]
 
 
-def _rope_of(raw: RawConfig) -> Rope:
+def expert_names(prefix: str) -> MlpNames:
+    return MlpNames((prefix + ".{}.gate_proj", prefix + ".{}.up_proj"), prefix + ".{}.down_proj")
+
+
+def _rope_of(raw: RawConfig, rope_keys: Sequence[str]) -> Rope:
     """transformers 5 writes `rope_parameters`; earlier versions `rope_theta` and `rope_scaling`."""
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     rope = {
         "rope_theta": (raw.get("rope_parameters") or {}).get("rope_theta") or raw.get("rope_theta", 10000.0),
         "rope_type": given.get("type", "default"),
         "original_max_position_embeddings": raw["max_position_embeddings"],
+        **{key: raw[key] for key in rope_keys if raw.get(key) is not None},
         **{key: value for key, value in given.items() if value is not None},
     }
-    if rope["rope_type"] not in _ROPE_TYPES or "mscale_all_dim" in rope:
+    if rope["rope_type"] == "mrope":  # it gives images' tokens three positions, which for text are all the same
+        rope["rope_type"] = "default"
+    if rope["rope_type"] not in _ROPE_TYPES:
         raise NotNative(f"the rope scaling {given} has no native implementation")
-    return msgspec.convert(rope, Rope)
+    if rope["rope_type"] in ("yarn", "longrope"):
+        rope.setdefault("factor", raw["max_position_embeddings"] / rope["original_max_position_embeddings"])
+    ignored = () if rope["rope_type"] == "proportional" else _RARE_ROPE_KEYS.difference(rope_keys)
+    return msgspec.convert({key: value for key, value in rope.items() if key not in ignored}, Rope)

@@ -12,8 +12,10 @@ import msgspec
 
 from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
+from stallwatch.engine.model_config.fallback import check_fallback
 from stallwatch.engine.model_config.families import FAMILIES
 from stallwatch.engine.model_config.family import Family, NotNative, RawConfig, checkpoint_dtype
+from stallwatch.engine.model_config.multimodal import disagrees_on_tying, language_model_of
 from stallwatch.engine.model_config.quantization import check_flag, quantization_of
 from stallwatch.engine.model_config.sharding import check_divisible
 from stallwatch.engine.model_config.spec import DeltaNetSpec, MixerSpec, ModelSpec, TransformersSpec
@@ -22,12 +24,13 @@ from stallwatch.engine.model_config.spec import DeltaNetSpec, MixerSpec, ModelSp
 def choose_spec(raw: RawConfig, folder: Path, config: EngineConfig) -> ModelSpec | TransformersSpec:
     """Our own decoder if it can run the model, and otherwise transformers."""
     raw = config.with_hf_overrides(raw)
+    if config.model_impl == "transformers":
+        check_fallback(raw, config, _why_not_native(raw))
+        return TransformersSpec(str(folder), "--model-impl transformers was given", str(checkpoint_dtype(raw)))
     try:
-        if config.model_impl == "transformers":
-            raise NotNative("--model-impl transformers was given")
         spec = parse_spec(raw)
     except NotNative as reason:
-        _check_fallback(raw, config, str(reason))
+        check_fallback(raw, config, str(reason))
         return TransformersSpec(str(folder), str(reason), str(checkpoint_dtype(raw)))
     check_flag(config.quantization, spec.quantization)
     check_divisible(spec, config.tensor_parallel_size)
@@ -36,9 +39,11 @@ def choose_spec(raw: RawConfig, folder: Path, config: EngineConfig) -> ModelSpec
 
 def parse_spec(raw: RawConfig) -> ModelSpec:
     try:
-        quantization = quantization_of(raw)
-        family = _find_family(raw)
-        spec = msgspec.convert(msgspec.to_builtins(family.describe(raw) | {"quantization": quantization}), ModelSpec)
+        text = language_model_of(raw)
+        fields = _find_family(text).describe(text) | {"quantization": quantization_of(text | raw)}
+        if disagrees_on_tying(raw):
+            fields |= {"tied_embeddings": False, "may_lack_head": True}
+        spec = msgspec.convert(msgspec.to_builtins(fields), ModelSpec)
     except KeyError as error:
         raise SetupError(f"config.json has no {error}. Use the config.json that came with the model.") from None
     except (AttributeError, TypeError, ValueError, ZeroDivisionError, msgspec.ValidationError) as error:
@@ -54,11 +59,22 @@ def parse_spec(raw: RawConfig) -> ModelSpec:
     return spec
 
 
+def _why_not_native(raw: RawConfig) -> str | None:
+    try:
+        parse_spec(raw)
+    except SetupError as reason:
+        return str(reason) if isinstance(reason, NotNative) else "our decoder refuses its config.json"
+    return None
+
+
 def _can_work(mixer: MixerSpec) -> bool:
     if isinstance(mixer, DeltaNetSpec):
         sizes = mixer.num_key_heads, mixer.num_value_heads, mixer.key_dim, mixer.value_dim, mixer.conv_width - 1
         return min(sizes) > 0 and mixer.num_value_heads % mixer.num_key_heads == 0
-    rotary_dim = mixer.rope.rotary_dim(mixer.head_dim) if mixer.rope else 0
+    rope = mixer.rope
+    rotary_dim = rope.rotary_dim(mixer.head_dim) if rope else 0
+    if rope and rope.rope_type == "longrope" and {len(rope.short_factor), len(rope.long_factor)} != {rotary_dim // 2}:
+        raise SetupError(f"config.json's short_factor and long_factor need {rotary_dim // 2} values each. Correct it.")
     return (
         min(mixer.num_heads, mixer.num_kv_heads, mixer.head_dim) > 0
         and mixer.num_heads % mixer.num_kv_heads == 0
@@ -79,14 +95,6 @@ def _find_family(raw: RawConfig) -> Family:
             if architecture in named or (not named and raw.get("model_type") == model_type):
                 return family
     found = ", ".join(named) or raw.get("model_type") or "(none named in config.json)"
+    if (raw.get("text_config") or raw).get("kv_lora_rank"):
+        raise NotNative(f"{found} has latent attention, which has no native implementation")
     raise NotNative(f"the architecture {found} has no native implementation")
-
-
-def _check_fallback(raw: RawConfig, config: EngineConfig, reason: str) -> None:
-    if config.model_impl == "vllm":
-        raise SetupError(f"This model needs transformers: {reason}. Use --model-impl auto.")
-    lead = f"This model would run through transformers ({reason}), which"
-    if config.tensor_parallel_size > 1:
-        raise SetupError(f"{lead} has only one rank. Use --tensor-parallel-size 1.")
-    if config.quantization or raw.get("quantization_config"):
-        raise SetupError(f"{lead} takes no quantisation here. Use an unquantised checkpoint, without --quantization.")

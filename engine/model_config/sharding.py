@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.model_config.mixer_table import mixer_table
 from stallwatch.engine.model_config.mlp_table import mlp_table
@@ -24,9 +22,7 @@ def check_divisible(spec: ModelSpec, num_ranks: int) -> None:
 
 
 def shard_for(spec: ModelSpec, rank: int, num_ranks: int) -> Shard:
-    shard = Shard(rank, num_ranks, range(0), range(0), even_part(spec.vocab_size, rank, num_ranks))
-    heads, kv_heads = shard.attention_heads(spec.attentions[0])
-    return replace(shard, heads=heads, kv_heads=kv_heads)
+    return Shard(rank, num_ranks, even_part(spec.vocab_size, rank, num_ranks))
 
 
 def weight_table(spec: ModelSpec, shard: Shard) -> WeightTable:
@@ -55,6 +51,11 @@ def _layer_table(spec: ModelSpec, shard: Shard, layer: int) -> WeightTable:
     for norm in ("attention_norm", "after_attention_norm", "mlp_norm", "after_mlp_norm"):
         if stored := getattr(spec.names, norm):
             table |= norm_table(spec, norm, f"{block}.{stored}")
+    if spec.experts and spec.experts.beside_mlp:
+        table["router_norm"] = [Slice(f"{block}.router.scale", (hidden,), range(hidden), kind="norm")]
+        table |= norm_table(spec, "experts_norm", f"{block}.pre_feedforward_layernorm_2")
+        table |= norm_table(spec, "after_experts_norm", f"{block}.post_feedforward_layernorm_2")
+        table |= norm_table(spec, "after_dense_norm", f"{block}.post_feedforward_layernorm_1")
     if size := spec.per_layer_input_size:
         table |= _whole(spec, shard, "per_layer_gate", f"{block}.per_layer_input_gate", size, hidden)
         table |= _whole(spec, shard, "per_layer_output", f"{block}.per_layer_projection", hidden, size)

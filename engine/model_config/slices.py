@@ -13,8 +13,6 @@ from stallwatch.engine.model_config.spec import AttentionSpec, DeltaNetSpec, Mod
 class Shard:
     rank: int
     num_ranks: int
-    heads: range
-    kv_heads: range
     vocab: range
 
     def part(self, total: int) -> range:

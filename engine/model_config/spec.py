@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from stallwatch.engine.model_config.quantization import Quantization
+
+_MULTIMODAL_PREFIXES = {"language_model.": "", "model.language_model.": "model.", "model.text_model.": "model."}
+UNUSED = (
+    r".*rotary_emb\.inv_freq|(model\.)?(visual|vision_(tower|model|embedder)|audio_tower|embed_(vision|audio)"
+    r"|multi_modal_projector|connector|image_newline)\b.*"
+)
+"""A pattern for tensors that checkpoints hold and we don't need, such as the towers of a multimodal one."""
 
 
 class Rope(Struct, frozen=True):
@@ -91,10 +98,9 @@ class Names(Struct, frozen=True):
     after_mlp_norm: str | None = None
     transposed: bool = False
     """Whether the layers' matrices are stored as [inputs, outputs]."""
-    prefixes: dict[str, str] = {}
+    prefixes: dict[str, str] = field(default_factory=_MULTIMODAL_PREFIXES.copy)
     """Other beginnings that checkpoints give these names, and what each stands for."""
-    unused: str = r".*rotary_emb\.inv_freq"
-    """A pattern for tensors that checkpoints hold and we don't need."""
+    unused: str = UNUSED
 
 
 class StackedExperts(Struct, frozen=True):
@@ -147,6 +153,8 @@ class ModelSpec(Struct, frozen=True, tag=True):
     tied_embeddings: bool
     checkpoint_dtype: str
     names: Names = Names()
+    may_lack_head: bool = False
+    """If the checkpoint has none, the embedding is read in its place."""
     rotates_neighbours: bool = False
     """Otherwise a value pairs with the one half a head away."""
     norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
@@ -187,30 +195,6 @@ class ModelSpec(Struct, frozen=True, tag=True):
         """LongRoPE turns all tokens of a longer sequence differently, so what was cached of it is void."""
         ropes = (each.rope for each in self.attentions if each.rope and each.rope.rope_type == "longrope")
         return next((rope.original_max_position_embeddings for rope in ropes), None)
-
-    @property
-    def windows(self) -> list[int | None]:
-        return [each.window for each in self.attentions]
-
-    @property
-    def num_kv_heads(self) -> int:
-        return self.attentions[0].num_kv_heads
-
-    @property
-    def head_dim(self) -> int:
-        return self.attentions[0].head_dim
-
-    @property
-    def query_scale(self) -> float:
-        return self.attentions[0].query_scale
-
-    @property
-    def rope(self) -> Rope | None:
-        return min(self.attentions, key=lambda each: bool(each.window)).rope
-
-    @property
-    def window_rope(self) -> Rope | None:
-        return max(self.attentions, key=lambda each: bool(each.window)).rope
 
 
 class TransformersSpec(Struct, frozen=True, tag=True):

@@ -19,7 +19,7 @@ class Attention:
         self._num_heads, self._num_kv_heads = map(len, shard.attention_heads(own))
         self._qkv = weights.linear(f"{index}.qkv")
         self._q_norm, self._k_norm = (optional_norm(f"{index}.{x}_norm", spec, weights) for x in "qk")
-        self._sinks = weights.tensor(f"{index}.sinks").float() if spec.attention_sinks else None
+        self._sinks = weights.tensor(f"{index}.sinks", torch.float32) if spec.attention_sinks else None
         self._output = weights.linear(f"{index}.output")
         turns_in_part = bool(own.rope and own.rope.rotary_dim(own.head_dim) < own.head_dim)
         self._rotates_here = spec.rotates_neighbours or turns_in_part or own.kv_source is not None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stallwatch.engine.distributed import Group
@@ -11,8 +9,10 @@ from stallwatch.engine.model_config.cache_spec import cache_specs
 from stallwatch.engine.model_config.slices import Shard
 from stallwatch.engine.model_config.spec import AttentionSpec, ModelSpec
 from stallwatch.engine.models.context import ForwardContext
+from stallwatch.engine.models.embedding import Embedding
 from stallwatch.engine.models.layer import Layer
 from stallwatch.engine.models.norms import make_add_and_norm
+from stallwatch.engine.models.per_layer_inputs import PerLayerInputs
 from stallwatch.engine.models.rotary import Rotary
 from stallwatch.engine.models.weights import Weights
 
@@ -23,9 +23,10 @@ class Decoder:
         self.shard = shard
         self.cache_specs = cache_specs(spec, shard)
         self._group = group
-        self._embedding = weights.tensor("embedding")
-        self.dtype, self.device = self._embedding.dtype, self._embedding.device
-        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=self.dtype))  # rounded, as in training
+        embedding = weights.tensor("embedding")
+        self.dtype, self.device = embedding.dtype, embedding.device
+        self._embed = Embedding(embedding, shard.vocab, spec.embedding_scale, group)
+        self._per_layer_inputs = PerLayerInputs(spec, shard, group, weights) if spec.per_layer_input_size else None
         self._positions = weights.tensor("positions") if "positions" in weights else None
         kinds = [(each.rope, each.head_dim) if isinstance(each, AttentionSpec) else (None, 0) for each in spec.mixers]
         self._rotaries = {
@@ -36,19 +37,18 @@ class Decoder:
         self._rotary_of_layer = [kinds.index(kind) for kind in kinds]
         self._layers = [Layer(index, spec, shard, group, weights) for index in range(spec.num_layers)]
         self._norm = make_add_and_norm("norm", spec, weights)
-        self._head = weights.make_linear(self._embedding, None) if spec.tied_embeddings else weights.linear("head")
+        self._head = weights.make_linear(embedding, None) if spec.tied_embeddings else weights.linear("head")
 
     def forward(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
         """The tokens of all requests lie end to end: [tokens] to [tokens, hidden]."""
         x = self._embed(token_ids)
-        if self._embedding_scale != 1:
-            x = x * self._embedding_scale
         if self._positions is not None:
             x = x + self._positions[context.positions]
         rotations = {key: rotary(context) for key, rotary in self._rotaries.items()}
+        per_layer_inputs = self._per_layer_inputs(token_ids, x) if self._per_layer_inputs else None
         delta = None
         for layer, key in zip(self._layers, self._rotary_of_layer, strict=True):
-            delta = layer(x, delta, rotations.get(key), context)
+            delta = layer(x, delta, rotations.get(key), per_layer_inputs, context)
         return self._norm(x, delta)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -59,10 +59,3 @@ class Decoder:
         if cap := self.spec.logit_cap:
             logits = (logits / cap).tanh() * cap
         return self._group.join_columns(logits, self.spec.vocab_size)
-
-    def _embed(self, token_ids: Tensor) -> Tensor:
-        if self._group.size == 1:
-            return F.embedding(token_ids, self._embedding)
-        offsets = token_ids - self.shard.vocab.start
-        nearest = offsets.clamp(0, len(self.shard.vocab) - 1)
-        return self._group.sum(F.embedding(nearest, self._embedding) * (nearest == offsets)[:, None])

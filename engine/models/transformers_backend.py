@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,9 +12,10 @@ import torch
 
 from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.loading.checkpoint import CONFIG_FILE, read_json
+from stallwatch.engine.loading.checkpoint import CONFIG_FILE, read_headers, read_json
 from stallwatch.engine.model_config.parsing import choose_max_len
 from stallwatch.engine.model_config.spec import TransformersSpec
+from stallwatch.engine.models.transformers_longrope import rope_switch_len_of
 
 _LEN_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _LEN_IF_UNLIMITED = 8192
@@ -27,14 +29,23 @@ class TransformersModel:
         self._folder = spec.folder
         self._needs_weights = options.needs_weights
         raw = options.with_hf_overrides(read_json(Path(spec.folder) / CONFIG_FILE))
+        self._auto = _auto_class_for(raw, transformers)
         self._config = _config_of(raw, transformers)
-        self._auto = transformers.AutoModelForCausalLM
         text = self._config.get_text_config()
         limit = next((value for key in _LEN_KEYS if (value := getattr(text, key, None)) and value > 0), None)
         asked = None if options.max_model_len == AUTO_MAX_LEN else options.max_model_len
         self.max_len = choose_max_len(asked, limit or asked or _LEN_IF_UNLIMITED)
+        # Eager attention holds every score in memory, but only it can cap them. config.json could name a kernel
+        # on the hub, so the choice is always ours.
+        self._attention = "eager" if getattr(text, "attn_logit_softcapping", None) else "sdpa"
         with torch.device("meta"):
-            self.num_parameters = int(self._build(torch.float32).num_parameters())
+            try:
+                skeleton = self._build(torch.float32)
+            except ValueError:  # the model has no SDPA
+                self._attention = "eager"
+                skeleton = self._build(torch.float32)
+        self.num_parameters = int(skeleton.num_parameters())
+        self.rope_switch_len = rope_switch_len_of(getattr(text, "rope_parameters", None) or {}, skeleton)
         # An estimate, for the scheduler's accounting: the model keeps its cache in its own way.
         num_heads = getattr(text, "num_attention_heads", None)
         share_of_heads = (getattr(text, "num_key_value_heads", None) or num_heads) / num_heads if num_heads else 1
@@ -49,14 +60,17 @@ class TransformersModel:
 
     def _build(self, dtype: torch.dtype) -> Any:
         torch.manual_seed(0)
-        return self._auto.from_config(self._config, dtype=dtype, trust_remote_code=False, attn_implementation="eager")
+        return self._auto.from_config(
+            self._config, dtype=dtype, trust_remote_code=False, attn_implementation=self._attention
+        )
 
     def _read(self, dtype: torch.dtype) -> Any:
+        _refuse_quantised(Path(self._folder))
         model, report = self._auto.from_pretrained(
             self._folder,
             config=self._config,
             dtype=dtype,
-            attn_implementation="eager",  # config.json could name a kernel on the hub
+            attn_implementation=self._attention,
             trust_remote_code=False,
             use_safetensors=True,
             local_files_only=True,
@@ -72,6 +86,17 @@ class TransformersModel:
         return model
 
 
+def _refuse_quantised(folder: Path) -> None:
+    """Some checkpoints say so only in a file of their own, and transformers would read them without their scales."""
+    for header in read_headers(folder).values():
+        for name, entry in header.items():
+            if name.endswith(".weight") and entry.get("dtype") not in ("BF16", "F16", "F32", "F64"):
+                raise SetupError(
+                    f"{name} in {folder} is quantised ({entry.get('dtype')}), and transformers takes no quantisation "
+                    "here. Use an unquantised checkpoint."
+                )
+
+
 def _import_offline() -> Any:
     """Some models would fetch compiled kernels from the hub as they are imported."""
     os.environ |= {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
@@ -84,8 +109,10 @@ def _import_offline() -> Any:
     return transformers
 
 
-def _config_of(raw: dict[str, Any], transformers: Any) -> Any:
+def _auto_class_for(raw: dict[str, Any], transformers: Any) -> Any:
+    """A multimodal model that has no class for its text half is loaded whole, and given only text."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as MULTIMODAL
 
     model_type, named = str(raw.get("model_type")), raw.get("architectures") or []
     found = ", ".join(named) or model_type
@@ -95,10 +122,21 @@ def _config_of(raw: dict[str, Any], transformers: Any) -> Any:
             remedy = f"It comes with code of its own, which never runs, even with --trust-remote-code. {remedy}"
         raise SetupError(f"The architecture {found} is unknown to transformers {transformers.__version__}. {remedy}")
     generates = not named or any(n == CAUSAL.get(model_type) or n.endswith("ForConditionalGeneration") for n in named)
-    if model_type not in CAUSAL or not generates or raw.get("is_encoder_decoder"):
+    if not (model_type in CAUSAL or model_type in MULTIMODAL) or not generates or raw.get("is_encoder_decoder"):
         raise SetupError(f"The architecture {found} ({model_type}) is not a causal language model. Use one that is.")
+    return transformers.AutoModelForCausalLM if model_type in CAUSAL else transformers.AutoModelForImageTextToText
+
+
+def _config_of(raw: dict[str, Any], transformers: Any) -> Any:
     own = {key: value for key, value in raw.items() if key not in ("auto_map", "transformers_weights")}
     try:
-        return transformers.CONFIG_MAPPING[model_type].from_dict(own)
+        return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(
+            json.loads(json.dumps(own), object_hook=_untagged)
+        )
     except Exception as error:  # its validators raise what they like
         raise SetupError(f"config.json has a value that can't be used ({error}). Correct it.") from None
+
+
+def _untagged(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value

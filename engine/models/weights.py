@@ -1,11 +1,8 @@
-"""Makes a rank's matrices and norms out of its tensors."""
+"""Makes a rank's matrices out of its tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stallwatch.engine.errors import SetupError
@@ -13,11 +10,6 @@ from stallwatch.engine.kernels.backend import Kernels
 from stallwatch.engine.kernels.linear import Linear, LinearFactory
 from stallwatch.engine.kernels.products import GroupedLinear
 from stallwatch.engine.loading.reader import WeightReader
-from stallwatch.engine.model_config.spec import ModelSpec
-
-Norm = Callable[[Tensor], Tensor]
-AddAndNorm = Callable[[Tensor, Tensor | None], Tensor]
-"""Adds its second argument to the first in place, and returns the norm of the sum."""
 
 
 class Weights:
@@ -28,6 +20,7 @@ class Weights:
         self.make_linear = make_linear
         self.fused = kernels.fused
         self.products = kernels.products
+        self.delta_net = kernels.delta_net
 
     def __contains__(self, name: str) -> bool:
         return name in self._reader
@@ -52,25 +45,6 @@ class Weights:
         has_biases = f"{names[0]}.bias" in self
         biases = torch.stack([self.tensor(f"{name}.bias") for name in names]) if has_biases else None
         return self.products.grouped_linear(matrices, biases, self.make_linear)
-
-    def norm(self, name: str, spec: ModelSpec) -> Norm:
-        weight, bias, eps = self.tensor(name), self._bias(name), spec.norm_eps
-        shape = weight.shape[-1:]
-        if spec.norm == "rms_plus_one":  # in 16 bits, the sum would lose most of the weight
-            weight = weight.float() + 1
-            return lambda x: torch.rms_norm(x.float(), shape, weight, eps).to(x.dtype)
-        if spec.norm == "rms":
-            return lambda x: torch.rms_norm(x, shape, weight, eps)
-        if weight.dim() == 2:  # a row for each head
-            return lambda x: F.layer_norm(x, shape, eps=eps) * weight
-        return lambda x: F.layer_norm(x, shape, weight, bias, eps)
-
-    def add_and_norm(self, name: str, spec: ModelSpec) -> AddAndNorm:
-        if spec.norm == "rms":
-            kernel, weight, eps = self.fused.add_and_norm, self.tensor(name), spec.norm_eps
-            return lambda x, delta: kernel(x, delta, weight, eps)
-        norm = self.norm(name, spec)
-        return lambda x, delta: norm(x if delta is None else x.add_(delta))
 
     def _bias(self, name: str) -> Tensor | None:
         return self.tensor(f"{name}.bias") if f"{name}.bias" in self else None

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from stallwatch.engine.errors import SetupError
 from stallwatch.engine.model_config.sharding import even_part
 from stallwatch.engine.scheduler.plan import SCRATCH_PAGE, History, LogitsParams, Sampling, Scoring, StepPlan
 from stallwatch.engine.worker.loop import AnyRunner
+from stallwatch.engine.worker.results import NOT_FINITE, has_finite_logits
 from stallwatch.watchdog.heartbeat import Stage
 
 _NUM_LOGPROBS = 20
@@ -22,6 +24,17 @@ class DummySteps:
     def run(self, counts: list[int], progress: Stage) -> None:
         """Greedy. It also frees the rows of an earlier dummy step."""
         self._runner.launch(self._plan([self._runner.padding_row] * len(counts), counts), progress.advance).wait()
+
+    def run_checked(self, counts: list[int], progress: Stage) -> None:
+        """Refuses a model that yields NaN. All ranks have the same logits, so all do."""
+        token_ids = [self._vocab_size // (place + 2) for place in range(sum(counts))]
+        last = Scoring(len(token_ids) - counts[-1], token_ids[-counts[-1] :], 1)
+        plan = replace(
+            self._plan([self._runner.padding_row] * len(counts), counts), token_ids=token_ids, scorings=[last]
+        )
+        (scores,) = self._runner.launch(plan, progress.advance).wait().prompt_logprobs
+        if not all(map(has_finite_logits, scores)):
+            raise SetupError(NOT_FINITE)
 
     def run_with_every_option(self, counts: list[int], progress: Stage) -> None:
         """Each sequence has a grammar, biases, penalties, top-k, min-p and logprobs, and the last its prompt scored."""

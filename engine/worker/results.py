@@ -10,8 +10,17 @@ from torch import Tensor
 from stallwatch.engine.scheduler.plan import Logprobs, Scoring, StepResult
 from stallwatch.engine.worker.transfer import upload
 
+NOT_FINITE = (
+    "The model's logits are NaN or infinite, so every answer would be empty or nonsense. If it runs in float16, use "
+    "--dtype bfloat16 or float32. Otherwise its weights hold such values: download it again, or use another checkpoint."
+)
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _SCORED_AT_ONCE = 64  # the logits of a whole chunk could be gigabytes
+
+
+def has_finite_logits(logprobs: Logprobs) -> bool:
+    """Even the likeliest token has the lowest logprob only if that stands for NaN."""
+    return logprobs.top[0] > _LOWEST_LOGPROB
 
 
 class Scores:

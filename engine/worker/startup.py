@@ -181,12 +181,16 @@ def _load_with_transformers(
     with stage("weight_load", unit="modules") as loading:
         loaded = backend.load(device_config.dtype, device_config.device, loading.advance)
         runner = TransformersRunner(
-            loaded, device_config.kernels.sample, device_config.max_num_seqs, lambda: loading.advance(0)
+            loaded,
+            device_config.kernels.sample,
+            device_config.max_num_seqs,
+            lambda: loading.advance(0),
+            backend.rope_switch_len,
         )
         frontend.send(Loaded(runner.vocab_size, backend.max_len))
         frontend.expect(Proceed)
     page_bytes = backend.cached_values_per_token * PAGE_SIZE * itemsize
-    return _Model(runner, memory, backend.max_len, runner.vocab_size, CacheCosts(page_bytes))
+    return _Model(runner, memory, backend.max_len, runner.vocab_size, CacheCosts(page_bytes), backend.rope_switch_len)
 
 
 def _warm_up(model: _Model, device_config: DeviceConfig, frontend: Channel) -> CacheSize:
@@ -196,7 +200,7 @@ def _warm_up(model: _Model, device_config: DeviceConfig, frontend: Channel) -> C
     decode_and_chunk = [1, min(2, max_len)]  # between them they use every kernel
     if device_config.on_gpu:
         with stage("compile", unit="layers") as compiling:
-            steps.run(decode_and_chunk, compiling)
+            steps.run_checked(decode_and_chunk, compiling)
             steps.run_with_every_option(decode_and_chunk[-device_config.max_num_seqs :], compiling)
     with stage("kv_cache") as profiling:
         if device_config.on_gpu:
@@ -211,6 +215,6 @@ def _warm_up(model: _Model, device_config: DeviceConfig, frontend: Channel) -> C
         with stage("graph_capture", total=len(shapes), unit="graphs") as capturing:
             runner.capture_graphs(shapes, CudaCapture(), capturing.advance)
     with stage("warmup", unit="layers") as warming:
-        steps.run(decode_and_chunk, warming)
+        steps.run_checked(decode_and_chunk, warming)
         steps.run([1], warming)
     return size

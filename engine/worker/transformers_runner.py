@@ -12,25 +12,35 @@ from torch import Tensor
 
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.sampling_state import Sample
+from stallwatch.engine.models.transformers_longrope import LongRopeSwitch
 from stallwatch.engine.scheduler.plan import StepPlan
-from stallwatch.engine.worker.results import PendingResult, score_prompts
+from stallwatch.engine.worker.results import NOT_FINITE, PendingResult, score_prompts
 from stallwatch.engine.worker.sampler import Sampler
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CACHE_MODES = ("chunks", "tokens", "no_cache")
 """How a sequence goes on: its cache takes many tokens at once, or one at a time, or there is no cache."""
+_MAX_TOKENS_AT_ONCE = 512  # eager attention and Mamba's scan in torch take memory by the square of it
 
 
 @dataclass
 class _Sequence:
     token_ids: list[int] = field(default_factory=list)
     cache: Any = None
+    is_long: bool = False
 
 
 class TransformersRunner:
     """Steps must not overlap: every token comes with the plan. Pages only bound how much is cached."""
 
-    def __init__(self, model: Any, sample: Sample, max_num_seqs: int, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        model: Any,
+        sample: Sample,
+        max_num_seqs: int,
+        on_progress: Callable[[], None],
+        rope_switch_len: int | None = None,
+    ) -> None:
         self.padding_row = max_num_seqs
         self._model = model
         self._on_layer = on_progress
@@ -40,6 +50,8 @@ class TransformersRunner:
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         self._can_skip_logits = "logits_to_keep" in parameters
+        self._longrope = LongRopeSwitch(model, rope_switch_len)
+        self._long_rows: set[int] = set()
         self._sequences: dict[int, _Sequence] = {}
         self._cache_mode, self.vocab_size = self._find_cache_mode()
         self._sampler = Sampler(sample, max_num_seqs + 1, self.vocab_size, model.device)
@@ -49,10 +61,11 @@ class TransformersRunner:
         self._sampler.update(plan)
         for row in plan.freed_rows:
             self._sequences.pop(row, None)
+        self._long_rows = self._long_rows.difference(plan.freed_rows).union(plan.long_rows)
         last_logits, prompt_scores, offset = [], [], 0
         for row, start, count in zip(plan.rows, plan.starts, plan.counts, strict=True):
             if start == 0:
-                self._sequences[row] = _Sequence()
+                self._sequences[row] = _Sequence(is_long=row in self._long_rows)
             scorings = [each for each in plan.scorings if offset <= each.offset < offset + count]
             token_ids = plan.token_ids[offset : offset + count]
             logits = self._extend(self._sequences[row], token_ids, self._cache_mode, count if scorings else 1)
@@ -66,8 +79,13 @@ class TransformersRunner:
 
     def _extend(self, sequence: _Sequence, token_ids: list[int], mode: str, num_logits: int) -> Tensor:
         """The logits after each of the last `num_logits` tokens."""
-        if mode == "tokens" and sequence.token_ids and len(token_ids) > 1:
-            return torch.cat([self._extend(sequence, [token], mode, 1) for token in token_ids])[-num_logits:]
+        size = 1 if mode == "tokens" and sequence.token_ids else _MAX_TOKENS_AT_ONCE
+        if mode != "no_cache" and len(token_ids) > size:
+            parts = (token_ids[first : first + size] for first in range(0, len(token_ids), size))
+            return torch.cat([self._extend(sequence, part, mode, min(num_logits, len(part))) for part in parts])[
+                -num_logits:
+            ]
+        self._longrope.is_long = sequence.is_long
         sequence.token_ids += token_ids
         options: dict[str, Any] = {"logits_to_keep": num_logits} if self._can_skip_logits else {}
         if mode == "no_cache":
@@ -85,6 +103,8 @@ class TransformersRunner:
         """Models differ in what their caches can do, and some fail silently, so each mode is tried."""
         token_ids = list(range(3, 11))
         expected = self._extend(_Sequence(), token_ids, "no_cache", 8).float()
+        if not expected.isfinite().all():
+            raise SetupError(NOT_FINITE)
         tolerance = float(expected.std()) * (1e-3 if self._model.dtype == torch.float32 else 0.1)
 
         def agrees(mode: str) -> bool:

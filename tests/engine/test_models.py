@@ -16,9 +16,10 @@ from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels
 from stallwatch.engine.model_config.parsing import choose_spec, parse_spec
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.model_config.spec import AttentionSpec
+from support.crowded import assert_matches, run_crowded
 from support.marks import slow
-from support.models import VARIANTS, fp8_copies, reference_model, save_tiny_model
-from support.ranks import PROMPT, logits_along_prompt
+from support.models import RARE_VARIANTS, VARIANTS, fp8_copies, reference_model, save_tiny_model
+from support.ranks import build_runner
 
 BARE = {
     "vocab_size": 99,
@@ -30,33 +31,39 @@ BARE = {
 
 
 @pytest.fixture(scope="module")
-def expected_logits(tmp_path_factory):
-    """By model folder. The checkpoints are sharded, and the last few in FP8."""
-    logits, folders = {}, {}
-    for variant in VARIANTS:
-        folders[variant] = save_tiny_model(tmp_path_factory.mktemp(variant), variant, max_shard_size="60KB")
+def references(tmp_path_factory):
+    """By model folder. The checkpoints are sharded, and the last few quantised."""
+    folders = {name: save_tiny_model(tmp_path_factory.mktemp(name), name, max_shard_size="60KB") for name in VARIANTS}
     pairs = [(folder, folder) for folder in folders.values()]
     for form, variant in (("tensor", "llama-biased-tied"), ("block", "qwen3-moe"), ("channel", "mixtral")):
         pairs.append(fp8_copies(folders[variant], tmp_path_factory.mktemp("fp8"), form))
-    for folder, plain in pairs:
-        with torch.no_grad():
-            logits[str(folder)] = reference_model(plain)(torch.tensor([PROMPT])).logits[0, 19:]
-    return logits
+    return {str(folder): reference_model(plain) for folder, plain in pairs}
 
 
 @pytest.mark.parametrize("kernels", [torch_kernels(), float32_cpu_kernels()[0]], ids=["torch", "c"])
-def test_logits_match_transformers(expected_logits, kernels):
-    actual = {folder: logits_along_prompt(Path(folder), kernels) for folder in expected_logits}
-    torch.testing.assert_close(actual, expected_logits, atol=1e-4, rtol=0)
+def test_batched_chunked_and_preempted_logits_match_transformers(references, kernels):
+    for folder, reference in references.items():
+        assert_matches(reference, run_crowded(build_runner(Path(folder), kernels)), folder)
 
 
 @pytest.mark.parametrize("size", [2, slow(4)])
-def test_logits_match_transformers_on_every_rank(expected_logits, size, tmp_path):
+def test_logits_match_transformers_on_every_rank(references, size, tmp_path):
+    assert_ranks_match(references, size, tmp_path)
+
+
+@pytest.mark.slow
+def test_rarer_checkpoints_match_transformers_on_one_rank_and_two(tmp_path):
+    folders = [save_tiny_model(tmp_path / name, name) for name in RARE_VARIANTS]
+    references = {str(folder): reference_model(folder) for folder in folders}
+    for folder in folders:
+        assert_matches(references[str(folder)], run_crowded(build_runner(folder, torch_kernels())), folder)
+    assert_ranks_match(references, 2, tmp_path)
+
+
+def assert_ranks_match(references, size, tmp_path):
     options = {"cwd": Path(__file__).parents[1], "env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}}
     ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "support.ranks", str(n), str(size), tmp_path, *expected_logits], **options
-        )
+        subprocess.Popen([sys.executable, "-m", "support.crowded", str(n), str(size), tmp_path, *references], **options)
         for n in range(size)
     ]
     try:
@@ -65,7 +72,8 @@ def test_logits_match_transformers_on_every_rank(expected_logits, size, tmp_path
         for rank in ranks:
             rank.kill()
     first, *others = (torch.load(tmp_path / f"{rank}.pt") for rank in range(size))
-    torch.testing.assert_close(first, expected_logits, atol=1e-4, rtol=0)
+    for folder, reference in references.items():
+        assert_matches(reference, first[folder], folder)
     for other in others:  # or they would sample different tokens
         torch.testing.assert_close(other, first, atol=0, rtol=0)
 
@@ -84,6 +92,24 @@ def test_defaults_and_old_spellings_mean_what_they_do_in_transformers(model_type
         AutoConfig.for_model(model_type, **json.loads(json.dumps(BARE | given_too))).to_json_string()
     )
     assert parse_spec({"model_type": model_type, **BARE, **given_too}) == parse_spec(filled_in)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "phi3",
+        "ministral3",
+        "gpt_oss",
+        "qwen3_next",
+        "qwen3_5_text",
+        "qwen3_5_moe_text",
+        "gemma4_text",
+        "gemma4_unified_text",
+    ],
+)
+def test_the_newer_families_defaults_are_transformers(model_type):
+    filled_in = json.loads(AutoConfig.for_model(model_type, **BARE).to_json_string())
+    assert parse_spec({"model_type": model_type, **BARE}) == parse_spec(filled_in)
 
 
 @pytest.mark.parametrize(

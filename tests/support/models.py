@@ -34,6 +34,48 @@ _GEMMA = {
 }
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 5,
+    "linear_num_value_heads": 10,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 7,
+}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 23}
+_GEMMA4 = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 7,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "final_logit_softcapping": 3.0,
+}
+_SMALL_GEMMA4 = _GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 5,
+}
+_LARGE_GEMMA4 = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 4.0, 9.0]}
+_PHI4 = {"pad_token_id": 0, "partial_rotary_factor": 0.75, "rope_parameters": _LONGROPE}
+_MINISTRAL_ROPE = {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.4}
+_MINISTRAL = {
+    "model_type": "ministral3",
+    "head_dim": 16,
+    "rope_parameters": _ROPE | _MINISTRAL_ROPE | {"original_max_position_embeddings": 16, "factor": 32.0},
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 48}
+_MROPE = {"head_dim": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [4, 2, 2]}}
+
+
+def _with_vision(text, vision=_VISION, **outer):
+    return {"text_config": _SHAPE | text, "vision_config": vision, **outer}
+
+
 VARIANTS = {
     "llama": ("llama", {}),
     "llama-biased-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -49,11 +91,50 @@ VARIANTS = {
     "cohere": ("cohere", {"logit_scale": 0.5}),
     "cohere-qk-norm": ("cohere", {"use_qk_norm": True, "tie_word_embeddings": False}),
     "gemma3": ("gemma3_text", _GEMMA | {"final_logit_softcapping": 3.0}),
-    "gemma3-with-vision": ("gemma3", {"text_config": _SHAPE | _GEMMA, "vision_config": _VISION}),
+    "gemma3-with-vision": ("gemma3", _with_vision(_GEMMA)),
     "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 11}),
     "qwen3-moe": ("qwen3_moe", _EXPERTS | {"mlp_only_layers": [0], "head_dim": 16}),
     "qwen3-moe-renormalised": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
     "gpt2": ("gpt2", {"n_inner": 101}),
+    "phi4-longrope": ("phi3", _PHI4 | {"original_max_position_embeddings": 30}),
+    "gpt-oss": ("gpt_oss", {"head_dim": 16, "sliding_window": 7, "num_local_experts": 5, "swiglu_limit": 1.5}),
+    "qwen3.5-with-vision": ("qwen3_5", _with_vision(_HYBRID, _QWEN_VISION, tie_word_embeddings=True)),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _HYBRID | _SHARED_EXPERT),
+    "qwen3-next": ("qwen3_next", _HYBRID | _SHARED_EXPERT | {"mlp_only_layers": [1]}),
+    "gemma4-shared-kv": ("gemma4", _with_vision(_SMALL_GEMMA4, _VISION | {"position_embedding_size": 4})),
+    "gemma4-moe": ("gemma4_text", _LARGE_GEMMA4 | _EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
+    "mistral3-with-vision": ("mistral3", _with_vision(_MINISTRAL, tie_word_embeddings=False)),
+    "qwen3-vl": ("qwen3_vl", _with_vision(_MROPE, _QWEN_VISION)),
+}
+RARE_VARIANTS = {
+    "phi3-window": ("phi3", {"pad_token_id": 0, "sliding_window": 7}),
+    "qwen3.5": ("qwen3_5_text", _HYBRID),
+    "qwen3.5-moe-with-vision": ("qwen3_5_moe", _with_vision(_HYBRID | _SHARED_EXPERT, _QWEN_VISION)),
+    "gemma4-unified": ("gemma4_unified", _with_vision(_LARGE_GEMMA4, {"mm_embed_dim": 8, "output_proj_dims": 8})),
+    "mistral-small-with-vision": ("mistral3", _with_vision({"model_type": "mistral", "sliding_window": None})),
+    "qwen3-vl-moe": ("qwen3_vl_moe", _with_vision(_MROPE | _EXPERTS, _QWEN_VISION)),
+    "qwen2.5-vl": (
+        "qwen2_5_vl",
+        _with_vision({"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}, _QWEN_VISION),
+    ),
+    "qwen2-vl": (
+        "qwen2_vl",
+        _with_vision(
+            {"rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}},
+            {"depth": 1, "embed_dim": 8, "num_heads": 1, "hidden_size": 48},
+        ),
+    ),
+    **{
+        name: (name, _with_vision({"model_type": text, "pad_token_id": 0}, pad_token_id=0))
+        for name, text in [
+            ("llava", "llama"),
+            ("llava_next", "mistral"),
+            ("llava_onevision", "qwen2"),
+            ("idefics3", "llama"),
+            ("smolvlm", "llama"),
+            ("internvl", "qwen2"),
+        ]
+    },
 }
 FOREIGN_VARIANTS = {
     "neox": ("gpt_neox", {}),
@@ -71,14 +152,17 @@ FP8_FORMS = {  # the rows and columns that share a scale, the ending of its name
 
 
 def save_tiny_model(folder, variant, max_shard_size="1GB", **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    model_type, settings = copy.deepcopy((VARIANTS | FOREIGN_VARIANTS)[variant])
+    model_type, settings = copy.deepcopy((VARIANTS | RARE_VARIANTS | FOREIGN_VARIANTS)[variant])
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**_SHAPE, **settings, **changes}))
+    config = AutoConfig.for_model(model_type, **{**_SHAPE, **settings, **changes})
+    model = _auto_class(config).from_config(config)
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     with torch.no_grad():  # transformers starts biases at 0 and norms at 1, which would hide mistakes
-        for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name or "ln_" in name else 0.0, 0.2)
+        for name, parameter in [*model.named_parameters(), *scalars]:
+            usual = 1.0 if re.search("norm|ln_|scal", name) else -2.0 if "A_log" in name else 0.0  # a slow decay
+            parameter.normal_(usual, 0.2)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_byte_tokenizer(folder)
     return folder
@@ -152,11 +236,17 @@ def fp8_copies(model, folder, form):
     return narrow, wide
 
 
+def _auto_class(config):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if "vision_config" in config.sub_configs else AutoModelForCausalLM
+
+
 def reference_model(model):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
     plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, **plainly)
+    return _auto_class(AutoConfig.from_pretrained(model)).from_pretrained(model, dtype=torch.float32, **plainly)
 
 
 @torch.no_grad()

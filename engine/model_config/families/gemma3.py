@@ -1,4 +1,4 @@
-"""Gemma 3: norms around each block, and local layers with a rope of their own. Its vision tower is left out."""
+"""Gemma 3: norms around each block, and local layers with a rope of their own."""
 
 from stallwatch.engine.model_config.family import (
     Family,
@@ -25,17 +25,15 @@ _DEFAULTS: RawConfig = {
     "rope_local_base_freq": 1e4,
     "tie_word_embeddings": True,
 }
-_NAMES = Names(
+NAMES = Names(
     after_attention_norm="post_attention_layernorm",
     mlp_norm="pre_feedforward_layernorm",
     after_mlp_norm="post_feedforward_layernorm",
-    prefixes={"language_model.": "", "model.language_model.": "model."},
-    unused=r"(model\.)?(vision_tower|multi_modal_projector)\..*",
 )
 
 
-def _describe(outer: RawConfig) -> Fields:
-    raw = _DEFAULTS | outer | {key: value for key, value in outer.get("text_config", {}).items() if value is not None}
+def _describe(raw: RawConfig) -> Fields:
+    raw = _DEFAULTS | {key: value for key, value in raw.items() if value is not None}
     if raw.get("use_bidirectional_attention") or raw.get("attn_logit_softcapping"):
         raise NotNative("Gemma 3 with bidirectional or capped attention has no native implementation")
     ropes, scale = raw.get("rope_parameters") or {}, (raw["head_dim"] / raw["query_pre_attn_scalar"]) ** 0.5
@@ -46,7 +44,7 @@ def _describe(outer: RawConfig) -> Fields:
     }
     mixers = [by_type[kind] for kind in layer_types(raw, "sliding_attention", raw["sliding_window_pattern"])]
     return llama_fields(raw | {"hidden_act": raw["hidden_activation"]}, mixers) | {
-        "names": _NAMES,
+        "names": NAMES,
         "norm": "rms_plus_one",
         "qk_norm": "shared",
         "embedding_scale": raw["hidden_size"] ** 0.5,
@@ -55,4 +53,4 @@ def _describe(outer: RawConfig) -> Fields:
     }
 
 
-FAMILY = Family({"gemma3_text": "Gemma3ForCausalLM", "gemma3": "Gemma3ForConditionalGeneration"}, _describe)
+FAMILY = Family({"gemma3_text": "Gemma3ForCausalLM"}, _describe)
