@@ -142,7 +142,11 @@ def count_step(runner: ModelRunner, counting: Counting, samplings: list[Sampling
     return counting.totals + Counter(bytes=table_bytes + num_penalised * runner._sampler._state.occurrences[0].nbytes)
 
 
-@torch.inference_mode()
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+@torch.no_grad()
 def print_steps(formats: list[str]) -> None:
     print("| Format | Step | Launches | By the host | GB moved | LM heads |\n|---|---|---|---|---|---|")
     interpret = InterpretedFunction.__getitem__
@@ -155,7 +159,7 @@ def print_steps(formats: list[str]) -> None:
             runner._update_tables(StepPlan(freed_rows=list(range(MAX_NUM_SEQS))))
             totals = count_step(runner, counting, *arguments)
             cells = totals["launches"], totals["host_launches"], f"{totals['bytes'] / 1e9:.2f}", totals["heads"]
-            print("", name, step, *cells, "", sep=" | ", flush=True)
+            print_row(name, step, *cells)
     InterpretedFunction.__getitem__ = interpret
 
 
@@ -176,7 +180,7 @@ def print_compiled() -> None:
     options = {"cwd": Path(__file__).parents[1] / "tests", "env": os.environ | {"TRITON_INTERPRET": "0"}}
     for name, (kernel,) in json.loads(subprocess.check_output(command, **options)).items():
         cells = kernel["shared_bytes"] // 1024, kernel["spilled_bytes"], kernel["num_tile_buffers"]
-        print("", name, *cells, "", sep=" | ")
+        print_row(name, *cells)
 
 
 if __name__ == "__main__":

@@ -50,9 +50,11 @@ async def generate(
         num_prompts = len(request.prompts) if isinstance(request, CompletionRequest) else 1
         with dispatcher.reserve(num_prompts * n, "n" if n > 1 else "prompt"):
             prepared = await asyncio.to_thread(preparer.prepare, request)
+            reply = make_reply(prepared, asked)
+            for generation in prepared.generations:
+                generation.request = msgspec.structs.replace(generation.request, reply_id=reply.id)
             stream = RequestStream(prepared.generations, prepared.parsers, arrived_at)
             await dispatcher.start(stream, prepared.grammar, _until_disconnect(http))
-    reply = make_reply(prepared, asked)
     if request.stream:
         return StreamingResponse(_events(stream, prepared, reply), media_type="text/event-stream")
     deltas = await stream.everything()

@@ -57,6 +57,8 @@ class EngineRequest(Struct, frozen=True, tag=True):
     """One bit for each token that may come first. Such a request waits for a new mask after each token."""
     cache_salt: bytes = b""
     """Only requests with the same salt share cached prefixes."""
+    reply_id: str = ""
+    """What the client knows it by, for a report on a hang."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

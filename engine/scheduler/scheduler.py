@@ -91,7 +91,7 @@ class _Request:
             "preempted": self.num_preemptions,
         }
         return {
-            "id": str(self.id),
+            "id": inputs.reply_id or str(self.id),
             "num_prompt_tokens": len(inputs.prompt),
             "num_output_tokens": len(self.token_ids) - len(inputs.prompt),
             "features": [name for name, applies in features.items() if applies],
@@ -184,7 +184,14 @@ class Scheduler:
         for request in list(self._running.values()):
             if budget == 0 or request.id not in self._running:
                 break
-            if request.length < request.max_length and not request.awaits_mask and self._make_room(request, budget):
+            length = request.length
+            if length == request.max_length or request.awaits_mask:
+                continue
+            if length == request.num_computed + 1 and length % PAGE_SIZE > 1:  # it neither begins nor fills a page
+                request.num_computed = length
+                chosen.append((request, 1))
+                budget -= 1
+            elif self._make_room(request, budget):
                 chosen.append((request, self._claim(request, budget, plan)))
                 budget -= chosen[-1][1]
         preempted = len(self._running) < num_running

@@ -10,7 +10,7 @@ from stallwatch.engine.worker.messages import Abort, Channel, GrammarMask, Outpu
 from stallwatch.engine.worker.model_runner import ModelRunner
 from stallwatch.engine.worker.results import PendingResult
 from stallwatch.engine.worker.transformers_runner import TransformersRunner
-from stallwatch.watchdog.heartbeat import Stage
+from stallwatch.watchdog.heartbeat import MAX_DESCRIBED_REQUESTS, Stage, describe_periodically
 
 AnyRunner = ModelRunner | TransformersRunner
 _NEXT_PLAN_S = 0.05  # far more than rank 0 takes to schedule, so steps still overlap
@@ -20,6 +20,7 @@ def run_driver(
     frontend: Channel, followers: list[Channel], scheduler: Scheduler, runner: AnyRunner, overlaps: bool, steps: Stage
 ) -> NoReturn:
     """Rank 0. With overlap, step N+1 is launched before step N's tokens are read."""
+    describe_periodically(lambda: {"replica": scheduler.describe(MAX_DESCRIBED_REQUESTS)})
     in_flight: tuple[Step, PendingResult] | None = None
     is_idle, reported = True, scheduler.stats
     while True:

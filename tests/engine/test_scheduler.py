@@ -225,6 +225,17 @@ def test_a_sequence_is_computed_again_once_when_it_passes_longropes_original_len
     assert outputs[0][-1].num_preemptions == 0
 
 
+def test_the_batch_is_described_by_its_newest_requests_without_their_tokens():
+    scheduler = Scheduler(20, 2, 10, True)
+    for number in range(3):
+        scheduler.add(EngineRequest(number, [77] * 8, 5, first_mask=b"1" if number else None))
+    scheduler.schedule()
+    described = scheduler.describe(max_described=1)
+    newest = {"id": "1", "num_prompt_tokens": 8, "num_output_tokens": 0, "features": ["prefill", "grammar"]}
+    assert described.pop("oldest_request_s") >= 0
+    assert described == {"is_due": True, "num_requests": 3, "batch_size": 2, "batch": [newest]}
+
+
 def test_the_newest_request_is_preempted():
     arrivals = [(0, EngineRequest(number, [number + 1] * 10, 50)) for number in range(2)]
     outputs, _ = simulate(Scheduler(6, 4, 100, True), arrivals, overlap=True)

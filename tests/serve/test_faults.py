@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,12 +96,15 @@ def test_a_rank_that_is_elsewhere_stays_a_stall_after_its_clients_give_up(serve,
     env = faults.distractable(tmp_path / "fault", "--rank 1")
     server = serve(tiny_model, "-tp", 2, *SOON, "--act-after", 5, env=env).wait_ready()
     server.member(1).send_signal(signal.SIGUSR1)
-    server.complete(stream=True).close()
+    server.complete(stream=True, logprobs=1).close()
     with pytest.raises(openai.InternalServerError, match=r"stalled in stage serving \(rank-stuck-elsewhere, rank 1"):
         server.complete()
     report = server.wait_verdict("stalled")
     assert (causes(report), culprit_ranks(report)) == (["rank-stuck-elsewhere"], [1])
     assert "sleeps in wait_for_nothing" in report["summary"] and "in a collective" in report["summary"]
+    (in_flight,) = report["stalled_replicas"][0]["batch"]
+    assert re.fullmatch("cmpl-[0-9a-f]{32}", in_flight.pop("id"))
+    assert in_flight == {"num_prompt_tokens": 5, "num_output_tokens": 0, "features": ["prefill", "logprobs"]}
     server.wait_until(lambda status: status["seconds_since_progress"] > 7)
     assert [server.code(path) for path in ("/health", "/livez")] == [503, 503]
 

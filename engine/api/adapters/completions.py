@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-import uuid
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -18,15 +17,13 @@ from stallwatch.engine.scheduler.plan import Logprobs
 
 
 class _ChoicesReply(Reply):
-    id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, prepared: Prepared, request: GenerationRequest) -> None:
         super().__init__(prepared)
         self._request = request
-        reply_id = f"{self.id_prefix}-{uuid.uuid4().hex}"
-        self._header = {"id": reply_id, "created": int(time.time()), "model": prepared.model}
+        self._header = {"id": self.id, "created": int(time.time()), "model": prepared.model}
         options = request.stream_options
         self._ends_with_usage = bool(options and options.include_usage)
         self._repeats_usage = bool(options and options.include_usage and options.continuous_usage_stats)
@@ -74,7 +71,7 @@ class _ChoicesReply(Reply):
 
 
 class CompletionReply(_ChoicesReply):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, prepared: Prepared, request: GenerationRequest) -> None:
@@ -97,7 +94,7 @@ class CompletionReply(_ChoicesReply):
 
 
 class ChatReply(_ChoicesReply):
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 

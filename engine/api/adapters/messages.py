@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
-
 import msgspec
 
 from stallwatch.engine.api.adapters.reply import Reply
@@ -16,10 +14,12 @@ from stallwatch.engine.parsers.parts import Part, Reasoning, Text, ToolCall, con
 
 
 class MessagesReply(Reply):
+    id_prefix = "msg_"
+
     def __init__(self, prepared: Prepared, request: object) -> None:
         super().__init__(prepared)
         self._header = {
-            "id": f"msg_{uuid.uuid4().hex}",
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": prepared.model,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from abc import ABC, abstractmethod
 
 import msgspec
@@ -13,8 +14,11 @@ from stallwatch.engine.api.schemas import Json
 
 
 class Reply(ABC):
+    id_prefix: str
+
     def __init__(self, prepared: Prepared) -> None:
         self._prepared = prepared
+        self.id = self.id_prefix + uuid.uuid4().hex
 
     @abstractmethod
     def whole(self, deltas: list[Delta]) -> Json:

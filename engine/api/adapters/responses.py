@@ -19,6 +19,8 @@ _ECHOED = {"instructions", "max_output_tokens", "metadata", "reasoning", "temper
 
 
 class ResponsesReply(Reply):
+    id_prefix = "resp_"
+
     def __init__(self, prepared: Prepared, request: ResponsesRequest) -> None:
         super().__init__(prepared)
         self._output: list[Json] = []
@@ -26,7 +28,7 @@ class ResponsesReply(Reply):
         self._pieces: list[str] = []
         self._numbers = itertools.count()
         self._response: Json = {
-            "id": f"resp_{uuid.uuid4().hex}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": prepared.model,
