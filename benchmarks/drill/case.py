@@ -23,8 +23,7 @@ class Missed(Exception):
 
 @dataclass(frozen=True)
 class Answer:
-    cause: str | None
-    """None where any will do, as the stage and the rank are the point."""
+    cause: str
     stages: tuple[str | None, ...]
     """Any of them is right. None stands for a job that is in no stage, such as a training loop."""
     rank: int | None = None
@@ -79,7 +78,7 @@ def errors_in(report: dict, answer: Answer) -> list[str]:
         f"verdict {report['verdict']}": report["verdict"] in ("stalled", "crashed"),
         f"stage {report['stage']}": report["stage"] in answer.stages,
         f"ranks {ranks}": answer.rank is None or ranks == [answer.rank],
-        f"cause {cause}": answer.cause in (None, cause),
+        f"cause {cause}": cause == answer.cause,
     }
     return [error for error, is_right in checks.items() if not is_right]
 

@@ -152,7 +152,7 @@ def run_case(case: Case, cores: threading.Lock, logs: Path | None) -> Outcome:
             outcome.is_skipped, outcome.remark = True, str(lack)
         except Exception as error:  # one case's failure mustn't cost the others' results
             outcome.errors = [(str(error) if isinstance(error, Missed) else repr(error)).partition("\n")[0][:200]]
-        outcome.made = rig.also_made | ({case.answer.cause} if case.answer and case.answer.cause else set())
+        outcome.made = rig.also_made | ({case.answer.cause} if case.answer else set())
         if logs and hasattr(rig, "job"):
             rig.keep_evidence(logs / case.title.replace("/", "-"))
     return outcome

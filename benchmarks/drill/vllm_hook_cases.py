@@ -1,146 +1,135 @@
-"""Real vLLM with its logs and metrics off, so that only our hooks know its stages: rank 1 hangs in each of them."""
+"""Real vLLM with its logs and metrics off, so that only our hooks know its stages.
+
+In one start, rank 1 hangs in each stage in turn, and is released once the alarm has come.
+"""
 
 from __future__ import annotations
 
 import json
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import vllm_cases
-from case import Answer, Case, Cases, Missed
+from case import Case, Cases, Missed
 from healthy_cases import serves_calmly
 from model_cases import model_folder
-from rig import Rig
-from vllm_cases import GPT2, WATCH
+from rig import ALARMS, Rig
 
 from support.jobs import run_diagnose
 from support.server import Server
 
 CASES = Cases("hooks")
-_RUNNER = "vllm.v1.worker.cpu_model_runner:CPUModelRunner"
-# None of these functions is hooked.
-_HANG_IN = {
-    "import": "",
-    "rendezvous": "torch.distributed.init_process_group",
-    "comm_init": "torch.distributed.new_group",
-    "weight_load": "vllm.model_executor.model_loader.base_loader.process_weights_after_loading",
-    "kv_cache": "vllm.v1.worker.gpu_worker.ensure_kv_transfer_initialized",
-    "compile": "vllm.compilation.backends.split_graph",
-    "warmup": "vllm.v1.worker.cpu_worker.set_random_seed",
-    "serving": "vllm.v1.worker.gpu_worker:Worker.execute_model",
-}
-_LAYOUTS = {"tp": ("-tp", 2), "pp": ("-pp", 2), "dp": ("-dp", 2)}
+_STAGES = ("import", "rendezvous", "comm_init", "weight_load", "compile", "kv_cache", "warmup", "serving")
+_EAGER_STAGES = tuple(each for each in _STAGES if each != "compile")
+_EAGER, _NO_METRICS = "--enforce-eager", "--disable-log-stats"
+_NO_ALARM_AFTER_S = 120
 _OFFLINE = """
-import json, sys, vllm
+import sys, vllm
 if __name__ == "__main__":
-    llm = vllm.LLM(sys.argv[1], dtype="float32", max_model_len=1024, enforce_eager=True, **json.loads(sys.argv[2]))
-    llm.generate(["Once"] * 4, vllm.SamplingParams(max_tokens=200, ignore_eos=True), use_tqdm=False)
+    options = dict(dtype="float32", max_model_len=1024, enforce_eager=True, worker_cls="faulty_worker.Worker")
+    llm = vllm.LLM(sys.argv[1], tensor_parallel_size=2, **options)
+    llm.generate(["Once"] * 4, vllm.SamplingParams(max_tokens=100, ignore_eos=True), use_tqdm=False)
 """
 
 
-def _environment(rig: Rig, stage: str | None) -> dict[str, str]:
-    trigger = rig.folder / "hang" if stage in ("warmup", "serving") else rig.folder
+def _environment(rig: Rig) -> dict[str, str]:
     return {
         "VLLM_CONFIGURE_LOGGING": "0",
         "TQDM_DISABLE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": str(Path(__file__).with_name("vllm_faults")),
-        "HANG_IN": _HANG_IN.get(stage, ""),
-        "HANG_IF": str(trigger),
-        "STRUCK": str(rig.folder / "struck"),
+        "FAULTS": str(rig.folder),
     }
 
 
-def _serve(rig: Rig, layout: str, stage: str | None = None, *flags: str, watching: tuple[str, ...] = ()) -> Server:
-    flags += (
-        "--uvicorn-log-level",
-        "critical",
-        *_LAYOUTS[layout],
-        *["--worker-cls", "faulty_worker.Worker"] * bool(stage),
-    )
-    job = vllm_cases.start(rig, model_folder(GPT2), *flags, env=_environment(rig, stage), watching=watching)
-    rig.afterwards = lambda: job.report()["summary"].partition("\n")[2].partition("\n")[0][:100]
-    return job
+def _serve(rig: Rig, flags: Sequence[object], watching: Sequence[str] = ()) -> Server:
+    flags = [*flags, "--uvicorn-log-level", "critical", "--worker-cls", "faulty_worker.Worker"]
+    return vllm_cases.start(rig, model_folder(vllm_cases.GPT2), *flags, env=_environment(rig), watching=watching)
 
 
-def _hangs(layout: str, stage: str, rig: Rig) -> None:
-    job = _serve(rig, layout, stage, "--disable-log-stats", *["--enforce-eager"] * (stage != "compile"))
-    if stage == "warmup":  # the same function seeds the device too
-        job.wait_until(lambda status: any(each["stage"] == "weight_load" for each in status["processes"]))
-        (rig.folder / "hang").touch()
-    if stage == "serving":
-        _hang_under_traffic(rig)
-    job.wait_for(rig.struck_at)
+def _run_offline(rig: Rig) -> Server:
+    (script := rig.folder / "offline.py").write_text(_OFFLINE)
+    command = [vllm_cases.python, script, model_folder(vllm_cases.GPT2)]
+    return rig.command(command, env=vllm_cases.QUIET | _environment(rig))
 
 
-def _hang_under_traffic(rig: Rig) -> None:
-    """Requests keep coming, so with two replicas the other one keeps working."""
-    rig.job.wait_ready()
-    rig.ask(2)
-    (rig.folder / "hang").touch()
-    rig.keep_asking()
-    rig.job.wait_for(rig.struck_at)
+def _await_alarm(rig: Rig, stage: str) -> tuple[dict, float]:
+    job, struck = rig.job, rig.folder / f"{stage}.struck"
+    num_bundles = len(job.bundles())
+    struck_at = float(job.wait_for(lambda: struck.exists() and struck.read_text()))
+    if len(job.bundles()) > num_bundles:
+        raise Missed(f"an alarm before the fault in {stage}")
+    job.wait_for(lambda: job.report()["verdict"] in ALARMS or time.monotonic() > struck_at + _NO_ALARM_AFTER_S)
+    return job.report(), time.monotonic() - struck_at
 
 
-def _is_healthy(layout: str, flags: tuple[str, ...], rig: Rig) -> str:
-    job = _serve(rig, layout, None, "--disable-log-stats", *flags).wait_ready()
-    rig.ask(200)
+def _gist(report: dict) -> tuple[str, str | None, list[int | None]]:
+    return report["verdict"], report["stage"], [each["rank"] for each in report["culprits"]]
+
+
+def _hang_in_each(start: Callable[[Rig], Server], stages: Sequence[str], rig: Rig) -> str:
+    (rig.folder / stages[0]).touch()
+    job, results, wrong = start(rig), [], []
+    for stage, following in zip(stages, [*stages[1:], "none"], strict=True):
+        if stage == "serving" and start is not _run_offline:
+            job.wait_ready()
+            rig.keep_asking()  # so with two replicas, the other one keeps working
+        report, seconds = _await_alarm(rig, stage)
+        (job.report_dir / f"{stage}.json").write_text(json.dumps(report))
+        results.append(f"{stage} {seconds:.0f} s")
+        wrong += [f"{stage}: {_gist(report)}"] * (_gist(report) != ("stalled", stage, [1]))
+        (rig.folder / following).touch()
+        (rig.folder / stage).unlink()
+        job.wait_for(lambda: job.report()["verdict"] not in ALARMS)
+    if wrong:
+        raise Missed("; ".join(wrong))
+    return ", ".join(results)
+
+
+def _is_healthy(flags: Sequence[object], rig: Rig) -> str:
+    job = _serve(rig, [*flags, _NO_METRICS]).wait_ready()
+    rig.ask(100)
     rig.rest()
     job.outlast(30)
     if missing := job.report()["missing_hooks"]:
         raise Missed(f"hooks are missing: {missing}")
-    stages = dict.fromkeys(each["stage"] for each in job.report()["timeline"] if each["rank"] == 1)
-    return f"{serves_calmly(rig)}; rank 1: {', '.join(stages)}"
+    return serves_calmly(rig)
 
 
-def _offline(rig: Rig, stage: str | None) -> Server:
-    (script := rig.folder / "offline.py").write_text(_OFFLINE)
-    (rig.folder / "hang").touch()
-    options = {"tensor_parallel_size": 2, **({"worker_cls": "faulty_worker.Worker"} if stage else {})}
-    command = [vllm_cases.python, script, model_folder(GPT2), json.dumps(options)]
-    return rig.command(command, env=vllm_cases.QUIET | _environment(rig, stage))
-
-
-def _offline_hangs(stage: str, rig: Rig) -> None:
-    _offline(rig, stage).wait_for(rig.struck_at)
-
-
-def _answer(stage: str) -> Answer:
-    return Answer(None, (stage,), 1)
-
-
-_FAULTS = [("tp", stage) for stage in _HANG_IN]
-_FAULTS += [(layout, stage) for layout in ("pp", "dp") for stage in ("weight_load", "serving")]
-CASES += [Case("hooks", f"{a}_{b}", "watch", partial(_hangs, a, b), _answer(b)) for a, b in _FAULTS]
-CASES += [
-    Case("hooks", f"offline_{e}", "watch", partial(_offline_hangs, e), _answer(e)) for e in ("kv_cache", "serving")
-]
-CASES += [Case("hooks", f"healthy_{e}", "watch", partial(_is_healthy, e, ("--enforce-eager",))) for e in _LAYOUTS]
-CASES.append(Case("hooks", "healthy_compiled", "watch", partial(_is_healthy, "tp", ())))
-
-
-@CASES.add(ways=WATCH)
-def healthy_offline(rig: Rig) -> str:
-    job = _offline(rig, None)
-    if job.process.wait(900) or job.bundles():
+def _is_healthy_offline(rig: Rig) -> str:
+    job = _run_offline(rig)
+    if job.process.wait(1200) or job.bundles():
         raise Missed(f"status {job.process.returncode}, and {len(job.bundles())} bundles")
     return "it ran to its end"
 
 
-@CASES.add(_answer("serving"), WATCH)
-def dp_by_metrics_alone(rig: Rig) -> None:
-    """Without hooks. `diagnose` is asked too, which has nothing but the metrics' labels either."""
-    job = _serve(rig, "dp", "serving", "--enforce-eager", watching=("--no-prepare",))
-    _hang_under_traffic(rig)
+def _replica_hangs_without_hooks(rig: Rig) -> str:
+    """Both `watch --no-prepare` and `diagnose` have only the metrics' labels."""
+    job = _serve(rig, ["-dp", 2, _EAGER], watching=["--no-prepare"]).wait_ready()
+    rig.keep_asking()
+    job.outlast(10)
+    (rig.folder / "serving").touch()
+    watched, seconds = _await_alarm(rig, "serving")
+    attached = run_diagnose(rig.folder, "--pid", job.process.pid)[1]
+    (job.report_dir / "diagnose.json").write_text(json.dumps(attached))
+    if not _gist(watched) == _gist(attached) == ("stalled", "serving", [1]):
+        raise Missed(f"watch: {_gist(watched)}; diagnose: {_gist(attached)}")
+    return f"watch took {seconds:.0f} s, and diagnose agrees"
 
-    def ask_diagnose() -> str:
-        began = time.monotonic()
-        report = run_diagnose(rig.folder, "--pid", job.process.pid)[1]
-        ranks = [each["rank"] for each in report["culprits"]]
-        if (report["verdict"], ranks) != ("stalled", [1]):
-            raise Missed(f"diagnose says {report['verdict']}, ranks {ranks}")
-        return f"diagnose names rank 1 in {time.monotonic() - began:.0f} s"
 
-    rig.afterwards = ask_diagnose
+def _add(name: str, run: Callable[..., str], *arguments: object) -> None:
+    CASES.append(Case(CASES.group, name, "watch", partial(run, *arguments)))
+
+
+_add("faults_dp", _hang_in_each, partial(_serve, flags=["-dp", 2, _EAGER, _NO_METRICS]), _EAGER_STAGES)
+_add("faults_pp", _hang_in_each, partial(_serve, flags=["-pp", 2, _EAGER, _NO_METRICS]), _EAGER_STAGES)
+_add("faults_offline", _hang_in_each, _run_offline, _EAGER_STAGES)
+_add("faults_tp_compiled", _hang_in_each, partial(_serve, flags=["-tp", 2, _NO_METRICS]), _STAGES)
+_add("fault_dp_by_metrics", _replica_hangs_without_hooks)
+_add("healthy_dp", _is_healthy, ["-dp", 2, _EAGER])
+_add("healthy_pp", _is_healthy, ["-pp", 2, _EAGER])
+_add("healthy_offline", _is_healthy_offline)
+_add("healthy_tp_compiled", _is_healthy, ["-tp", 2])
