@@ -10,7 +10,7 @@ import pytest
 
 import support
 from stallwatch.watchdog.model.options import HeadAddress, OptionError, StallTimeouts
-from stallwatch.watchdog.model.progress import Member, Progress, Service
+from stallwatch.watchdog.model.progress import Member, Progress, Replica, Service
 from stallwatch.watchdog.supervisor.nodes.job_progress import JobProgress
 from stallwatch.watchdog.supervisor.nodes.messages import NodeState
 from stallwatch.watchdog.supervisor.nodes.placement import spans_nodes
@@ -189,7 +189,10 @@ HUNG = replace(SERVING, condition="silent", quiet_s=50)
         (SERVING, NodeState(condition="silent", quiet_s=99, has_own_requests=True), "silent", "serving"),
         (SERVING, NodeState(condition="dead"), "dead", "serving"),
         (HUNG, NodeState(condition="ready", has_own_requests=True), "silent", "serving"),
+        (SERVING, NodeState(replicas=[Replica(1, 9, is_due=True, quiet_s=30)]), "silent", "serving"),
         (HUNG, NodeState(is_compiling=True), "ready", "serving"),
+        (HUNG, NodeState(quiet_s=1), "silent", "serving"),
+        (replace(HUNG, replicas=[Replica(is_in_control_call=True)]), NodeState(quiet_s=1), "ready", "serving"),
     ],
 )
 def test_whose_work_counts_for_whom(own, other, condition, stage):

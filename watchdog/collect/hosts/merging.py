@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stallwatch.watchdog.model.evidence import Evidence, Process, Site
-from stallwatch.watchdog.model.progress import STAGES, Condition, earliest_stage
+from stallwatch.watchdog.model.progress import STAGES, Condition, Replica, earliest_stage
 
 _WORST_FIRST: tuple[Condition, ...] = ("dead", "stopped", "silent", "starting", "ready", "stopping", "unseen")
 _LOST_A_PEER = ("Connection closed by peer", "Connection reset by peer", "remote process exited")
@@ -73,11 +73,19 @@ def merge_bundles(bundles: dict[str, Evidence]) -> Evidence:
         quiet_s=min(part.quiet_s for part in parts),
         movements=movements,
         timeline=[span for part in parts for span in part.timeline],
+        replicas=_replicas_of(parts),
         attempts=[],
         findings=[],
         missing_nodes=None,
     )
     return joined(whole, parts)
+
+
+def _replicas_of(parts: list[Evidence]) -> list[Replica]:
+    """One that speaks for itself on its host is also in the API server's metrics."""
+    replicas = [each for part in parts for each in part.replicas]
+    heard = {each.dp for each in replicas if each.pid}
+    return [each for each in replicas if each.pid or each.dp not in heard]
 
 
 def _lost_a_peer(part: Evidence) -> bool:

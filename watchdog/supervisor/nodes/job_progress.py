@@ -17,7 +17,8 @@ class JobProgress:
         self._states: dict[str, NodeState] = {}
         self._launched_at: dict[str, float] = {}
         self._spans: dict[tuple[str | None, int], Span] = {}
-        self._moved_at = self._compiled_at = -math.inf
+        self._moved_at: dict[str, float] = {}
+        self._compiled_at = -math.inf
 
     def merge(self, own: Progress, is_compiling: bool, states: Mapping[str, NodeState]) -> Progress:
         now = own.elapsed_s
@@ -30,9 +31,10 @@ class JobProgress:
             self._compiled_at = now
         if own.service is None:  # any node's work is the job's, since the others wait for it
             stages = [own.stage, *(each.stage for each in running.values() if each.stage != "serving")]
-            stage, quiet_s = earliest_stage(stages), min(own.quiet_s, now - self._moved_at)
+            stage, quiet_s = earliest_stage(stages), min([own.quiet_s, *(now - at for at in self._moved_at.values())])
         else:  # each scheduler answers for its own requests, and for the ranks that work on them
-            silences = [own.quiet_s, *(each.quiet_s for each in running.values() if each.has_own_requests)]
+            silences = [self._own_silence_s(own), *(each.quiet_s for each in running.values() if each.has_own_requests)]
+            silences += [replica.quiet_s for each in running.values() for replica in each.replicas]
             stage, quiet_s = own.stage, min(max(silences), now - self._compiled_at)
         condition: Condition = "starting" if own.service is None else "ready"
         condition = "silent" if quiet_s >= self._timeouts.for_stage(stage) else condition
@@ -48,12 +50,19 @@ class JobProgress:
             timeline=list(self._spans.values()),
         )
 
+    def _own_silence_s(self, own: Progress) -> float:
+        """A control call, such as a weight update, runs no steps, and may wait for ranks that work elsewhere."""
+        if not any(each.is_in_control_call for each in own.replicas):
+            return own.quiet_s
+        of_ranks = (at for name, at in self._moved_at.items() if not self._states[name].has_own_requests)
+        return min([own.quiet_s, *(own.elapsed_s - at for at in of_ranks)])
+
     def _take(self, name: str, state: NodeState, now: float) -> None:
         before, self._states[name] = self._states.get(name), state
         if before is None or state.elapsed_s < before.elapsed_s:
             self._launched_at[name] = now - state.elapsed_s
         if not (state.is_idle or state.condition == "stopping"):
-            self._moved_at = max(self._moved_at, now - state.quiet_s)
+            self._moved_at[name] = now - state.quiet_s
         if before is None or state.timeline is not before.timeline:
             for place, span in enumerate(state.timeline):
                 end_s = None if span.end_s is None else self._on_own_clock(name, span.end_s)

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from stallwatch.probes.records import hints_of, load
 from stallwatch.watchdog.collect.hosts.link import Link
-from stallwatch.watchdog.model.progress import Condition, Member, Span
+from stallwatch.watchdog.model.progress import Condition, Member, Replica, Span
 from stallwatch.watchdog.model.report import Fix, Report
 from stallwatch.watchdog.monitor.tracker import HOST_SILENCE_S
 from stallwatch.watchdog.output.background_writer import BackgroundWriter
@@ -35,6 +35,7 @@ class NodeState:
     quiet_s: float = 0
     members: list[Member] = field(default_factory=list)
     timeline: list[Span] = field(default_factory=list)
+    replicas: list[Replica] = field(default_factory=list)
     is_idle: bool = False
     """Its `quiet_s` is 0 since nothing is due, and not since work advances."""
     is_compiling: bool = False

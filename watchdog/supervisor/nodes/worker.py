@@ -174,6 +174,7 @@ class _WorkerRun(JobRun):
             quiet_s=own.quiet_s,
             members=[replace(each, facts={}, is_responsive=False) for each in own.members],
             timeline=own.timeline,
+            replicas=own.replicas,
             is_idle=own.service is not None and not own.quiet_s,
             is_compiling=self._wrapped.is_compiling,
             has_own_requests=self._wrapped.has_own_requests,
