@@ -85,6 +85,7 @@ def slow_node(nodes, head, worker):
     worker.wait_ready()
     (nodes.folder / "rate").unlink()
     assert not (head.bundles() or worker.bundles()), "false alarm"
+    assert "Slowest   rank 1 on node-1" in critical_path(head), critical_path(head)
     return f"no alarm\n{critical_path(head)}"
 
 

@@ -64,7 +64,7 @@ def startup_lines(progress: Progress) -> dict[str, str]:
     if lag := max(lags, key=lambda each: min(each.behind_s, each.seconds), default=None):  # what it cost the job
         host = next((each.host for each in progress.members if each.rank == lag.slowest_rank), None)
         who = f"rank {lag.slowest_rank}" + (f" on {host}" if host else "")
-        lines["Slowest"] = f"{who}, which left {lag.stage} {lag.behind_s:.1f} s after the first"
+        lines["Slowest"] = f"{who}, {lag.behind_s:.1f} s behind the first in {lag.stage}"
     lines["Loading"] = "; ".join(
         f"{each.stage} {_amount(each.done, each.unit)} at {_amount(each.rate, each.unit, with_unit=False)}/s"
         for each in path

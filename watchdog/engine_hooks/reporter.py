@@ -40,6 +40,11 @@ def advance(name: str, amount: float = 1) -> None:
     heartbeat.advance_stage(name, amount)
 
 
+def flush() -> None:
+    """Counts are sent only now and then."""
+    heartbeat.describe()
+
+
 def set_rank(**fields: int | None) -> None:
     """The fields of `RankId`."""
     state.rank = {name: int(value) for name, value in fields.items() if value is not None}

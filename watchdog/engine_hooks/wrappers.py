@@ -47,6 +47,7 @@ def counts_weights(function: Function, stage: str) -> Function:
 
         with contextlib.closing(function(*args, **kwargs)) as items:
             yield from map(counted, items)  # a loop's variable would keep the last tensor in memory
+        reporter.flush()  # the rank may now wait in this stage for a slower one
 
     return hooked
 

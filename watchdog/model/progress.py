@@ -91,6 +91,8 @@ class Span:
     unit: str = ""
     host: str | None = None
     """Given for a worker node's."""
+    done_at_s: float | None = None
+    """When it reached its last count."""
 
     @property
     def label(self) -> str:
@@ -106,7 +108,7 @@ class StageTime:
     usual_s: float | None = None
     slowest_rank: int | None = None
     behind_s: float = 0
-    """How long after the first rank the slowest left the stage."""
+    """How long after the first rank the slowest finished."""
     done: float = 0
     unit: str = ""
     rate: float | None = None

@@ -49,23 +49,28 @@ def _place(stages: list[str]) -> list[tuple[int, int, str]]:
 
 
 def _with_slowest_rank(time: StageTime, spans: list[Span]) -> StageTime:
-    own = sorted((each for each in spans if each.stage == time.stage), key=_end)
-    left_at = {each.rank: _end(each) for each in own if each.rank is not None}
-    if len(left_at) < 2:
+    """Ranks that wait for each other inside a stage leave it together, and then only their counts tell them apart."""
+    own = sorted((each for each in spans if each.stage == time.stage and each.rank is not None), key=_end)
+    if len(last := {each.rank: each for each in own}) < 2:
         return time
-    slowest = max(left_at, key=left_at.__getitem__)
-    return replace(time, slowest_rank=slowest, behind_s=round(left_at[slowest] - min(left_at.values()), 1))
+    orders = [sorted((finish(span), rank) for rank, span in last.items()) for finish in (_end, _end_of_work)]
+    (first_s, _), *_, (last_s, rank) = max(orders, key=lambda order: order[-1][0] - order[0][0])
+    return replace(time, slowest_rank=rank, behind_s=round(last_s - first_s, 1))
 
 
 def _with_rate(time: StageTime, spans: list[Span]) -> StageTime:
     """Of the last process to finish, without the stages inside this one, such as a download."""
-    last = max((each for each in spans if each.stage == time.stage and each.done), key=_end, default=None)
+    last = max((each for each in spans if each.stage == time.stage and each.done), key=_end_of_work, default=None)
     if last is None:
         return time
     others = (each for each in spans if each.label == last.label and each.stage != last.stage)
-    inside = [each for each in others if last.start_s <= each.start_s and _end(each) <= _end(last)]
-    own_s = _end(last) - last.start_s - sum(_end(each) - each.start_s for each in inside)
+    inside = [each for each in others if last.start_s <= each.start_s and _end(each) <= _end_of_work(last)]
+    own_s = _end_of_work(last) - last.start_s - sum(_end(each) - each.start_s for each in inside)
     return replace(time, done=last.done, unit=last.unit, rate=round(last.done / own_s, 1) if own_s > 0 else None)
+
+
+def _end_of_work(span: Span) -> float:
+    return span.done_at_s or _end(span)
 
 
 def _end(span: Span) -> float:

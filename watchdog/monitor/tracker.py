@@ -35,6 +35,7 @@ class _Process:
     last_beat_at: float
     host: str | None = None
     open_spans: dict[str, int] = field(default_factory=dict)  # stage to its place in the timeline
+    counted_at: dict[str, float] = field(default_factory=dict)  # stage to when its count last rose
     counts: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_RATE_SAMPLES))
     counters: Counters | None = None
     resident_mark: int = 0
@@ -275,10 +276,13 @@ class Tracker:
 
     def _record_stages(self, process: _Process, before: Heartbeat, now: float) -> None:
         beat, names = process.beat, [stage.name for stage in process.beat.stages]
+        if (current := process.current) and current.done and current not in before.stages:
+            process.counted_at[current.name] = round(now, 3)
         for name in [name for name in process.open_spans if name not in names]:
             place = process.open_spans.pop(name)
             last = next((stage for stage in before.stages if stage.name == name), StageCount(name))
-            self._timeline[place] = replace(self._timeline[place], end_s=round(now, 3), done=last.done, unit=last.unit)
+            span = replace(self._timeline[place], end_s=round(now, 3), done=last.done, unit=last.unit)
+            self._timeline[place] = replace(span, done_at_s=process.counted_at.pop(name, None))
         for name in names:
             if name not in process.open_spans and len(self._timeline) < _MAX_SPANS:
                 process.open_spans[name] = len(self._timeline)

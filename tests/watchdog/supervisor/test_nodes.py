@@ -10,7 +10,7 @@ import pytest
 
 import support
 from stallwatch.watchdog.model.options import HeadAddress, OptionError, StallTimeouts
-from stallwatch.watchdog.model.progress import Member, Progress, Replica, Service
+from stallwatch.watchdog.model.progress import Member, Progress, Replica, Service, Span
 from stallwatch.watchdog.supervisor.nodes.job_progress import JobProgress
 from stallwatch.watchdog.supervisor.nodes.messages import NodeState
 from stallwatch.watchdog.supervisor.nodes.placement import spans_nodes
@@ -204,6 +204,19 @@ def test_a_nodes_last_word_is_progress_only_once():
     job, states = JobProgress(StallTimeouts()), {"elm": NodeState()}
     assert job.merge(STARTING, False, states).condition == "starting"
     assert job.merge(replace(STARTING, elapsed_s=125), False, states).condition == "silent"
+
+
+def test_a_nodes_timeline_is_put_on_the_heads_clock_though_a_message_is_late():
+    job = JobProgress(StallTimeouts())
+    for now, theirs, timeline in [
+        (13, 0, []),
+        (14, 4, [Span(1, "import", 2, None)]),
+        (21, 9, [Span(1, "import", 2, 8)]),
+    ]:
+        whole = job.merge(
+            replace(STARTING, elapsed_s=now), False, {"elm": NodeState(elapsed_s=theirs, timeline=timeline)}
+        )
+    assert whole.timeline == [Span(1, "import", 12, 18, host="elm")]
 
 
 def test_a_job_on_several_nodes_is_told_at_launch_that_it_needs_the_flag(tmp_path):

@@ -11,8 +11,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.progress import STAGES, Progress, Span, StageTime
 from stallwatch.watchdog.monitor.critical_path import critical_path
+from stallwatch.watchdog.monitor.messages import Heartbeat, StageCount
+from stallwatch.watchdog.monitor.tracker import Tracker
 from stallwatch.watchdog.output.start_history import MAX_STARTS, MAX_STARTS_OF_A_COMMAND, Start, remember, starts_like
 from stallwatch.watchdog.output.store import state_folder
 from stallwatch.watchdog.supervisor.startup import StartupTimer
@@ -32,13 +35,23 @@ def test_each_moment_goes_to_the_stage_that_the_others_wait_for():
     assert critical_path(timeline, 52) == [
         StageTime("import", 7, slowest_rank=1, behind_s=4),
         StageTime("download", 5),
-        StageTime("rendezvous", 1, slowest_rank=0),
+        StageTime("rendezvous", 1, slowest_rank=1),
         StageTime("weight_load", 20, slowest_rank=1, behind_s=19, done=100, unit="B", rate=5),
-        StageTime("kv_cache", 3, slowest_rank=0),
+        StageTime("kv_cache", 3, slowest_rank=1),
         StageTime("compile", 13),
         StageTime("warmup", 2),
         StageTime("other", 1),
     ]
+
+
+def test_of_ranks_that_leave_a_stage_together_the_one_that_counted_longest_is_the_slowest():
+    tracker = Tracker(StallTimeouts())
+    for now, rank, done in [(0, 0, 0), (0, 1, 0), (1, 0, 90), (5, 1, 9), (30, 1, 90), (31, 1, 90), (31, 0, 90)]:
+        tracker.on_heartbeat(rank + 1, Heartbeat(now, [StageCount("weight_load", done)], rank=rank), now)
+    for rank in (1, 0):
+        tracker.on_heartbeat(rank + 1, Heartbeat(99, rank=rank), 32 - rank)
+    (loading,) = critical_path(tracker.progress(32).timeline, 32)
+    assert (loading.slowest_rank, loading.behind_s, loading.rate) == (1, 29, 3)
 
 
 TIMES = st.floats(0, 100)

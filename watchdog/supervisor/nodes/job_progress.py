@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -10,12 +11,14 @@ from stallwatch.watchdog.model.options import StallTimeouts
 from stallwatch.watchdog.model.progress import Condition, Progress, Span, earliest_stage
 from stallwatch.watchdog.supervisor.nodes.messages import NodeState
 
+_CLOCK_SAMPLES = 10
+
 
 class JobProgress:
     def __init__(self, timeouts: StallTimeouts) -> None:
         self._timeouts = timeouts
         self._states: dict[str, NodeState] = {}
-        self._launched_at: dict[str, float] = {}
+        self._offsets_s: dict[str, deque[float]] = {}
         self._spans: dict[tuple[str | None, int], Span] = {}
         self._moved_at: dict[str, float] = {}
         self._compiled_at = -math.inf
@@ -60,14 +63,23 @@ class JobProgress:
     def _take(self, name: str, state: NodeState, now: float) -> None:
         before, self._states[name] = self._states.get(name), state
         if before is None or state.elapsed_s < before.elapsed_s:
-            self._launched_at[name] = now - state.elapsed_s
+            self._offsets_s[name] = deque(maxlen=_CLOCK_SAMPLES)
+        self._offsets_s[name].append(now - state.elapsed_s)
         if not (state.is_idle or state.condition == "stopping"):
             self._moved_at[name] = now - state.quiet_s
         if before is None or state.timeline is not before.timeline:
-            for place, span in enumerate(state.timeline):
-                end_s = None if span.end_s is None else self._on_own_clock(name, span.end_s)
-                start_s = self._on_own_clock(name, span.start_s)
-                self._spans[name, place] = replace(span, start_s=start_s, end_s=end_s, host=name)
+            self._take_timeline(name, state.timeline, before.timeline if before else [])
 
-    def _on_own_clock(self, name: str, seconds: float) -> float:
-        return round(max(self._launched_at[name] + seconds, 0), 3)
+    def _take_timeline(self, name: str, timeline: list[Span], before: list[Span]) -> None:
+        """Each watchdog's clock skips its own pauses, so a time is converted when it is new, and only then."""
+        offset_s = min(self._offsets_s[name])  # that of the message which was delayed least
+
+        def converted(seconds: float | None) -> float | None:
+            return None if seconds is None else round(max(seconds + offset_s, 0), 3)
+
+        for place, span in enumerate(timeline):
+            if before[place : place + 1] != [span]:
+                known = self._spans.get((name, place))
+                start_s = known.start_s if known else converted(span.start_s) or 0
+                end_s, done_at_s = converted(span.end_s), converted(span.done_at_s)
+                self._spans[name, place] = replace(span, start_s=start_s, end_s=end_s, done_at_s=done_at_s, host=name)
