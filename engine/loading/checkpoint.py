@@ -64,6 +64,13 @@ def locate_tensors(folder: Path, spec: ModelSpec) -> dict[str, TensorLocation]:
     head, embedding = f"{spec.names.head}.weight", f"{spec.names.embedding}.weight"
     if spec.may_lack_head and head not in found and embedding in found:
         found[head], headers[head] = found[embedding], headers[embedding]
+    if (
+        spec.tied_embeddings
+        and head in found
+        and embedding in found
+        and headers[head].dtype == headers[embedding].dtype
+    ):
+        _require_same_start(found[head], found[embedding])
     files = {}
     for name, part in wanted.items():
         if stored := identify(name, list(part.shape), part.transposed, headers, spec.quantization):
@@ -116,6 +123,22 @@ def _stored_tensors(folder: Path, spec: ModelSpec) -> tuple[dict[str, TensorLoca
     for stacked in {stacked for stacked, *_ in parts}:
         del found[stacked]
     return found, headers
+
+
+def _require_same_start(head: TensorLocation, embedding: TensorLocation) -> None:
+    """A copy of a tied embedding goes unread, but a head that was trained by itself must not."""
+    if _first_bytes(head) != _first_bytes(embedding):
+        raise SetupError(
+            f"config.json ties the LM head to the embedding, but {head.path} holds another, {head.name}. "
+            """To use that one, add --hf-overrides '{"tie_word_embeddings": false}'."""
+        )
+
+
+def _first_bytes(location: TensorLocation) -> bytes:
+    start, stop = _read_header(Path(location.path))[location.name]["data_offsets"]
+    with Path(location.path).open("rb") as file:
+        file.seek(8 + int.from_bytes(file.read(8), "little") + start)
+        return file.read(min(stop - start, 1 << 16))
 
 
 def _weight_files(folder: Path) -> Iterable[Path]:

@@ -15,8 +15,8 @@ from stallwatch.engine.errors import SetupError
 Rounding = Literal["fp8", "int4"]
 """What an unquantised matrix can be rounded to as it loads."""
 SUPPORTED = (
-    "Use the model's AWQ, GPTQ or compressed-tensors checkpoint with 4-bit integers (W4A16), its FP8 one, or the "
-    "unquantised one, which --quantization int4 rounds as it loads."
+    "Use the model's AWQ or GPTQ checkpoint in 4 bits, one whose quant_method is fp8 or compressed-tensors (W4A16 or "
+    "FP8), or the unquantised one, which --quantization int4 or fp8 rounds as it loads."
 )
 _OTHER_NAMES = {"awq_marlin": "awq", "gptq_marlin": "gptq"}  # vLLM's, which also choose its kernel
 

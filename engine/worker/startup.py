@@ -145,6 +145,7 @@ def _load(
         files = frontend.expect(Load).files
         if files and config.uses_ray:
             files = files_on_this_host(files, config, spec)
+    memory = replace(memory, weight_bytes=weight_bytes_of(table, device_config, files))
     with stage("weight_load", total=sum(map(len, table.values())), unit="tensors") as loading:
         rounding = rounding_for(config.quantization, spec.quantization, has_weights=files is not None)
         reader = WeightReader(

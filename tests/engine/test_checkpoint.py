@@ -50,3 +50,12 @@ def test_a_damaged_config_is_named(tmp_path, content, message):
     (tmp_path / "config.json").write_text(content)
     with pytest.raises(SetupError, match=f"config.json .*{message}"):
         read_json(tmp_path / "config.json")
+
+
+def test_a_tied_models_stored_head_must_be_a_copy_of_its_embedding(tiny_model, tmp_path):
+    folder = altered_copy(tiny_model, tmp_path / "model", tie_word_embeddings=True)
+    spec, path = parse_spec(read_json(folder / "config.json")), folder / "model.safetensors"
+    with pytest.raises(SetupError, match=r"holds another, lm_head.weight.*--hf-overrides"):
+        locate_tensors(folder, spec)
+    rewrite_tensors(**{"lm_head.weight": load_file(path)["model.embed_tokens.weight"].clone()})(path)
+    assert "lm_head.weight" not in locate_tensors(folder, spec)

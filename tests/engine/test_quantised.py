@@ -170,7 +170,7 @@ def compressed(**weights):
     ],
 )
 def test_another_format_is_refused_by_name(dense, given, named):
-    with pytest.raises(SetupError, match=f"quantised .*{named}.* AWQ, GPTQ .* --quantization int4"):
+    with pytest.raises(SetupError, match=f"quantised .*{named}.* AWQ or GPTQ .* --quantization int4"):
         parse_spec(read_json(dense / "config.json") | {"quantization_config": given})
 
 

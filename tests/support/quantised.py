@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from support.models import altered_copy
 
-PROJECTIONS = r".*(_proj\w*|\.w\d|\.c_fc|\.c_attn)\.weight"
+PROJECTIONS = r".*(_proj\w*|\.w\d)\.weight"
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -70,15 +70,14 @@ def random_4_bit_matrix(rows, columns, form):
     return stored, (codes - zeros[:, groups]) * scales.float()[:, groups]
 
 
-def random_mxfp4(*shape):
-    """Blocks and scales as gpt-oss has them, and the values that they stand for."""
-    codes, scales = torch.randint(16, shape), torch.randint(121, 125, (*shape[:-1], shape[-1] // 32))
-    blocks = (codes[..., ::2] + 16 * codes[..., 1::2]).unflatten(-1, (-1, 16))
-    return blocks.byte(), scales.byte(), FP4[codes] * (2.0 ** (scales - 127)).repeat_interleave(32, -1)
+def load_weights(model):
+    return {name: each for path in sorted(model.glob("*.safetensors")) for name, each in load_file(path).items()}
 
 
 def rewritten_copy(model, folder, tensors, **config_changes):
     altered_copy(model, folder, **config_changes)
+    for path in folder.glob("model*.safetensors*"):
+        path.unlink()
     save_file({name: each.contiguous().clone() for name, each in tensors.items()}, folder / "model.safetensors")
     return folder
 
@@ -86,7 +85,7 @@ def rewritten_copy(model, folder, tensors, **config_changes):
 def four_bit_copies(model, folder, form, pattern=PROJECTIONS):
     """The model with random 4-bit matrices where `pattern` matches, and a plain checkpoint of the same values."""
     torch.manual_seed(0)
-    form, narrow, wide = FOUR_BIT_FORMS[form], {}, load_file(model / "model.safetensors")
+    form, narrow, wide = FOUR_BIT_FORMS[form], {}, load_weights(model)
     for name, tensor in wide.items():
         if re.fullmatch(pattern, name):
             stored, wide[name] = random_4_bit_matrix(*tensor.shape, form)
@@ -98,13 +97,18 @@ def four_bit_copies(model, folder, form, pattern=PROJECTIONS):
 
 
 def mxfp4_copies(model, folder):
-    """A gpt-oss with random MXFP4 experts as the real one is published, and a plain checkpoint of the same values."""
+    """A gpt-oss with random MXFP4 experts as the real one is published, and what transformers reads them as."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
     torch.manual_seed(0)
-    narrow, wide = {}, load_file(model / "model.safetensors")
+    narrow, wide = {}, load_weights(model)
     for name, tensor in wide.items():
         if re.search(r"experts\.\w+_proj$", name):
-            narrow[f"{name}_blocks"], narrow[f"{name}_scales"], values = random_mxfp4(*tensor.mT.shape)
-            wide[name] = values.mT
+            count, columns, rows = tensor.shape
+            blocks = torch.randint(256, (count, rows, columns // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+            narrow |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            wide[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
         else:
             narrow[name] = tensor
     narrow = rewritten_copy(model, folder / "narrow", narrow, quantization_config={"quant_method": "mxfp4"})
