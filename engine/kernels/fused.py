@@ -22,8 +22,12 @@ class Fused(Protocol):
 
 
 def add_and_norm(x: Tensor, delta: Tensor | None, weight: Tensor, eps: float) -> Tensor:
-    """Adds `delta` to `x` in place, and returns the RMS norm of the sum. x: [tokens, hidden]."""
-    return torch.rms_norm(x if delta is None else x.add_(delta), weight.shape, weight, eps)
+    """Adds `delta` to `x` in place, and returns the RMS norm of the sum.
+
+    x: [tokens, hidden]. weight: in the same dtype, or float32.
+    """
+    total = x if delta is None else x.add_(delta)
+    return torch.rms_norm(total.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
 
 
 def rotate_and_store(heads: Tensor, rotation: Tensor | None, slots: Tensor, keys: Tensor, values: Tensor) -> Tensor:

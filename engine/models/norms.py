@@ -35,8 +35,9 @@ def optional_norm(name: str, spec: ModelSpec, weights: Weights) -> Norm | None:
 
 
 def make_add_and_norm(name: str, spec: ModelSpec, weights: Weights) -> AddAndNorm:
-    if spec.norm == "rms":
-        kernel, weight, eps = weights.fused.add_and_norm, weights.tensor(name), spec.norm_eps
+    if spec.norm != "layer":
+        kernel, eps = weights.fused.add_and_norm, spec.norm_eps
+        weight = weights.tensor(name) if spec.norm == "rms" else weights.tensor(name, torch.float32) + 1
         return lambda x, delta: kernel(x, delta, weight, eps)
     norm = make_norm(name, spec, weights)
     return lambda x, delta: norm(x if delta is None else x.add_(delta))

@@ -32,17 +32,20 @@ class TransformersModel:
         self._auto = _auto_class_for(raw, transformers)
         self._config = _config_of(raw, transformers)
         text = self._config.get_text_config()
+        if raw.get("tie_word_embeddings"):  # a text half is built from its own config alone
+            text.tie_word_embeddings = True
         limit = next((value for key in _LEN_KEYS if (value := getattr(text, key, None)) and value > 0), None)
         asked = None if options.max_model_len == AUTO_MAX_LEN else options.max_model_len
         self.max_len = choose_max_len(asked, limit or asked or _LEN_IF_UNLIMITED)
-        # Eager attention holds every score in memory, but only it can cap them. config.json could name a kernel
-        # on the hub, so the choice is always ours.
-        self._attention = "eager" if getattr(text, "attn_logit_softcapping", None) else "sdpa"
+        # config.json could name kernels on the hub, so we always choose. Eager attention holds every score in memory,
+        # but only it can cap them. Only eager experts take any size, on any device.
+        attention = "eager" if getattr(text, "attn_logit_softcapping", None) else "sdpa"
+        self._implementations = {"attn_implementation": attention, "experts_implementation": "eager"}
         with torch.device("meta"):
             try:
                 skeleton = self._build(torch.float32)
             except ValueError:  # the model has no SDPA
-                self._attention = "eager"
+                self._implementations["attn_implementation"] = "eager"
                 skeleton = self._build(torch.float32)
         self.num_parameters = int(skeleton.num_parameters())
         self.rope_switch_len = rope_switch_len_of(getattr(text, "rope_parameters", None) or {}, skeleton)
@@ -56,13 +59,11 @@ class TransformersModel:
         for module in reversed(list(model.modules())):  # leaves first, so that progress shows
             module.to(device)
             on_progress()
-        return model.eval()
+        return model.eval().requires_grad_(False)
 
     def _build(self, dtype: torch.dtype) -> Any:
         torch.manual_seed(0)
-        return self._auto.from_config(
-            self._config, dtype=dtype, trust_remote_code=False, attn_implementation=self._attention
-        )
+        return self._auto.from_config(self._config, dtype=dtype, trust_remote_code=False, **self._implementations)
 
     def _read(self, dtype: torch.dtype) -> Any:
         _refuse_quantised(Path(self._folder))
@@ -70,12 +71,12 @@ class TransformersModel:
             self._folder,
             config=self._config,
             dtype=dtype,
-            attn_implementation=self._attention,
             trust_remote_code=False,
             use_safetensors=True,
             local_files_only=True,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **self._implementations,
         )
         # transformers would go on with random values in their place.
         if bad := sorted(report["missing_keys"]) + sorted(name for name, *_ in report["mismatched_keys"]):

@@ -42,6 +42,7 @@ class TransformersRunner:
         rope_switch_len: int | None = None,
     ) -> None:
         self.padding_row = max_num_seqs
+        self.rope_switch_len = rope_switch_len
         self._model = model
         self._on_layer = on_progress
         for stack in (module for module in model.modules() if isinstance(module, torch.nn.ModuleList)):
@@ -50,6 +51,7 @@ class TransformersRunner:
         parameters = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
         self._can_skip_logits = "logits_to_keep" in parameters
+        self._takes_positions = "position_ids" in parameters
         self._longrope = LongRopeSwitch(model, rope_switch_len)
         self._long_rows: set[int] = set()
         self._sequences: dict[int, _Sequence] = {}
@@ -92,6 +94,9 @@ class TransformersRunner:
             token_ids = sequence.token_ids
         else:
             options[str(self._cache_name)] = sequence.cache
+            if self._takes_positions:  # some models would count from 0 in every call
+                end = len(sequence.token_ids)
+                options["position_ids"] = torch.arange(end - len(token_ids), end, device=self._model.device)[None]
         inputs = torch.tensor([token_ids], device=self._model.device)
         output = self._model(input_ids=inputs, use_cache=mode != "no_cache", **options)
         if mode != "no_cache":

@@ -13,8 +13,11 @@ from stallwatch.engine.loading.checkpoint import read_json
 from stallwatch.engine.model_config.parsing import choose_spec
 from stallwatch.engine.models.transformers_backend import TransformersModel
 from stallwatch.engine.scheduler.plan import EngineRequest
+from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.worker.transformers_runner import TransformersRunner
-from support.models import FOREIGN_VARIANTS, altered_copy, reference_model, save_tiny_model
+from support.crowded import NUM_PAGES, TOKEN_BUDGET, assert_matches, run_crowded
+from support.marks import slow
+from support.models import FOREIGN_VARIANTS, altered_copy, reference_model, save_tiny_model, with_changed_tensor
 from support.ranks import PROMPT, run_requests
 
 
@@ -27,25 +30,56 @@ def undo_going_offline(monkeypatch):
 def load(folder, **options):
     config = EngineConfig("m", **options)
     foreign = TransformersModel(choose_spec(read_json(folder / "config.json"), folder, config), config)
-    return foreign.load(torch.float32, torch.device("cpu"), lambda: None)
+    model = foreign.load(torch.float32, torch.device("cpu"), lambda: None)
+    return TransformersRunner(model, torch_kernels().sample, 8, lambda: None, foreign.rope_switch_len)
 
 
-@torch.no_grad()
-def assert_greedy(reference, prompt, tokens):
-    assert reference(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
+@pytest.mark.parametrize("variant", [*FOREIGN_VARIANTS, "phi4-longrope", slow("qwen3.5-with-vision"), slow("gpt-oss")])
+def test_batched_chunked_and_preempted_runs_equal_transformers_whatever_the_cache(variant, tmp_path):
+    save_tiny_model(tmp_path, variant)
+    with torch.inference_mode():
+        runner = load(tmp_path, model_impl="transformers")
+        results = run_crowded(runner, Scheduler(NUM_PAGES, 8, TOKEN_BUDGET, False, None, runner.rope_switch_len))
+    assert_matches(reference_model(tmp_path), results)
 
 
-@pytest.mark.parametrize("variant", FOREIGN_VARIANTS)
-@torch.inference_mode()
-def test_chunked_and_batched_runs_equal_transformers_whatever_the_cache(variant, tmp_path):
-    runner = TransformersRunner(load(save_tiny_model(tmp_path, variant)), torch_kernels().sample, 8, lambda: None)
-    prompts = [PROMPT[:20], PROMPT[5:6], PROMPT[9:30]]
-    replies = run_requests(
-        runner, [EngineRequest(number, each, 6) for number, each in enumerate(prompts)], token_budget=13
-    )
-    for prompt, tokens in zip(prompts, replies, strict=True):
-        assert len(tokens) == 6
-        assert_greedy(reference_model(tmp_path), prompt, tokens)
+@pytest.mark.parametrize(("variant", "is_eager"), [("mamba-hybrid", False), ("capped-attention", True)])
+def test_a_long_prompt_never_has_all_its_attention_scores_in_memory(variant, is_eager, tmp_path):
+    save_tiny_model(tmp_path, variant, max_position_embeddings=1024)
+    runner, sizes = load(tmp_path), []
+    model = runner._model
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[1]))
+    with torch.inference_mode():
+        run_requests(runner, [EngineRequest(0, PROMPT * 12, 2)], token_budget=1024)
+    assert sizes == [512, 28, 1]
+    assert (model.config._attn_implementation == "eager") == is_eager
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ({"model_type": "own", "kv_lora_rank": 8}, {"tensor_parallel_size": 2}, "latent attention.*only one rank"),
+        (
+            {"model_type": "own", "quantization_config": {"quant_method": "bitsandbytes"}},
+            {"tensor_parallel_size": 2},
+            r"\(bitsandbytes\). Use --tensor-parallel-size 1 and an unquantised checkpoint.*gpt_oss",
+        ),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, {"model_impl": "transformers"}, "Leave out --model-impl"),
+    ],
+)
+def test_one_refusal_names_every_obstacle_and_a_way_that_works(tiny_model, change, options, message):
+    raw = read_json(tiny_model / "config.json") | {"architectures": None} | change
+    with pytest.raises(SetupError, match=message):
+        choose_spec(raw, tiny_model, EngineConfig("m", **options))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [(lambda x: x * torch.nan, "NaN"), (lambda x: x.to(torch.float8_e4m3fn), "is quantised")]
+)
+def test_weights_that_would_give_nonsense_are_refused(tiny_model, tmp_path, change, message):
+    folder = with_changed_tensor(tiny_model, tmp_path / "model", "model.layers.1.mlp.up_proj.weight", change)
+    with pytest.raises(SetupError, match=message):
+        load(folder, model_impl="transformers")
 
 
 @pytest.mark.parametrize(

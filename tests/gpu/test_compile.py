@@ -66,3 +66,23 @@ def test_each_kernel_compiles_once_and_fits_the_gpu(capability, dtype, model, tm
         multiplies_halves = name in ("decode", "chunk") and dtype != "float32"
         assert kernel["uses_tensor_cores"] == (multiplies_halves and capability >= 80), name
         assert kernel["num_tile_buffers"] >= 2 * kernel["uses_tensor_cores"], name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype", "model"),
+    [
+        (75, "float16", "qwen3.5-9b"),
+        (80, "bfloat16", "qwen3.5-9b"),
+        (90, "bfloat16", "qwen3.5-27b-tp8"),
+        (120, "bfloat16", "qwen3.5-9b"),
+    ],
+)
+def test_the_delta_net_compiles_once_for_decodes_and_once_for_chunks(capability, dtype, model, tmp_path):
+    built = compile_for(capability, dtype, model, tmp_path)
+    expected = {"conv": 2, "delta_token": 1} | ({"delta_chunk": 1} if capability >= 80 else {})
+    assert {name: len(variants) for name, variants in built.items()} == expected
+    for name, kernel in ((name, kernel) for name, variants in built.items() for kernel in variants):
+        assert kernel["spilled_bytes"] <= MAX_SPILLED_BYTES, name
+        assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, name
+        assert kernel["uses_tensor_cores"] == (name == "delta_chunk"), name

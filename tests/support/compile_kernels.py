@@ -18,6 +18,7 @@ from stallwatch.engine.kernels.backend import triton_kernels
 from stallwatch.engine.kernels.sampling_state import SamplingState
 from support.batches import random_batch
 from support.compile_products import PRODUCTS, launch_every_product
+from support.recurrent_batches import random_recurrent_batch
 
 Shape = namedtuple(
     "Shape", "heads kv_heads head_dim hidden intermediate vocab window has_sinks has_fp8_cache", defaults=[False, False]
@@ -31,6 +32,7 @@ MODELS = {
     "gpt-oss-attention": Shape(64, 8, 64, 2880, 2880, 201088, 128, has_sinks=True),
     "llama-8b-fp8-cache": Shape(32, 8, 128, 4096, 14336, 128256, None, has_fp8_cache=True),
 }
+DELTA_NETS = {"qwen3.5-9b": (16, 32, 128, 128, 4), "qwen3.5-27b-tp8": (2, 6, 128, 128, 4)}
 
 
 class AbsentGpu:
@@ -64,6 +66,11 @@ def launch_every_kernel(kernels, shape, dtype):
         kernels.sample(torch.empty(rows, shape.vocab, dtype=dtype), state, layout.starts, layout.counts)
 
 
+def launch_delta_net(kernels, shape, dtype):
+    for sequences in ([(0, 1), (0, 2)], [(5, 1)] * 16 + [(3, 70)], [(9, 1)] * 3 + [(0, 16), (16, 17)]):
+        kernels.delta_net(*random_recurrent_batch(sequences, shape, dtype, "cpu"))
+
+
 def resources_of(compiled):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -93,6 +100,8 @@ def main(capability, dtype, model):
     triton.JITFunction.__getitem__ = compile_only
     if model in PRODUCTS:
         launch_every_product(PRODUCTS[model], dtype)
+    elif model in DELTA_NETS:
+        launch_delta_net(triton_kernels(capability >= 80), DELTA_NETS[model], dtype)
     else:
         launch_every_kernel(triton_kernels(capability >= 80, has_fp8=capability >= 89), MODELS[model], dtype)
     json.dump({name: list(map(resources_of, each.values())) for name, each in variants.items()}, sys.stdout)

@@ -13,12 +13,12 @@ from support.models import VOCAB_SIZE
 from support.ranks import PROMPT, build_runner, scheduler_for
 
 PROMPTS = [PROMPT[:14], PROMPT[10:38], PROMPT[32:], PROMPT[:8:-1]]
-NUM_SAMPLED = 6
+NUM_SAMPLED, TOKEN_BUDGET, NUM_PAGES = 6, 13, 5
 
 
-def run_crowded(runner, **options):
+def run_crowded(runner, scheduler=None):
     """For each request its tokens, and the logprobs [steps, vocabulary] that the last ones were sampled from."""
-    scheduler = scheduler_for(runner, token_budget=13, num_pages=5, **options)
+    scheduler = scheduler or scheduler_for(runner, TOKEN_BUDGET, num_pages=NUM_PAGES)
     outputs = [[] for _ in PROMPTS]
     for number, prompt in enumerate(PROMPTS):
         scheduler.add(EngineRequest(number, prompt, NUM_SAMPLED, sampling=Sampling(2.0, 1.0, number, None, VOCAB_SIZE)))

@@ -62,6 +62,11 @@ _SMALL_GEMMA4 = _GEMMA4 | {
 _LARGE_GEMMA4 = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 4.0, 9.0]}
 _PHI4 = {"pad_token_id": 0, "partial_rotary_factor": 0.75, "rope_parameters": _LONGROPE}
+_PHIMOE_ROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 30,
+    **{"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "short_mscale": 1.1, "long_mscale": 1.4},
+}
 _MINISTRAL_ROPE = {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.4}
 _MINISTRAL = {
     "model_type": "ministral3",
@@ -141,6 +146,13 @@ FOREIGN_VARIANTS = {
     "mamba": ("mamba", {}),
     "llama-rope-dynamic": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 500.0}}),
     "without-a-cache": ("openai-gpt", {}),
+    "mamba-hybrid": (
+        "bamba",
+        {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8, "attn_layer_indices": [1]},
+    ),
+    "capped-attention": ("gemma2", {"head_dim": 8, "sliding_window": 7, "attn_logit_softcapping": 1.0}),
+    "experts-longrope": ("phimoe", {"num_local_experts": 3, "rope_parameters": _PHIMOE_ROPE}),
+    "only-with-vision": ("aya_vision", _with_vision({"model_type": "cohere2", "sliding_window": 7})),
 }
 _ALL = 10**6
 _BY_CHANNEL = {"group_0": {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}}
@@ -210,6 +222,16 @@ def altered_copy(model, folder, **config_changes):
     shutil.copytree(model, folder)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | config_changes))
+    return folder
+
+
+def with_changed_tensor(model, folder, name, change):
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(model / "model.safetensors")
+    save_file(
+        tensors | {name: change(tensors[name])}, altered_copy(model, folder) / "model.safetensors", {"format": "pt"}
+    )
     return folder
 
 
