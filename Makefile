@@ -45,6 +45,7 @@ lint: $(INSTALLED)
 
 # It downloads gigabytes, so CI doesn't run it.
 upstream: $(INSTALLED)
+	$(BIN)/python benchmarks/upstream_hooks.py
 	$(BIN)/python benchmarks/upstream.py
 
 install: $(COMPILED)

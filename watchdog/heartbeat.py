@@ -16,6 +16,7 @@ import contextlib
 import errno
 import json
 import os
+import signal
 import socket
 import struct
 import sys
@@ -101,6 +102,7 @@ def describe_periodically(read: Callable[[], dict[str, object]]) -> None:
 
 
 def _report_changes(read: Callable[[], dict[str, object]]) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # they are for the job's own threads
     with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:  # noqa: PTH123
         name.write("stallwatch-beat")  # by which the wait graph leaves it out
     sent = None

@@ -20,6 +20,7 @@ import healthy_cases
 import limit_cases
 import model_cases
 import rank_cases
+import sglang_cases
 import stage_cases
 import vllm_cases
 import vllm_hook_cases
@@ -76,12 +77,15 @@ def main() -> int:
     parser.add_argument("--starts", type=int, default=100, help="healthy starts (default: %(default)s)")
     parser.add_argument("--logs", type=Path, help="keep each case's output, report and bundles in this folder")
     parser.add_argument("--vllm", type=Path, metavar="PYTHON", help="drill the CPU build of vLLM in this environment")
+    parser.add_argument("--sglang", type=Path, metavar="PYTHON", help="drill SGLang in this environment")
     parser.add_argument("--list", action="store_true", help="only print the titles")
     arguments = parser.parse_args()
     faults = (case for module in (model_cases, rank_cases, limit_cases, stage_cases) for case in module.CASES)
     cases = [*healthy_cases.AWKWARD, *faults, *healthy_cases.healthy_starts(arguments.starts)]
     if arguments.vllm:
         vllm_cases.python, cases = arguments.vllm, [*vllm_cases.CASES, *vllm_hook_cases.CASES]
+    if arguments.sglang:
+        sglang_cases.python, cases = arguments.sglang, sglang_cases.CASES
     if not (cases := [case for case in cases if re.search(arguments.pattern, case.title)]):
         parser.error(f"No case has {arguments.pattern!r} in its title. See --list.")
     if arguments.list:
@@ -89,7 +93,7 @@ def main() -> int:
         return 0
     outcomes = [each for each in run_all(cases, arguments.logs) if not each.is_skipped]
     print_scores(outcomes)
-    if not (arguments.pattern or arguments.vllm):
+    if not (arguments.pattern or arguments.vllm or arguments.sglang):
         print_causes(outcomes)
     return int(any(each.errors or each.is_late for each in outcomes))
 

@@ -1,4 +1,4 @@
-"""A vLLM worker, for `--worker-cls`. Rank 1 hangs in a stage for as long as the folder FAULTS has a file of its name."""
+"""A vLLM worker, for `--worker-cls`. Rank 1 hangs in a stage while the folder FAULTS has a file of its name."""
 
 import os
 import pkgutil
