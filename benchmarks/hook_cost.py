@@ -1,4 +1,4 @@
-"""What the hooks add to a step of vLLM: the wrapper around it, and the thread that reads a full batch twice a second."""
+"""What the hooks add to a step of vLLM: the wrapper around it, and the thread that reports a full batch."""
 
 import os
 import queue

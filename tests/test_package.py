@@ -40,7 +40,8 @@ def test_only_the_engine_needs_more_than_the_base_install(package):
 
 
 def test_heartbeats_need_only_the_standard_library():
-    assert libraries_of(ROOT / "watchdog/heartbeat.py") == libraries_of(ROOT / "watchdog/__init__.py") == set()
+    paths = [ROOT / "watchdog/heartbeat.py", ROOT / "watchdog/__init__.py", *ROOT.glob("watchdog/engine_hooks/*.py")]
+    assert not any(map(libraries_of, paths))
 
 
 @pytest.fixture(scope="module")

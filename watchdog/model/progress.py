@@ -174,7 +174,7 @@ class Replica:
     oldest_request_s: float | None = None
     batch_size: int = 0
     batch: list[BatchRequest] = field(default_factory=list)
-    """The newest requests of the batch in flight, once a step has lasted half a second."""
+    """The newest requests of the batch in flight, once a step has lasted a second."""
 
 
 @dataclass(frozen=True)
