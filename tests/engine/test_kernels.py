@@ -68,13 +68,6 @@ def test_fused_rotation_and_cache_writes_match_torchs(compiled, shape, rotates):
         torch.testing.assert_close(*results, atol=TOLERANCE[dtype], rtol=0)
 
 
-@pytest.mark.parametrize("shape", [(6, 2, 64), (3, 3, 20), (4, 1, 128)])
-@pytest.mark.parametrize("window", [None, 1, 24])
-def test_c_attention_matches_the_reference(shape, window):
-    for sequences in (MIXED, MIXED[4:5], MIXED[5:]):
-        assert_attention_matches(float32_cpu_kernels()[0], "cpu", sequences, shape, window, torch.float32)
-
-
 @pytest.mark.parametrize(("compiler", "remark"), [("no-such-cc", "a C compiler would"), ("false", "try CC=gcc")])
 def test_without_a_working_compiler_the_reason_is_given(monkeypatch, tmp_path, compiler, remark):
     monkeypatch.setenv("CC", compiler)

@@ -18,9 +18,12 @@ INLINE void multiply_four(per_query *out, const per_query *fade, const float *sc
             sums[i][v] = splat(0);
             if (fade) sums[i][v] = out[i].part[v] * fade->part[v];
         }
-    _Pragma("GCC unroll 2") for (int64_t j = 0; j < count; j++)
+    for (int64_t j = 0; j < count; j++) {
+        floats parts[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) parts[v] = in_register(in[j].part[v]);
         UNROLL for (int i = 0; i < 4; i++)
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] += scalars[i * i_stride + j * j_stride] * in[j].part[v];
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] += scalars[i * i_stride + j * j_stride] * parts[v];
+    }
     UNROLL for (int i = 0; i < 4; i++)
         UNROLL for (int v = 0; v < VECTORS; v++) out[i].part[v] = sums[i][v];
 }
@@ -68,7 +71,7 @@ static void attend_tile(const struct attention_args *a, int64_t sequence, int64_
             for (int j = 0; j < 4; j++)
                 for (int64_t i = 0; i < dim; i += CACHE_LINE / sizeof(float)) {
                     __builtin_prefetch(a->keys + ahead + j * stride + i);
-                    __builtin_prefetch(a->values + at + j * stride + i);
+                    __builtin_prefetch(a->values + ahead + j * stride + i);
                 }
             multiply_four(scores + key, 0, a->keys + at, stride, 1, queries, dim);
             for (int j = 0; j < 4; j++) /* side by side, since in the cache they would share few sets of the L1 cache */

@@ -12,66 +12,120 @@ INLINE struct partial *partial_of(const struct attention_args *a, int64_t task, 
     return (struct partial *)(a->partials + (task * a->num_heads + head) * (a->dim + 2));
 }
 
-INLINE quad dot_four_keys(const float *query, const float *keys, int64_t stride, int64_t dim) {
+#define MAX_HEADS 3 /* that share each load of a key or value: twelve registers of sums */
+#define SPAN (4 * LANES)
+
+/* One page of a KV head, for some of its query heads. */
+struct page {
+    const float *queries, *keys, *values;
+    float (*weights)[PAGE_SIZE];
+    struct partial *first;
+    struct range visible; /* other places may hold a former owner's NaN */
+    int64_t dim, stride;
+    const float *keys_ahead, *values_ahead; /* prefetched bit by bit, so that memory works all the time */
+};
+
+INLINE struct partial *next_head(struct partial *p, int heads, int64_t dim) { return (void *)((float *)p + heads * (dim + 2)); }
+
+INLINE quad sum_each(const floats sums[4]) {
     typedef int32_t order __attribute__((vector_size(16)));
-    floats sums[4] = {0};
-    for (int64_t i = 0; i < dim; i += LANES) {
-        floats part = load_some(query + i, dim - i);
-        UNROLL for (int key = 0; key < 4; key++) sums[key] += part * load_some(keys + key * stride + i, dim - i);
-    }
     quad a = fold(sums[0]), b = fold(sums[1]), c = fold(sums[2]), d = fold(sums[3]);
-    order evens = {0, 2, 4, 6}, odds = {1, 3, 5, 7};
-    quad ab = __builtin_shuffle(a, b, evens) + __builtin_shuffle(a, b, odds);
-    quad cd = __builtin_shuffle(c, d, evens) + __builtin_shuffle(c, d, odds);
-    return __builtin_shuffle(ab, cd, evens) + __builtin_shuffle(ab, cd, odds);
+    order low = {0, 4, 1, 5}, high = {2, 6, 3, 7};
+    quad ac = __builtin_shuffle(a, c, low) + __builtin_shuffle(a, c, high);
+    quad bd = __builtin_shuffle(b, d, low) + __builtin_shuffle(b, d, high);
+    return __builtin_shuffle(ac, bd, low) + __builtin_shuffle(ac, bd, high);
 }
 
-/* One head against the `visible` places of one page. Others may hold a former owner's NaN. */
-INLINE void attend_page(const struct attention_args *a, struct partial *p, const float *query, const float *keys,
-                        const float *values, struct range visible, int64_t dim) {
-    int64_t stride = a->kv_heads * dim;
-    float weights[PAGE_SIZE], peak = p->peak;
-    for (int key = 0; key < PAGE_SIZE; key += 4)
-        *(quad *)(weights + key) = dot_four_keys(query, keys + key * stride, stride, dim) * (float)a->scale;
-    for (int64_t key = 0; key < visible.first; key++) weights[key] = -INFINITY;
-    for (int64_t key = visible.end; key < PAGE_SIZE; key++) weights[key] = -INFINITY;
-    UNROLL for (int key = 0; key < PAGE_SIZE; key++) peak = weights[key] > peak ? weights[key] : peak;
-    floats total = {0}, fade = peak > p->peak ? exp_negative(splat(p->peak - peak)) : splat(1);
+/* `is_whole`: the head size is a multiple of SPAN. */
+INLINE void score(struct page *p, int heads, int is_whole) {
+    const float *ahead = p->keys_ahead;
+    for (int key = 0; key < PAGE_SIZE; key += 4) {
+        floats sums[MAX_HEADS][4] = {0};
+        for (int64_t i = 0; i < p->dim; i += LANES) {
+            int64_t count = is_whole ? LANES : p->dim - i;
+            UNROLL for (int at = 0; at < SPAN; at += CACHE_LINE / sizeof(float)) __builtin_prefetch(ahead + at);
+            ahead += SPAN;
+            floats queries[MAX_HEADS];
+            UNROLL for (int head = 0; head < heads; head++) queries[head] = in_register(load_some(p->queries + head * p->dim + i, count));
+            UNROLL for (int j = 0; j < 4; j++) {
+                floats part = in_register(load_some(p->keys + (key + j) * p->stride + i, count));
+                UNROLL for (int head = 0; head < heads; head++) sums[head][j] += queries[head] * part;
+            }
+        }
+        UNROLL for (int head = 0; head < heads; head++) *(quad *)(p->weights[head] + key) = sum_each(sums[head]);
+    }
+}
+
+/* Turns one head's scores into weights relative to its new peak, and fades what was summed before. */
+INLINE void update_softmax(const struct page *p, struct partial *own, float *weights, float scale) {
+    for (int64_t key = 0; key < p->visible.first; key++) weights[key] = -INFINITY;
+    for (int64_t key = p->visible.end; key < PAGE_SIZE; key++) weights[key] = -INFINITY;
+    float peak = own->peak;
+    UNROLL for (int key = 0; key < PAGE_SIZE; key++) peak = weights[key] * scale > peak ? weights[key] * scale : peak;
+    if (peak > own->peak) {
+        float fade = exp_negative(splat(own->peak - peak))[0];
+        for (int64_t i = 0; i < p->dim; i++) own->weighted[i] *= fade;
+        own->peak = peak, own->total *= fade;
+    }
+    floats total = {0};
     UNROLL for (int key = 0; key < PAGE_SIZE; key += LANES) {
-        floats part = exp_negative(load(weights + key) - peak);
+        floats part = exp_negative(load(weights + key) * scale - peak);
         store(weights + key, part);
         total += part;
     }
-    p->peak = peak, p->total = p->total * fade[0] + sum_lanes(total);
-    for (int64_t i = 0; i < dim; i += 4 * LANES) {
-        floats sums[4];
-        UNROLL for (int j = 0; j < 4; j++) sums[j] = fade * load_some(p->weighted + i + j * LANES, dim - i - j * LANES);
-        for (int64_t key = visible.first; key < visible.end; key++)
-            UNROLL for (int j = 0; j < 4; j++)
-                sums[j] += weights[key] * load_some(values + key * stride + i + j * LANES, dim - i - j * LANES);
-        UNROLL for (int j = 0; j < 4; j++) store_some(p->weighted + i + j * LANES, sums[j], dim - i - j * LANES);
+    own->total += sum_lanes(total);
+}
+
+INLINE void add_values(struct page *p, int heads, int is_whole) {
+    const float *ahead = p->values_ahead;
+    for (int64_t i = 0; i < p->dim; i += SPAN) {
+        int64_t count = is_whole ? SPAN : p->dim - i;
+        floats sums[MAX_HEADS][4] = {0};
+        for (int64_t key = p->visible.first; key < p->visible.end; key++, ahead += SPAN) {
+            UNROLL for (int at = 0; at < SPAN; at += CACHE_LINE / sizeof(float)) __builtin_prefetch(ahead + at);
+            UNROLL for (int j = 0; j < 4; j++) {
+                floats part = in_register(load_some(p->values + key * p->stride + i + j * LANES, count - j * LANES));
+                UNROLL for (int head = 0; head < heads; head++) sums[head][j] += p->weights[head][key] * part;
+            }
+        }
+        UNROLL for (int head = 0; head < heads; head++)
+            UNROLL for (int j = 0; j < 4; j++) {
+                float *to = next_head(p->first, head, p->dim)->weighted + i + j * LANES;
+                store_some(to, load_some(to, count - j * LANES) + sums[head][j], count - j * LANES);
+            }
     }
 }
 
-INLINE void attend_split(const struct attention_args *a, int64_t task, int64_t dim) {
-    int64_t sequence = task / a->num_splits, last = a->starts[sequence], first = first_visible(a, last);
+INLINE void attend_page(struct page *p, int heads, int is_whole, float scale) {
+    score(p, heads, is_whole);
+    for (int head = 0; head < heads; head++) update_softmax(p, next_head(p->first, head, p->dim), p->weights[head], scale);
+    add_values(p, heads, is_whole);
+}
+
+static void attend_split(const struct attention_args *a, int64_t task) {
+    int64_t sequence = task / a->num_splits, last = a->starts[sequence], first = first_visible(a, last), dim = a->dim;
     int64_t first_page = first / PAGE_SIZE, group = a->num_heads / a->kv_heads;
-    int64_t lines_per_head = ceil_div(PAGE_SIZE * dim * sizeof(float), group * CACHE_LINE);
     struct range pages = even_part(last / PAGE_SIZE + 1 - first_page, task % a->num_splits, a->num_splits);
     memset(partial_of(a, task, 0), 0, a->num_heads * (dim + 2) * sizeof(float));
     for (int64_t head = 0; head < a->num_heads; head++) partial_of(a, task, head)->peak = NO_PEAK;
+    float weights[MAX_HEADS][PAGE_SIZE];
+    struct page p = {.weights = weights, .dim = dim, .stride = a->kv_heads * dim};
     for (int64_t page = pages.first; page < pages.end; page++) {
         int64_t position = (first_page + page) * PAGE_SIZE, at = cache_offset(a, sequence, position);
         int64_t ahead = page + 1 < pages.end ? cache_offset(a, sequence, position + PAGE_SIZE) : at;
-        struct range visible = {max(first - position, 0), min(last + 1 - position, PAGE_SIZE)};
-        for (int64_t head = 0; head < a->num_heads; head++) {
-            for (int64_t line = 0; line < lines_per_head; line++, ahead += CACHE_LINE / sizeof(float)) {
-                __builtin_prefetch(a->keys + ahead, 0, 2);
-                __builtin_prefetch(a->values + ahead, 0, 2);
+        p.visible = (struct range){max(first - position, 0), min(last + 1 - position, PAGE_SIZE)};
+        for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++, at += dim, ahead += PAGE_SIZE * dim) {
+            p.keys = a->keys + at, p.values = a->values + at;
+            p.keys_ahead = a->keys + ahead, p.values_ahead = a->values + ahead;
+            for (int64_t head = kv_head * group, end = head + group; head < end;) {
+                p.queries = a->queries + (sequence * a->num_heads + head) * dim, p.first = partial_of(a, task, head);
+                int64_t left = end - head, heads = dim % SPAN || left == 1 ? 1 : left == 2 || left == 4 ? 2 : 3;
+                if (dim % SPAN) attend_page(&p, 1, 0, a->scale);
+                else if (heads == 1) attend_page(&p, 1, 1, a->scale);
+                else if (heads == 2) attend_page(&p, 2, 1, a->scale);
+                else attend_page(&p, 3, 1, a->scale);
+                head += heads;
             }
-            const float *query = a->queries + (sequence * a->num_heads + head) * dim;
-            int64_t own = at + head / group * dim;
-            attend_page(a, partial_of(a, task, head), query, a->keys + own, a->values + own, visible, dim);
         }
     }
 }
@@ -93,11 +147,7 @@ static void merge_splits(const struct attention_args *a, int64_t sequence, int64
 }
 
 void attend_decodes(const struct attention_args *a, struct worker *w) {
-    for (int64_t task; (task = next_task(w)) < a->num_decodes * a->num_splits;) {
-        if (a->dim == 64) attend_split(a, task, 64); /* a constant size unrolls the loops */
-        else if (a->dim == 128) attend_split(a, task, 128);
-        else attend_split(a, task, a->dim);
-    }
+    for (int64_t task; (task = next_task(w)) < a->num_decodes * a->num_splits;) attend_split(a, task);
     barrier(w);
     struct range own = share(w, a->num_decodes * a->num_heads);
     for (int64_t i = own.first; i < own.end; i++) merge_splits(a, i / a->num_heads, i % a->num_heads);

@@ -59,6 +59,14 @@ INLINE floats where(ints mask, floats a, floats b) { return (floats)((mask & (in
 INLINE floats larger(floats a, floats b) { return where(a > b, a, b); }
 INLINE floats negative_abs(floats x) { return (floats)((words)x | 0x80000000); }
 
+/* For a value with several uses. GCC would load it again for each, and loads would bound the loop. */
+INLINE floats in_register(floats value) {
+#if defined __AVX512F__ || (defined __AVX__ && LANES <= 8)
+    __asm__("" : "+v"(value));
+#endif
+    return value;
+}
+
 /* For the end of a row: `count` may be less than a vector. */
 INLINE floats load_some(const float *from, int64_t count) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);

@@ -6,10 +6,11 @@
 #define PANEL (2 * LANES)
 #define TILE_ROWS (LANES == 16 ? 8 : 6) /* two registers of sums for each */
 #define BLOCK_ROWS 96                   /* with BLOCK_PAIRS, a part of x that stays in the L2 cache */
-#define BLOCK_PAIRS 512
-#ifndef AHEAD
-#define AHEAD 2048 /* bytes; the processor's own prefetcher stops at each small page's end */
-#endif
+#define BLOCK_PAIRS 384
+#define MIN_TILES_TO_WIDEN 3
+#define TASK_PRODUCTS (1 << 24)
+#define MAX_STREAMS 4
+#define AHEAD 2048 /* bytes that are prefetched, in all streams together */
 
 /* A step is [PANEL, 2] in bfloat16, and [2, PANEL] otherwise. BFLOAT16_DOT has x in bfloat16 too. */
 enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT };
@@ -25,16 +26,21 @@ const int64_t has_bfloat16_dot = 1;
 const int64_t has_bfloat16_dot = 0;
 #endif
 
-/* Up to TILE_ROWS rows by one panel. */
+/* Up to TILE_ROWS rows by one panel of each stream. */
 struct tile {
     const void *x;
-    const char *weights;
-    const float *start; /* what the sums start from, if anything */
+    const char *weights[MAX_STREAMS];
+    int64_t columns[MAX_STREAMS]; /* where each panel begins */
+    const float *start;           /* what the sums start from, if anything */
     float *y;
-    int64_t x_stride, start_stride, y_stride, pairs, columns;
-    const char *ahead; /* to be prefetched, `ahead_step` bytes for each line of weights that is read */
+    int64_t x_stride, start_stride, width, pairs;
+    const char *ahead; /* a single stream prefetches from here, `ahead_step` bytes for each line that it reads */
     int64_t ahead_step;
 };
+
+/* A core reads memory a third faster from several distant places at once. Few rows leave the registers for that.
+ * The tiles of a larger block are at least half full, so they have one stream. */
+INLINE int num_streams(int64_t rows) { return rows < (TILE_ROWS + 1) / 2 ? min(TILE_ROWS / rows, MAX_STREAMS) : 1; }
 
 INLINE int64_t step_bytes(enum format format) { return (format == FLOAT32 ? 8 : 4) * PANEL; }
 
@@ -47,50 +53,55 @@ INLINE floats load_weights(enum format format, const char *step, int input, int 
     return input ? (floats)(pairs & high_half) : (floats)(pairs << 16);
 }
 
-INLINE void multiply_tile(const struct tile *t, enum format format, int rows) {
-    /* With few rows, each input of a step has its own sums, or every addition would wait for the last. */
-    const int chains = rows <= 2 ? 2 : 1;
-    floats sums[2][TILE_ROWS][2];
-    UNROLL for (int row = 0; row < rows; row++) sums[0][row][0] = sums[0][row][1] = sums[1][row][0] = sums[1][row][1] = splat(0);
-    const char *step = t->weights, *ahead = t->ahead;
-    int64_t stride = t->x_stride, ahead_step = t->ahead_step;
-    for (int64_t pair = 0; pair < t->pairs; pair++, step += step_bytes(format)) {
-        UNROLL for (int line = 0; line < step_bytes(format); line += CACHE_LINE) {
-            __builtin_prefetch(ahead);
-            ahead += ahead_step;
-        }
+/* Adds one step of one panel. `x` is at that step. */
+INLINE void multiply_step(floats sums[][2], enum format format, int rows, const char *step, const void *x, int64_t stride) {
 #ifdef DOT_BFLOAT16
-        if (format == BFLOAT16_DOT) {
-            UNROLL for (int row = 0; row < rows; row++) {
-                words x = ((const uint32_t *)t->x)[row * stride + pair] + (words){0};
-                UNROLL for (int half = 0; half < 2; half++)
-                    sums[0][row][half] = DOT_BFLOAT16(sums[0][row][half], ((const words *)step)[half], x);
-            }
-            continue;
+    if (format == BFLOAT16_DOT) {
+        UNROLL for (int row = 0; row < rows; row++) {
+            words pair = ((const uint32_t *)x)[row * stride] + (words){0};
+            UNROLL for (int half = 0; half < 2; half++) sums[row][half] = DOT_BFLOAT16(sums[row][half], ((const words *)step)[half], pair);
         }
+        return;
+    }
 #endif
-        UNROLL for (int input = 0; input < 2; input++) {
-            __asm__("" : "+r"(step)); /* load the weights again: no register is free to keep them */
-            floats left = load_weights(format, step, input, 0), right = load_weights(format, step, input, 1);
-            UNROLL for (int row = 0; row < rows; row++) {
-                float x = ((const float *)t->x)[row * stride + 2 * pair + input];
-                sums[input % chains][row][0] += left * x;
-                sums[input % chains][row][1] += right * x;
-            }
+    UNROLL for (int input = 0; input < 2; input++) {
+        __asm__("" : "+r"(step)); /* load the weights again: no register is free to keep them */
+        floats left = load_weights(format, step, input, 0), right = load_weights(format, step, input, 1);
+        UNROLL for (int row = 0; row < rows; row++) {
+            float value = ((const float *)x)[row * stride + input];
+            sums[row][0] += left * value;
+            sums[row][1] += right * value;
         }
     }
+}
+
+static __attribute__((noinline)) void write_sums(const struct tile *t, float sums[][PANEL], int rows, int streams) {
+    for (int stream = 0; stream < streams; stream++)
+        for (int row = 0; row < rows; row++, sums++)
+            UNROLL for (int at = 0; at < PANEL; at += LANES) {
+                int64_t column = t->columns[stream] + at;
+                floats sum = load(*sums + at);
+                if (t->start) sum += load_some(t->start + row * t->start_stride + column, t->width - column);
+                store_some(t->y + row * t->width + column, sum, t->width - column);
+            }
+}
+
+INLINE void multiply_tile(const struct tile *t, enum format format, int rows) {
+    const int streams = num_streams(rows);
+    floats sums[TILE_ROWS][2];
+    UNROLL for (int i = 0; i < streams * rows; i++) sums[i][0] = sums[i][1] = splat(0);
+    UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(t->y + row * t->width + t->columns[0], 1);
+    const char *ahead = t->ahead, *x = t->x;
+    for (int64_t pair = 0; pair < t->pairs; pair++, x += format == BFLOAT16_DOT ? 4 : 8)
+        UNROLL for (int stream = 0; stream < streams; stream++) {
+            const char *step = t->weights[stream] + pair * step_bytes(format);
+            UNROLL for (int line = 0; line < step_bytes(format); line += CACHE_LINE, ahead += t->ahead_step)
+                __builtin_prefetch(streams == 1 ? ahead : step + line + AHEAD / streams);
+            multiply_step(sums + stream * rows, format, rows, step, x, t->x_stride);
+        }
     float result[TILE_ROWS][PANEL];
-    UNROLL for (int row = 0; row < rows; row++)
-        UNROLL for (int half = 0; half < 2; half++) {
-            if (chains == 2) sums[0][row][half] += sums[1][row][half];
-            store(result[row] + half * LANES, sums[0][row][half]);
-        }
-    _Pragma("GCC unroll 1") for (int row = 0; row < rows; row++)
-        for (int at = 0; at < PANEL; at += LANES) {
-            floats sum = load(result[row] + at);
-            if (t->start) sum += load_some(t->start + row * t->start_stride + at, t->columns - at);
-            store_some(t->y + row * t->y_stride + at, sum, t->columns - at);
-        }
+    UNROLL for (int i = 0; i < streams * rows; i++) store(result[i], sums[i][0]), store(result[i] + LANES, sums[i][1]);
+    write_sums(t, result, rows, streams);
 }
 
 /* With constant rows and format, the sums stay in registers. */
@@ -113,29 +124,57 @@ TILES(bfloat16_dot_tile, BFLOAT16_DOT)
 
 static void (*const TILE_FOR[])(const struct tile *, int) = {bfloat16_tile, float16_tile, float32_tile, bfloat16_dot_tile};
 
-static void multiply_block(const struct matmul_args *a, struct range rows, struct range panels) {
-    int64_t num_rows = rows.end - rows.first, num_tiles = ceil_div(num_rows, TILE_ROWS), step = step_bytes(a->format);
-    int64_t num_passes = num_tiles == 1 ? 1 : ceil_div(a->pairs, BLOCK_PAIRS), panel_bytes = a->pairs * step;
-    int64_t fewest_rows = num_rows / num_tiles, num_larger = num_rows % num_tiles;
+static void widen_panel(enum format format, const char *step, int64_t pairs, float *to) {
+    for (int64_t pair = 0; pair < pairs; pair++, step += step_bytes(BFLOAT16), to += 2 * PANEL)
+        UNROLL for (int i = 0; i < 4; i++) store(to + i * LANES, load_weights(format, step, i / 2, i % 2));
+}
+
+/* A tile at `row` and `pair`, still without its panels. */
+INLINE void place_tile(struct tile *t, const struct matmul_args *a, int64_t row, int64_t pair) {
     int is_rounded = a->format == BFLOAT16_DOT;
-    struct tile t = {.x_stride = is_rounded ? a->pairs : 2 * a->pairs, .y_stride = a->columns};
-    t.ahead_step = ceil_div(min(step, CACHE_LINE), num_tiles);
+    t->x_stride = is_rounded ? a->pairs : 2 * a->pairs;
+    t->x = is_rounded ? (const void *)(a->rounded + row * a->pairs + pair) : a->x + 2 * (row * a->pairs + pair);
+    t->y = a->y + row * a->columns, t->width = a->columns;
+    t->start = pair ? t->y : a->bias, t->start_stride = pair ? a->columns : 0;
+}
+
+/* All rows fit one tile, and memory bounds the work. */
+static void multiply_few_rows(const struct matmul_args *a, struct range panels) {
+    int64_t streams = num_streams(a->rows), length = ceil_div(panels.end - panels.first, streams), step = step_bytes(a->format);
+    struct tile t = {.pairs = a->pairs, .ahead_step = min(step, CACHE_LINE)};
+    place_tile(&t, a, 0, 0);
+    for (int64_t i = 0; i < length; i++) {
+        for (int stream = 0; stream < streams; stream++) {
+            int64_t panel = min(panels.first + stream * length + i, panels.end - 1); /* the last may be done twice */
+            t.weights[stream] = a->weights + panel * a->pairs * step, t.columns[stream] = panel * PANEL;
+        }
+        t.ahead = t.weights[0] + AHEAD;
+        TILE_FOR[a->format](&t, a->rows);
+    }
+}
+
+static void multiply_block(const struct matmul_args *a, struct range rows, struct range panels) {
+    _Alignas(CACHE_LINE) float widened[BLOCK_PAIRS * 2 * PANEL];
+    int64_t num_tiles = ceil_div(rows.end - rows.first, TILE_ROWS), num_passes = ceil_div(a->pairs, BLOCK_PAIRS);
+    int64_t fewest_rows = (rows.end - rows.first) / num_tiles, num_larger = (rows.end - rows.first) % num_tiles;
+    /* Widening competes with the products for the same units, so many tiles share one. */
+    int widens = a->format <= FLOAT16 && num_tiles >= MIN_TILES_TO_WIDEN;
+    enum format format = widens ? FLOAT32 : a->format;
+    int64_t step = step_bytes(a->format), lines_per_step = ceil_div(step_bytes(format), CACHE_LINE);
+    struct tile t = {.ahead_step = ceil_div(step, lines_per_step * num_tiles)};
     for (int64_t pass = 0; pass < num_passes; pass++) {
         struct range pairs = even_part(a->pairs, pass, num_passes);
         t.pairs = pairs.end - pairs.first;
-        t.start_stride = pass ? a->columns : 0;
         for (int64_t panel = panels.first; panel < panels.end; panel++) {
-            t.weights = a->weights + panel * panel_bytes + pairs.first * step;
-            t.columns = a->columns - panel * PANEL;
-            /* Several tiles fetch the next panel between them, so that memory works for as long as they do. */
-            t.ahead = t.weights + (num_tiles == 1 ? AHEAD : panel_bytes);
+            const char *weights = a->weights + (panel * a->pairs + pairs.first) * step;
+            t.ahead = weights + a->pairs * step; /* the tiles fetch the next panel between them */
+            if (widens) widen_panel(a->format, weights, t.pairs, widened);
+            t.weights[0] = widens ? (const char *)widened : weights, t.columns[0] = panel * PANEL;
             for (int64_t tile = 0, row = rows.first; tile < num_tiles; tile++) {
-                int64_t count = fewest_rows + (tile < num_larger), pair = row * a->pairs + pairs.first;
-                t.x = is_rounded ? (const void *)(a->rounded + pair) : a->x + 2 * pair;
-                t.y = a->y + row * a->columns + panel * PANEL;
-                t.start = pass ? t.y : a->bias ? a->bias + panel * PANEL : 0;
-                TILE_FOR[a->format](&t, count);
-                t.ahead += t.pairs * ceil_div(step, CACHE_LINE) * t.ahead_step;
+                int64_t count = fewest_rows + (tile < num_larger);
+                place_tile(&t, a, row, pairs.first);
+                TILE_FOR[format](&t, count);
+                t.ahead += t.pairs * lines_per_step * t.ahead_step;
                 row += count;
             }
         }
@@ -154,12 +193,12 @@ void matmul(const struct matmul_args *a, struct worker *w) {
         barrier(w);
     }
     int64_t num_panels = ceil_div(a->columns, PANEL), num_blocks = ceil_div(a->rows, BLOCK_ROWS);
-    /* Several tasks for each thread, so that others take over from one that has lost its core for a while. */
-    int64_t work = num_panels * a->pairs * PANEL * (min(a->rows, BLOCK_ROWS) + 8);
-#ifndef TASK_WORK
-#define TASK_WORK (1 << 20)
-#endif
-    int64_t num_parts = min(num_panels, w->count * min(ceil_div(work, w->count * TASK_WORK), 16));
-    for (int64_t task; (task = next_task(w)) < num_blocks * num_parts;)
-        multiply_block(a, even_part(a->rows, task / num_parts, num_blocks), even_part(num_panels, task % num_parts, num_parts));
+    /* Long work is cut finer, so that other threads take over from one that has lost its core for a while. */
+    int64_t products = num_panels * a->pairs * PANEL * (min(a->rows, BLOCK_ROWS) + 8); /* reading costs about 8 rows */
+    int64_t num_parts = min(num_panels, w->count * min(ceil_div(products, w->count * TASK_PRODUCTS), 16));
+    for (int64_t task; (task = next_task(w)) < num_blocks * num_parts;) {
+        struct range panels = even_part(num_panels, task % num_parts, num_parts);
+        if (a->rows <= TILE_ROWS) multiply_few_rows(a, panels);
+        else multiply_block(a, even_part(a->rows, task / num_parts, num_blocks), panels);
+    }
 }

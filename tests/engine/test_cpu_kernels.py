@@ -1,0 +1,164 @@
+"""The C kernels against torch, and recorded steps against eager ones."""
+
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stallwatch.engine.kernels import fused, reference
+from stallwatch.engine.kernels.cpu import build, graph, launch
+from stallwatch.engine.kernels.cpu import fused as cpu_fused
+from stallwatch.engine.kernels.cpu.attention import CpuAttention
+from stallwatch.engine.kernels.cpu.graph import CpuGraph
+from stallwatch.engine.kernels.cpu.linear import PackedLinear, has_bfloat16_dot
+from support.batches import random_batch
+from support.marks import slow
+
+pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="no GCC")
+MIXED = [(0, 1), (15, 1), (16, 1), (140, 1), (300, 1), (0, 70), (37, 2), (100, 65)]
+EMULATED_DOT = Path(__file__).parents[1] / "support/bfloat16_dot.h"
+
+
+@pytest.fixture(scope="module", params=["", slow("-DLANES=4"), slow(f"-DLANES=16 -include {EMULATED_DOT}")])
+def any_width(request):
+    """The kernels as this machine has them, as Arm has them, and as AVX-512 with bfloat16 has them."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param:
+            patch.setenv("CC", f"gcc {request.param}")
+        kernels = build.library.__wrapped__()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(launch, "library", lambda: kernels)
+        assert has_bfloat16_dot() or "include" not in request.param
+        yield
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("columns", "depth", "has_bias"), [(64, 48, False), (37, 1101, True), (3, 1, True)])
+def test_products_are_exact_but_for_float32s_rounding(any_width, threads, dtype, columns, depth, has_bias):
+    weight, bias = torch.randn(columns, depth).to(dtype).float(), torch.randn(columns) if has_bias else None
+    linear = PackedLinear(weight, bias, dtype)
+    for rows in (*range(10), 16, 101):
+        x = torch.randn(rows, depth)
+        torch.testing.assert_close(linear(x), F.linear(x, weight, bias), atol=2e-4, rtol=0)
+
+
+def test_every_finite_float16_weight_is_widened_exactly(any_width):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).float()
+    values = values[values.isfinite()]
+    assert torch.equal(PackedLinear(values[:, None], None, torch.float16)(torch.ones(1, 1))[0], values)
+
+
+def test_the_bfloat16_dot_product_only_rounds_the_inputs(any_width, threads):
+    weight, bias = torch.randn(45, 1100).bfloat16().float(), torch.randn(45)
+    linear = PackedLinear(weight, bias, torch.bfloat16, rounds_inputs=True)
+    for rows in (4, 5, 6, 7, 8, 9, 101):
+        x = torch.randn(rows, 1100)
+        seen = x.bfloat16().float() if has_bfloat16_dot() else x
+        torch.testing.assert_close(linear(x), F.linear(seen, weight, bias), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(6, 2, 64), (3, 3, 22), (4, 1, 128), (2, 1, 256)])
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (1, False), (24, True), (100, False)])
+def test_attention_matches_the_reference(any_width, threads, shape, window, has_sinks):
+    for sequences in (MIXED, MIXED[4:5]):
+        layout, *tensors = random_batch(sequences, *shape, torch.float32, "cpu")
+        arguments = *tensors, window, 3 * torch.randn(shape[0]) if has_sinks else None
+        expected = reference.attention(layout, *arguments)
+        torch.testing.assert_close(CpuAttention(layout)(*arguments), expected, atol=2e-5, rtol=0)
+
+
+def test_attention_ignores_what_a_former_owner_left_in_the_last_page(any_width):
+    layout, queries, keys, values = random_batch([(20, 1), (3, 6)], 4, 2, 64, torch.float32, "cpu")
+    expected = reference.attention(layout, queries, keys, values, None)
+    for row, end in zip(layout.rows, layout.starts + layout.counts, strict=True):
+        page = layout.page_table[row, end // 16]
+        keys[page, end % 16 :] = values[page, end % 16 :] = torch.nan
+    torch.testing.assert_close(CpuAttention(layout)(queries, keys, values, None), expected, atol=2e-5, rtol=0)
+
+
+def test_norms_and_gates_match_torchs(any_width, threads):
+    x, delta, weight = 20 * torch.randn(5, 70), torch.randn(5, 70), torch.randn(70)
+    torch.testing.assert_close(cpu_fused.gate(x), fused.gate(x))
+    torch.testing.assert_close(*(each.add_and_norm(x.clone(), delta, weight, 0.1) for each in (cpu_fused, fused)))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize(("processor", "has_dot"), [("cooperlake", True), ("skylake-avx512", False)])
+def test_an_avx512_build_has_its_instructions(monkeypatch, tmp_path, processor, has_dot):
+    monkeypatch.setenv("CC", f"gcc -march={processor}")
+    code = subprocess.check_output(["objdump", "-d", build._build(tmp_path / "cpu.so")], text=True)
+    assert "%zmm" in code
+    assert ("vdpbf16ps" in code) == has_dot
+
+
+@pytest.fixture
+def layers():
+    """A step of C kernels, with `between` applied after each layer."""
+    up, down = (PackedLinear(torch.randn(shape) / 4, None, torch.float32) for shape in [(64, 16), (16, 32)])
+    weight = torch.randn(16)
+
+    def step(inputs, between):
+        x, delta = inputs * 2, None
+        for _ in range(6):
+            delta = between(down(cpu_fused.gate(up(cpu_fused.add_and_norm(x, delta, weight, 0.1)))))
+        return cpu_fused.add_and_norm(x, delta, weight, 0.1)
+
+    return step
+
+
+def overwrite_half(x):
+    x[:, :8] = x[:, 8:].tanh()
+    return x
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x: x.view(3, 2, 8).flatten(1),
+        lambda x: x.T.reshape(3, 16),
+        lambda x: x.sort().values + torch.arange(16),
+        lambda x: torch.empty_like(x).copy_(x[torch.tensor([2, 0, 1])]).mul_(2),
+        overwrite_half,
+    ],
+    ids=["view", "copying reshape", "several results", "in place", "assignment"],
+)
+@torch.inference_mode()
+def test_a_replay_equals_an_eager_run_on_new_inputs(layers, between):
+    inputs = torch.randn(3, 16)
+    recorded = CpuGraph(lambda: layers(inputs, between))
+    assert torch.equal(recorded.result, layers(inputs, between))
+    for _ in range(2):
+        expected = layers(inputs.normal_(), between)
+        assert torch.equal(recorded.replay(), expected)
+
+
+@pytest.mark.parametrize(("every_s", "num_runs"), [(1000, 1), (-1, 25)])
+@torch.inference_mode()
+def test_kernels_replay_in_one_call_unless_progress_is_due(layers, monkeypatch, every_s, num_runs):
+    monkeypatch.setattr(graph, "_PROGRESS_EVERY_S", every_s)
+    inputs, reports = torch.randn(3, 16), []
+    recorded = CpuGraph(lambda: layers(inputs, lambda x: x))
+    recorded.replay(lambda: reports.append(None))
+    assert len(reports) == num_runs
+
+
+@pytest.mark.parametrize(
+    "read",
+    [lambda x: x.tolist(), lambda x: float(x[0]), lambda x: bool(x[0]), lambda x: x[x > 0], lambda x: x.nonzero()],
+)
+@torch.inference_mode()
+def test_a_step_that_reads_values_on_the_host_is_not_replayed(read):
+    assert not CpuGraph(lambda: read(torch.ones(3))).can_replay
