@@ -70,8 +70,8 @@ def llama_cpp(source: Path, precision: str) -> Recipe:
         target = source / f"build/{model.name}-{precision}.gguf"
         if not target.exists():
             partial = target.with_suffix(".partial")
-            if precision == "Q4_0":
-                command = [programs / "llama-quantize", convert(model, "bf16"), partial, precision]
+            if precision != "bf16":
+                command = [programs / "llama-quantize", convert(model, "bf16"), partial, precision.upper()]
             else:
                 command = [sys.executable, source / "convert_hf_to_gguf.py", model, "--outtype", precision]
                 command += ["--outfile", partial]

@@ -20,6 +20,7 @@ def plain_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 def packed_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """Float16 weights under float32 arithmetic: half the memory traffic, which is what bounds CPU decoding."""
+    weight = weight.float()
     low, high = weight.aminmax()
     if max(-float(low), float(high)) > torch.finfo(torch.float16).max:
         return plain_linear(weight, bias)

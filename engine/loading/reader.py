@@ -35,7 +35,7 @@ class WeightReader:
         """`files` says where each checkpoint tensor is. Without it the weights are random."""
         self._table = table
         self._files = files
-        self._dtype = dtype
+        self.dtype = dtype
         self._device = device
         self._on_tensor = on_tensor
         self._rounding = rounding
@@ -71,7 +71,7 @@ class WeightReader:
     def _join(self, parts: list[Tensor], axis: int, dtype: torch.dtype | None = None) -> Tensor:
         lengths, shape = [part.shape[axis] for part in parts], list(parts[0].shape)
         shape[axis] = sum(lengths)
-        tensor = torch.empty(shape, dtype=dtype or self._dtype, device=self._device)
+        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self._device)
         for part, destination in zip(parts, tensor.split_with_sizes(lengths, axis), strict=True):
             self._copier.copy(destination, part)
         return tensor
@@ -116,7 +116,7 @@ class WeightReader:
     def _random(self, part: Slice) -> Tensor:
         """Seeded by name, so that any number of ranks runs the same model."""
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(part.name.encode()))
-        whole = torch.empty(part.shape, dtype=self._dtype, device=self._device)
+        whole = torch.empty(part.shape, dtype=self.dtype, device=self._device)
         if part.kind == "norm":
             return whole.fill_(1)
         bound = part.shape[-1] ** -0.5

@@ -23,9 +23,9 @@ class Decoder:
         self.shard = shard
         self.cache_specs = cache_specs(spec, shard)
         self._group = group
-        embedding = weights.tensor("embedding")
-        self.dtype, self.device = embedding.dtype, embedding.device
-        self._embed = Embedding(embedding, shard.vocab, spec.embedding_scale, group)
+        embedding = weights.embedding("embedding")
+        self.dtype, self.device = weights.dtype, embedding.device
+        self._embed = Embedding(embedding, shard.vocab, spec.embedding_scale, group, self.dtype)
         self._per_layer_inputs = PerLayerInputs(spec, shard, group, weights) if spec.per_layer_input_size else None
         self._positions = weights.tensor("positions") if "positions" in weights else None
         kinds = [(each.rope, each.head_dim) if isinstance(each, AttentionSpec) else (None, 0) for each in spec.mixers]

@@ -16,7 +16,8 @@ from stallwatch.engine.models.weights import Weights
 class PerLayerInputs:
     def __init__(self, spec: ModelSpec, shard: Shard, group: Group, weights: Weights) -> None:
         self._size, self._projection_scale = spec.per_layer_input_size, spec.hidden_size**-0.5
-        self._embedding = Embedding(weights.tensor("per_layer_embedding"), shard.vocab, self._size**0.5, group)
+        table = weights.embedding("per_layer_embedding")
+        self._embedding = Embedding(table, shard.vocab, self._size**0.5, group, weights.dtype)
         self._projection = weights.linear("per_layer_input")
         self._norm = make_norm("per_layer_norm", spec, weights)
 

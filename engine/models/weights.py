@@ -15,8 +15,16 @@ from stallwatch.engine.loading.reader import WeightReader
 class Weights:
     """Tensors are read as the layers ask for them, so a repacked matrix never exists twice for long."""
 
-    def __init__(self, reader: WeightReader, make_linear: LinearFactory, kernels: Kernels) -> None:
+    def __init__(
+        self,
+        reader: WeightReader,
+        make_linear: LinearFactory,
+        kernels: Kernels,
+        stored_dtype: torch.dtype | None = None,
+    ) -> None:
+        """`stored_dtype`: the checkpoint's, where it is narrower than the arithmetic and embeddings stay in it."""
         self._reader = reader
+        self.dtype, self._stored_dtype = reader.dtype, stored_dtype
         self.make_linear = make_linear
         self.fused = kernels.fused
         self.products = kernels.products
@@ -27,6 +35,9 @@ class Weights:
 
     def tensor(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
         return self._reader.tensor(name, dtype)
+
+    def embedding(self, name: str) -> Tensor:
+        return self.tensor(name, self._stored_dtype)
 
     def linear(self, name: str) -> Linear:
         matrices, bias = self._reader.matrices(name), self._bias(name)

@@ -43,7 +43,7 @@ class DeviceConfig:
     records_graphs: bool = False
     keeps_4_bits: bool = False
     packed_dtype: torch.dtype | None = None
-    """Of the matrices, if they are repacked for the CPU."""
+    """Of the embeddings and matrices, if those are packed for the CPU."""
 
     @property
     def projection_bits(self) -> float:
@@ -128,13 +128,13 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
     elif is_auto:
         dtype_name = "bfloat16" if has_bfloat16 and spec.checkpoint_dtype == "bfloat16" else "float32"
         if dtype_name == "float32" and is_narrow and can_pack():
-            make_linear, packed_dtype = packed_linear, torch.float16
+            make_linear, packed_dtype = packed_linear, getattr(torch, str(spec.checkpoint_dtype))
     elif dtype_name == "float16" or (dtype_name == "bfloat16" and not has_bfloat16):
         make_linear = widening_linear
     threads = torch.get_num_threads()
     description = f"CPU, {threads} thread{'s' * (threads > 1)} a rank, {dtype_name}"
     if packed_dtype and is_narrow:
-        description += f" on {str(packed_dtype).removeprefix('torch.')} weights"
+        description += f" on {'float16' if make_linear is packed_linear else spec.checkpoint_dtype} weights"
     description += _note(config, spec, multiplies_fp8=False)
     description += f", torch's kernels ({obstacle})" if obstacle else ""
     return DeviceConfig(
@@ -149,6 +149,7 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
         description=description,
         keeps_4_bits=_quantised_to(config, spec) == "int4",
         packed_dtype=packed_dtype,
+        records_graphs=wants_c and not obstacle and not config.enforce_eager,
     )
 
 

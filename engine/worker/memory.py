@@ -72,8 +72,8 @@ def weight_bytes_of(
     stored = [part for part in projections if files and files[part.name].encoding]
     num_narrow = sum(part.num_values for part in stored or projections)
     num_wide, narrow_bytes = sum(part.num_values for part in parts) - num_narrow, int(num_narrow * bits / 8)
-    if device_config.packed_dtype:  # the embedding stays in float32 beside its packed copy
-        return narrow_bytes + device_config.packed_dtype.itemsize * num_wide + 4 * table["embedding"][0].num_values
+    if device_config.packed_dtype:  # a tied embedding stays beside its packed copy
+        return narrow_bytes + device_config.packed_dtype.itemsize * (num_wide + table["embedding"][0].num_values)
     return narrow_bytes + num_wide * device_config.dtype.itemsize
 
 

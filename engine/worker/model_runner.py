@@ -15,6 +15,7 @@ from stallwatch.engine.models.context import Chunk
 from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.scheduler.plan import LAST_SAMPLED, StepPlan
 from stallwatch.engine.worker.cache import Cache
+from stallwatch.engine.worker.cpu_graphs import CpuGraphs
 from stallwatch.engine.worker.cuda_graphs import Capture, StepGraph, decode_shapes, mixed_shapes
 from stallwatch.engine.worker.results import PendingResult, score_prompts
 from stallwatch.engine.worker.sampler import Sampler
@@ -37,6 +38,7 @@ class ModelRunner:
         self._sampler = Sampler(kernels.sample, num_rows, model.spec.vocab_size, device)
         self._is_long = torch.zeros(num_rows, dtype=torch.bool, device=device) if model.spec.rope_switch_len else None
         self._graphs: dict[StepShape, StepGraph] = {}  # decodes alone first, then by size
+        self._cpu_graphs: CpuGraphs | None = None
 
     def graph_shapes(self, token_budget: int) -> list[StepShape]:
         """Recurrent layers read their chunks on the host, and so does torch's attention."""
@@ -56,8 +58,16 @@ class ModelRunner:
             on_graph()
         self._graphs = dict(sorted(graphs.items(), key=lambda item: (item[0].num_chunks, item[0])))
 
+    def use_cpu_graphs(self) -> None:
+        """Call this after `cache.allocate` too."""
+        self._cpu_graphs = CpuGraphs(self._forward_decodes)
+
     def launch(self, plan: StepPlan, on_layer: Callable[[], None] = lambda: None) -> PendingResult:
         self._update_tables(plan)
+        decodes_only = len(plan.token_ids) == len(plan.rows) == len(plan.sampled) and not plan.scorings
+        if decodes_only and self._cpu_graphs and self._cpu_graphs.serves(len(plan.rows)):
+            hidden = self._cpu_graphs.run([plan.token_ids, plan.rows, plan.starts], on_layer)
+            return PendingResult(*self._sampler.choose(plan, self.model.logits(hidden)))
         if not (shape := self._graph_for(plan)):
             return self._run_eagerly(plan, on_layer)
         tokens = self._graphs[shape].replay(self._columns(plan, shape))
@@ -119,10 +129,12 @@ class ModelRunner:
             if count > 1
         ]
 
-    def _forward_decodes(self, token_ids: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+    def _forward_decodes(
+        self, token_ids: Tensor, rows: Tensor, positions: Tensor, on_layer: Callable[[], None] = lambda: None
+    ) -> Tensor:
         offsets = torch.arange(len(rows), device=rows.device)
         return self._forward_mixed(
-            [token_ids, rows, positions, rows, offsets, positions, torch.ones_like(rows)], len(rows), 1
+            [token_ids, rows, positions, rows, offsets, positions, torch.ones_like(rows)], len(rows), 1, (), on_layer
         )
 
     def _forward_mixed(

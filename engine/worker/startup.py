@@ -157,7 +157,7 @@ def _load(
             rounding,
             device_config.multiplies_fp8,
         )
-        weights = Weights(reader, device_config.make_linear, device_config.kernels)
+        weights = Weights(reader, device_config.make_linear, device_config.kernels, device_config.packed_dtype)
         decoder = Decoder(spec, shard, group, weights, max_len)
         del reader, weights  # unmaps the files
         kv_dtype = device_config.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
@@ -211,7 +211,9 @@ def _warm_up(model: _Model, device_config: DeviceConfig, frontend: Channel) -> C
         size = frontend.expect(CacheSize)
         if isinstance(runner, ModelRunner):
             runner.cache.allocate(size)
-    if device_config.records_graphs and isinstance(runner, ModelRunner):
+    if device_config.records_graphs and isinstance(runner, ModelRunner) and not device_config.on_gpu:
+        runner.use_cpu_graphs()
+    elif device_config.records_graphs and isinstance(runner, ModelRunner):
         shapes = runner.graph_shapes(device_config.token_budget)
         with stage("graph_capture", total=len(shapes), unit="graphs") as capturing:
             runner.capture_graphs(shapes, CudaCapture(), capturing.advance)

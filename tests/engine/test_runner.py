@@ -1,10 +1,13 @@
 """Padded decode steps, and the sizes of graphs and dummy steps."""
 
+import pytest
+
 from stallwatch.engine.kernels.backend import torch_kernels
+from stallwatch.engine.kernels.cpu.graph import CpuGraph
 from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
 from stallwatch.engine.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stallwatch.engine.worker.dummy_steps import largest_step
-from support.ranks import PROMPT, build_runner, run_requests
+from support.ranks import PROMPT, build_runner, load_as_a_rank, run_requests
 
 GREEDY = [EngineRequest(number, PROMPT[number : 9 * number + 1], 3 + 2 * number) for number in range(5)]
 SAMPLED = [EngineRequest(number, PROMPT[:number], 20, sampling=Sampling(0.9, 0.8, number)) for number in (5, 17)]
@@ -25,6 +28,18 @@ def test_padded_decode_steps_give_the_same_tokens(tiny_model):
     runner.capture_graphs(decode_shapes(8), capture_by_rerunning, lambda: None)
     assert run_requests(runner, GREEDY + SAMPLED + SHAPED) == expected
     assert set(map(len, replayed)) >= {2, 4, 8}
+
+
+@pytest.mark.parametrize(("kv_cache_dtype", "replays"), [("auto", True), ("fp8", False)])
+def test_recorded_steps_on_the_cpu_give_the_same_tokens(tiny_model, monkeypatch, kv_cache_dtype, replays):
+    """An FP8 cache goes through torch's attention, which reads on the host."""
+    options = {"device": "cpu", "kv_cache_dtype": kv_cache_dtype}
+    replayed, replay = [], CpuGraph.replay
+    monkeypatch.setattr(CpuGraph, "replay", lambda graph, *rest: replayed.append(graph) or replay(graph, *rest))
+    expected = run_requests(load_as_a_rank(tiny_model, enforce_eager=True, **options), GREEDY + SAMPLED + SHAPED)
+    assert not replayed
+    assert run_requests(load_as_a_rank(tiny_model, **options), GREEDY + SAMPLED + SHAPED) == expected
+    assert len(set(replayed)) > 1 if replays else not replayed
 
 
 def test_graph_sizes_end_at_the_largest_batch():

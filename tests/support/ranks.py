@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.distributed import Group, connect
 from stallwatch.engine.kernels.backend import torch_kernels
+from stallwatch.engine.kernels.cpu.attention import CpuAttention
+from stallwatch.engine.kernels.cpu.linear import PackedLinear
 from stallwatch.engine.kernels.linear import plain_linear
 from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
 from stallwatch.engine.loading.reader import WeightReader
@@ -40,9 +43,12 @@ def build_runner(
     reader = WeightReader(
         weight_table(spec, shard), files, dtype, torch.device(device), lambda: None, rounding, multiplies_fp8
     )
-    weights = Weights(reader, plain_linear, kernels)
+    is_c = kernels.attention is CpuAttention
+    weights = Weights(reader, partial(PackedLinear, dtype=torch.float32) if is_c else plain_linear, kernels)
     runner = ModelRunner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN, kv_dtype)
     runner.cache.allocate(messages.CacheSize(64, 64, 8))
+    if is_c:
+        runner.use_cpu_graphs()
     return runner
 
 
@@ -89,6 +95,7 @@ def logits_along_prompt(folder, kernels=None, **options):
 
     runner = build_runner(folder, replace(kernels or torch_kernels(), sample=force_next), **options)
     run_requests(runner, [EngineRequest(0, PROMPT[:20], len(PROMPT) - 19)], token_budget=13)
+    assert runner._cpu_graphs is None or runner._cpu_graphs.serves(1), "the decodes were not replayed"
     return torch.cat(seen)
 
 
