@@ -113,7 +113,7 @@ def frozen_rank(nodes, head, worker):
     worker.member(1).suspend()
     with send(head):
         verdict = incident(head)
-        assert worker.wait_verdict("stalled")["culprits"] == head.report()["culprits"]
+        assert worker.wait_for(lambda: worker.report()["culprits"]) == head.report()["culprits"]
     return verdict
 
 

@@ -55,12 +55,13 @@ def tools_in(folder, **scripts):
     """Returns a PATH with them. Its `vllm` is two ranks, which take their places from vLLM's own flags."""
     program = shlex.join([sys.executable, str(Path(support.__file__).with_name("node_program.py")), "--port", "8000"])
     vllm = f'case "$*" in *"--nnodes 2 --node-rank 1 "*--headless) n=1;; *) n=0;; esac; NODE=$n exec {program}'
-    for name, script in {"vllm": f"touch loaded; {vllm}", **scripts}.items():
+    for name, script in {"vllm": f"touch loaded; export MASTER_PORT=29500; {vllm}", **scripts}.items():
         (folder / name).write_text(f"#!/bin/sh\n{script}\n")
         (folder / name).chmod(0o755)
     return os.pathsep.join([str(folder), str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_the_slurm_script_for_several_nodes_runs_its_client_once_and_ends_them_all(tmp_path):
     (tmp_path / "client.py").write_text("print('client'); exit(5)")

@@ -14,6 +14,7 @@ class WatchedNode(Watched):
     def __init__(self, hosts, node, folder, command, *options, env=None):
         self.host_pid = hosts.pids[node]
         environment = {"STALLWATCH_SECRET": SECRET, "GLOO_SOCKET_IFNAME": f"net{node}", "NODE": str(node)}
+        environment["MASTER_PORT"] = "29500"  # which keeps health checks away from the rendezvous
         prefix = [*hosts.on(node), f"--wd={folder}"]
         super().__init__(folder, command, *options, env=environment | (env or {}), prefix=prefix)
 

@@ -20,7 +20,7 @@ from support.server import causes, is_gone
 from support.watched import python, run_watch
 
 PROGRAM = [sys.executable, Path(support.__file__).with_name("node_program.py"), "--port", 8000]
-IMPATIENT = ("--stall-after", 3, "--act-after", 0)
+IMPATIENT = ("--stall-after", "3,spawn=60,import=60", "--act-after", 0)
 
 
 @pytest.fixture
