@@ -22,15 +22,15 @@ _MARKER = "zqmarker{}qz"
 def render_all(messages: Sequence[Message], render: Render, knows_developer: bool) -> str:
     given = [{**m, "role": "system"} if m.get("role") == "developer" and not knows_developer else m for m in messages]
     refusal: RequestError | None = None
-    for count in range(len(_REWRITES) + 1):
-        for rewrites in itertools.combinations(_REWRITES, count):
-            if (rewritten := _apply(rewrites, given)) is not None:
-                try:
-                    _check_all_shown(rewritten, render)
-                except RequestError as error:
-                    refusal = refusal or error
-                else:
-                    return render(rewritten)
+    choices = [each for count in range(len(_REWRITES) + 1) for each in itertools.combinations(_REWRITES, count)]
+    for attempt, rewrites in itertools.product((render, lambda each: render(_content_as_parts(each))), choices):
+        if (rewritten := _apply(rewrites, given)) is not None:
+            try:
+                _check_all_shown(rewritten, attempt)
+            except RequestError as error:
+                refusal = refusal or error
+            else:
+                return attempt(rewritten)
     assert refusal is not None
     raise refusal
 
@@ -67,6 +67,14 @@ def _check_all_shown(messages: list[Message], render: Render) -> None:
         if str(number) not in shown:
             remedy = "Send it in another form, or start the server with another --chat-template."
             raise RequestError(f"The model's chat template would drop {what}. {remedy}", "messages")
+
+
+def _content_as_parts(messages: list[Message]) -> list[Message]:
+    """For multimodal models' templates that read only lists of parts."""
+    return [
+        {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
+        for m in messages
+    ]
 
 
 def _merge_instructions(messages: list[Message]) -> list[Message]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from stallwatch.engine.chat_template import Message, render_all
 from stallwatch.engine.errors import RequestError, SetupError
+from stallwatch.engine.loading.checkpoint import read_json
 
 _BROKEN_CHARACTER = "\ufffd"
 _DEVELOPER_ROLE = re.compile(r"""["']developer["']""")
@@ -41,6 +42,8 @@ class Tokenizer:
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._anchor = self.encode("a", add_special_tokens=False)
         self._token_texts: dict[int, tuple[str, bytes]] = {}
+        if not self._templates.chat_template and (path := folder / "chat_template.json").exists():
+            self._templates.chat_template = read_json(path).get("chat_template")  # of a multimodal model's processor
         if chat_template is not None:
             _check_syntax(chat_template)
             self._templates.chat_template = chat_template

@@ -25,8 +25,9 @@ _PARAM_BY_KEY = {
 
 def eos_token_ids(folder: Path, of_tokenizer: int | None) -> frozenset[int]:
     ends = [of_tokenizer]
-    for path in (folder / CONFIG_FILE, folder / _GENERATION_FILE):
-        listed = read_json(path).get("eos_token_id") if path.exists() else None
+    files = [read_json(path) for path in (folder / CONFIG_FILE, folder / _GENERATION_FILE) if path.exists()]
+    for settings in (*files, *(each["text_config"] for each in files if each.get("text_config"))):
+        listed = settings.get("eos_token_id")
         ends += listed if isinstance(listed, list) else [listed]
     return frozenset(token for token in ends if isinstance(token, int))
 

@@ -27,6 +27,7 @@ _OPTIONAL_FILES = (
     "generation_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
     *_TOKENIZER_FILES,
 )
 _ANSWER_TIMEOUT_S = 60

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from stallwatch.engine.model_config.slices import Shard, Slice, WeightTable, projection_table, scaled, shifted
 from stallwatch.engine.model_config.spec import AttentionSpec, DeltaNetSpec, ModelSpec
@@ -60,7 +61,7 @@ def _delta_net_table(spec: ModelSpec, net: DeltaNetSpec, shard: Shard, block: st
     output = Slice(f"{block}.out_proj", (hidden, values[0]), values[1], axis=1)
     return {
         **projection_table(spec, shard, "qkvz", qkvz),
-        **projection_table(spec, shard, "ba", ba),
+        "ba": [replace(part, name=f"{part.name}.weight") for part in ba],  # too small and sensitive to be rounded
         **projection_table(spec, shard, "output", [output]),
         "conv": _stacked(f"{block}.conv1d.weight", [keys, keys, values], 1, net.conv_width),
         "log_decay": [Slice(f"{block}.A_log", (num_heads,), heads)],

@@ -50,3 +50,8 @@ def test_a_template_without_calls_gets_them_as_text():
 def test_what_no_rewrite_saves_is_refused():
     with pytest.raises(RequestError, match="would drop a message with the role `tool`"):
         render(f"{{% if m.role != 'tool' %}}{PLAIN}{{% endif %}}", said("user a", "tool b"))
+
+
+def test_a_multimodal_template_that_reads_only_parts_gets_them():
+    body = "{{ m.role }}:{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %} "
+    assert render(body, said("system a", "user b")) == "system:a user:b "

@@ -66,6 +66,7 @@ def test_every_kind_of_request_gets_the_cpus_tokens(on_the_cpu, gpus, serve, tin
     [
         ("qwen3-moe", TWO_RANKS),
         ("gemma3", TWO_RANKS),
+        *((name, TWO_RANKS) for name in ("qwen3.5-moe", "gemma4-shared-kv", "gpt-oss", "phi4-longrope")),
         ("neox", ()),
         ("llama", ("--attention-backend", "TORCH_SDPA")),
     ],
