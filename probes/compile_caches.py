@@ -20,7 +20,6 @@ def compile_caches(environment: Mapping[str, str]) -> dict[str, Path]:
         "TRITON_CACHE_DIR": (f"{home}/.triton/cache", ""),
         "TORCH_EXTENSIONS_DIR": (f"{caches}/torch_extensions", ""),
         "FLASHINFER_WORKSPACE_BASE": (home, ".cache/flashinfer"),
-        "XDG_CACHE_HOME": (caches, "stallwatch"),
     }
     return {name: Path(environment.get(name) or default, below) for name, (default, below) in defaults.items()}
 
