@@ -246,6 +246,16 @@ RANKS = {
         "collective-mismatch",
         "different collectives",
     ),
+    "a pipeline stage that never receives": (
+        """
+        if rank == 1: time.sleep(1e6)  # here
+        handle = dist.isend(torch.ones(1), 1)
+        handle.wait()  # here
+        """,
+        "stalled",
+        "rank-stuck-elsewhere",
+        "in a collective",
+    ),
     "one rank loops": (
         """
         def first(): return sum(range(99))

@@ -12,12 +12,13 @@ from stallwatch.probes import procfs
 from stallwatch.probes.http import UNIX_SCHEME, url_for
 from stallwatch.probes.sockets import is_own_address, unix_listeners
 from stallwatch.watchdog.engines.frames import runs_a_request, wait_in
-from stallwatch.watchdog.engines.profile import EngineProfile, Wait
+from stallwatch.watchdog.engines.profile import EngineProfile, Wait, innermost
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.monitor.sampler import Sample
 from stallwatch.watchdog.wait_graph.processes import IDLE, takes_requests
 
 _UNIX_SOCKET_FLAG = re.compile(r"(?:--uds[= ]|--unix-socket[= ]|unix:)'?([^\s']+)")
+_BARE_ACCEPT = innermost("/socket.py", "accept")
 _PORT_FLAG = re.compile(r"\s(?:--port[= ]|-p )(\d{1,5})\b")
 
 
@@ -88,6 +89,8 @@ def count_clients(sample: Sample, endpoint: Endpoint) -> int:
 def _is_a_server(process: Process, sample: Sample) -> bool:
     """A training job may have a thread that serves its metrics, and its ranks listen for each other."""
     if any(node.has_collective_threads for node in sample.nodes if node.pid == process.member.pid):
+        return False
+    if any(_BARE_ACCEPT.matches(thread.frames) for thread in process.threads):  # it would take us for its peer
         return False
     evidence = Evidence("starting", None, sample.processes)
     if process.member.role == "helper" and _serves_a_python_parent(process, sample):

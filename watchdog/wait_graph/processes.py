@@ -56,7 +56,9 @@ def _sleeps_inside_distributed(process: Process) -> bool:
     # One of gloo's threads has a timeout only while it runs a collective.
     in_flight = any(each.name == "pt_gloo_runloop" and each.timeout_s for each in state.threads)
     takes_a_lock = re.search(r"^with |\.acquire\(", top[0].source) or is_standard_library(top[0])
-    return any(part in top[0].file for part in _INSIDE_DISTRIBUTED) or (in_flight and not takes_a_lock)
+    awaits_work = ".wait()" in top[0].source  # of a send or a receive; Python's own waits have a frame above this
+    is_inside = any(part in top[0].file for part in _INSIDE_DISTRIBUTED)
+    return is_inside or ((in_flight or awaits_work) and not takes_a_lock)
 
 
 def waits_of_its_threads(process: Process) -> set[Wait | None]:

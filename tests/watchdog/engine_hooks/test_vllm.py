@@ -113,6 +113,7 @@ def test_without_hooks_the_metrics_labels_tell_the_replicas_apart(vllm, tmp_path
     job = vllm("--no-prepare", "--stall-after", "600,serving=3").wait_ready()
     job.send("/1").getresponse().read()
     assert {each["unit"] for each in job.status()["processes"]} == {""}
+    job.touch("for-ever")  # in the few seconds that `diagnose` looks, a starved poller may pass for busy
     job.touch("hang-execute-1")
     job.send("/1")
     with traffic(job, "/0"):

@@ -133,15 +133,17 @@ def test_ready_url_decides(tmp_path):
     assert run_watch(tmp_path, *options, *token_server("--port", port)).returncode == 8
 
 
-def test_a_port_that_is_no_http_server_is_left_alone(watch):
+@pytest.mark.parametrize("env", [{"RANK": "0"}, {}])
+def test_a_port_that_is_no_http_server_is_left_alone(watch, env):
     code = """
         import socket, threading
         listener = socket.create_server(("127.0.0.1", 0))
         threading.Thread(target=lambda: (listener.accept(), print("disturbed"))).start()
+        print("listening")
         time.sleep(1000)
     """
-    job = watch(python(code), env={"RANK": "0"})
-    job.member(0)
+    job = watch(python(code), env=env)
+    job.wait_output("listening\n")
     assert job.outlast(2.5) == {"progressing"} and "disturbed\n" not in job.output
 
 

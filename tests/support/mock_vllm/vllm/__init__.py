@@ -10,4 +10,4 @@ from pathlib import Path
 
 def hold(name):
     while Path(name).exists():
-        time.sleep(0.05)
+        time.sleep(100_000 if Path("for-ever").exists() else 0.05)
