@@ -11,9 +11,11 @@ from stallwatch.engine.scheduler.pages import most_window_pages
 from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, pages_for
 from stallwatch.engine.worker.cache import Cache, CacheCosts, costs_of
 from stallwatch.engine.worker.cache_sizing import CacheSizing
+from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
 from stallwatch.engine.worker.messages import CacheSize
+from stallwatch.engine.worker.step_inputs import StepShape
 from support.models import save_tiny_model
-from support.ranks import PROMPT, build_runner, logits_along_prompt, run_requests, scheduler_for
+from support.ranks import PROMPT, build_runner, load_as_a_rank, logits_along_prompt, run_requests, scheduler_for
 
 FP8 = torch.float8_e4m3fn
 SPECS = [
@@ -65,6 +67,55 @@ def test_windowed_layers_run_on_a_few_pages_with_preemption_and_cached_prefixes(
         outputs += scheduler.complete(step, runner.launch(step.plan).wait())
     assert [[each.token_id for each in outputs if each.request_id == number] for number in range(4)] == expected
     assert scheduler.stats.num_preemptions and any(each.num_cached_tokens for each in outputs)
+
+
+def test_few_recurrent_states_serve_overlapped_padded_and_preempted_steps(tmp_path):
+    runner = build_runner(save_tiny_model(tmp_path, "qwen3.5"), torch_kernels())
+    requests = [EngineRequest(number, PROMPT[number : 4 * number + 1], 19 - number) for number in range(5)]
+    expected = [run_requests(runner, [request])[0] for request in requests]
+    runner.cache.allocate(CacheSize(64, 1, max_num_seqs=3))
+    runner.capture_graphs(decode_shapes(4)[-1:], lambda work: work, lambda: None)
+    scheduler, outputs, in_flight = scheduler_for(runner, token_budget=5, max_num_seqs=3, num_pages=5), [], None
+    for request in requests:
+        scheduler.add(request)
+    while scheduler.has_requests:
+        step = scheduler.schedule()
+        due, in_flight = in_flight, step and (step, runner.launch(step.plan))
+        outputs += scheduler.complete(due[0], due[1].wait()) if due else []
+    assert [[each.token_id for each in outputs if each.request_id == number] for number in range(5)] == expected
+    assert scheduler.stats.num_preemptions
+
+
+def test_a_rank_on_the_cpu_serves_from_an_fp8_cache(tiny_model):
+    requests = [EngineRequest(number, PROMPT[: 14 + number], 6) for number in range(2)]
+    runner = load_as_a_rank(tiny_model, device="cpu", dtype="float32", kv_cache_dtype="fp8")
+    assert runner.cache.paged[0].keys.dtype == FP8
+    assert run_requests(runner, requests) == run_requests(
+        build_runner(tiny_model, torch_kernels(), kv_dtype=FP8), requests
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-shared-kv"])
+def test_an_fp8_cache_on_a_gpu_gives_the_cpus_tokens_in_mixed_graphs(cuda, tmp_path, variant):
+    model, requests = save_tiny_model(tmp_path, variant), [EngineRequest(n, PROMPT[: 2 + 9 * n], 3) for n in range(2)]
+    runner = build_runner(model, cuda, device="cuda", kv_dtype=FP8)
+    runner.capture_graphs(
+        [StepShape(7, 1, 2, 2)] * cuda.records_chunks + decode_shapes(2)[1:], CudaCapture(), lambda: None
+    )
+    expected = run_requests(build_runner(model, torch_kernels(), kv_dtype=FP8), requests, token_budget=7)
+    assert run_requests(runner, requests, token_budget=7) == expected
+
+
+@pytest.mark.slow
+def test_a_server_says_that_a_recurrent_model_has_no_prefix_cache(serve, tmp_path):
+    model = save_tiny_model(tmp_path / "model", "qwen3.5")
+    server = serve(model, "--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", "200K").wait_ready()
+    first, second = (server.complete("the same long prompt, " * 3) for _ in range(2))
+    assert first.choices[0].text == second.choices[0].text and second.usage.prompt_tokens_details.cached_tokens == 0
+    server.wait_output("Start-up")
+    summary = " ".join(server.output.split())
+    assert all(note in summary for note in ("cached in FP8", "requests at once", "no prefix caching"))
 
 
 def test_an_fp8_cache_changes_the_logits_only_by_its_rounding(tiny_model):
