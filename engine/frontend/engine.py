@@ -80,9 +80,26 @@ class Engine:
         if max_len < loaded.max_len:
             logger.warning("--max-model-len auto is %d tokens, which is what the KV cache holds.", max_len)
         self.inputs = InputProcessor(tokenizer, self._eos_token_ids, loaded.vocab_size, max_len, self.config)
-        cache = f"KV cache of {self.num_pages * PAGE_SIZE:,} tokens"
-        heartbeat.add_facts(summary="; ".join([ready.hardware, cache, *ready.notes]))
+        self._report_cache(size, ready)
         in_background(lambda: self._send_outbox(executor.leader))
+
+    def _report_cache(self, size: messages.CacheSize, ready: messages.Ready) -> None:
+        is_native, wants_fp8 = not isinstance(self._spec, TransformersSpec), self.config.kv_cache_dtype != "auto"
+        cache = f"KV cache of {self.num_pages * PAGE_SIZE:,} tokens" + " in FP8" * (wants_fp8 and is_native)
+        if size.num_window_pages > 1:
+            cache += f", {(size.num_window_pages - 1) * PAGE_SIZE:,} in the layers with a window"
+        heartbeat.add_facts(summary=f"{ready.hardware}; {cache}" + "; no prefix caching" * (not ready.caches_prefixes))
+        if wants_fp8 and not is_native:
+            logger.warning("--kv-cache-dtype has no effect: through transformers, the cache is the model's own.")
+        if is_native and self.config.enable_prefix_caching and not ready.caches_prefixes:
+            logger.warning("Prefix caching is off: this model's recurrent layers keep no state of a prefix.")
+        if size.max_num_seqs < ready.max_num_seqs:
+            logger.warning(
+                "%d requests run at once, not %d: each needs memory for its recurrent state. "
+                "For more, raise --kv-cache-memory-bytes or lower --max-model-len.",
+                size.max_num_seqs,
+                ready.max_num_seqs,
+            )
 
     def close(self) -> None:
         self._outbox.put(None)

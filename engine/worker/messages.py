@@ -90,8 +90,8 @@ class CacheSize(Struct, frozen=True, tag=True):
 class Ready(Struct, tag=True):
     hardware: str
     caches_prefixes: bool
-    notes: list[str]
-    """What a user should know of the cache."""
+    max_num_seqs: int
+    """As asked for, or the device's default."""
 
 
 class Abort(Struct, tag=True):

@@ -76,8 +76,9 @@ def start_and_serve(rank: int, frontend: Channel, peers: list[Channel]) -> NoRet
             "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs."
         ) from None
     with stage("serving", unit="steps") as steps:
-        caches_prefixes, notes = _describe_cache(job, device_config, model.cache_costs, size)
-        frontend.send(Ready(device_config.description, caches_prefixes, notes))
+        is_native = isinstance(job.spec, ModelSpec)
+        caches_prefixes = job.config.enable_prefix_caching and is_native and not model.cache_costs.state_bytes
+        frontend.send(Ready(device_config.description, caches_prefixes, device_config.max_num_seqs))
         if rank > 0:
             run_follower(peers[0], model.runner, steps)
         window = model.cache_costs.window
@@ -90,23 +91,6 @@ def start_and_serve(rank: int, frontend: Channel, peers: list[Channel]) -> NoRet
             model.rope_switch_len,
         )
         run_driver(frontend, peers, scheduler, model.runner, device_config.overlaps, steps)
-
-
-def _describe_cache(
-    job: Join, device_config: DeviceConfig, costs: CacheCosts, size: CacheSize
-) -> tuple[bool, list[str]]:
-    """Whether prefixes are cached, and notes for the start-up summary."""
-    is_native, notes = isinstance(job.spec, ModelSpec), []
-    if costs.window:
-        notes.append(f"{(size.num_window_pages - 1) * PAGE_SIZE:,} in the layers with a window")
-    if job.config.kv_cache_dtype != "auto":
-        notes.append("cached in FP8" if is_native else "--kv-cache-dtype has no effect through transformers")
-    if size.max_num_seqs < device_config.max_num_seqs:
-        notes.append(f"recurrent states for {size.max_num_seqs} requests at once")
-    can_cache_prefixes = is_native and not costs.state_bytes
-    if job.config.enable_prefix_caching and not can_cache_prefixes:
-        notes.append("no prefix caching" + " (a recurrent state can't resume at a prefix)" * is_native)
-    return job.config.enable_prefix_caching and can_cache_prefixes, notes
 
 
 def _join(rank: int, frontend: Channel) -> tuple[Join, DeviceConfig, distributed.Group]:

@@ -115,7 +115,7 @@ def test_a_server_says_that_a_recurrent_model_has_no_prefix_cache(serve, tmp_pat
     assert first.choices[0].text == second.choices[0].text and second.usage.prompt_tokens_details.cached_tokens == 0
     server.wait_output("Start-up")
     summary = " ".join(server.output.split())
-    assert all(note in summary for note in ("cached in FP8", "requests at once", "no prefix caching"))
+    assert all(note in summary for note in ("in FP8; no prefix caching", "run at once, not 64", "caching is off"))
 
 
 def test_an_fp8_cache_changes_the_logits_only_by_its_rounding(tiny_model):
