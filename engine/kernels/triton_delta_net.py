@@ -87,6 +87,8 @@ def _delta_token_kernel(
 ):  # fmt: skip
     """One token at a time: for decodes, and for chunks on a card without tensor cores."""
     sequence, head = tl.program_id(0), tl.program_id(1)
+    if tl.load(counts + sequence) == 0:  # a graph's padding
+        return
     dims, columns = tl.arange(0, TILE_K)[:, None], tl.program_id(2) * TILE_V + tl.arange(0, TILE_V)[None, :]
     state_at = states + ((tl.load(slots + sequence) * HEADS + head) * KEY_DIM + dims) * VALUE_DIM + columns
     in_state = (dims < KEY_DIM) & (columns < VALUE_DIM)
@@ -124,6 +126,8 @@ def _delta_chunk_kernel(
 ):  # fmt: skip
     """`delta_net._delta_rule`, for 16 tokens at a time."""
     sequence, head = tl.program_id(0), tl.program_id(1)
+    if tl.load(counts + sequence) == 0:  # a graph's padding
+        return
     dims, columns = tl.arange(0, TILE_K)[:, None], tl.program_id(2) * TILE_V + tl.arange(0, TILE_V)[None, :]
     state_at = states + ((tl.load(slots + sequence) * HEADS + head) * KEY_DIM + dims) * VALUE_DIM + columns
     in_state = (dims < KEY_DIM) & (columns < VALUE_DIM)
@@ -163,6 +167,8 @@ def delta_net(
 ) -> Tensor:
     (_, num_heads, key_dim, value_dim), (_, past, channels), layout = state.shape, conv.shape, batch.layout
     mixed, result = qkv.new_empty(qkv.shape), qkv.new_empty((len(qkv), num_heads, value_dim))
+    if len(batch.slots) > layout.num_decodes + len(batch.chunks):  # in a graph, no sequence has the padding tokens
+        result.zero_()
     columns = batch.slots, layout.offsets, layout.starts, layout.counts
     channel_tiles, value_tiles = triton.cdiv(channels, _CHANNEL_TILE), triton.cdiv(value_dim, _VALUE_TILE)
     conv_sizes = {

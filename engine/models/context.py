@@ -14,14 +14,14 @@ class Chunk(NamedTuple):
     """A sequence with several new tokens, as the host knows it."""
 
     offset: int
-    count: int
+    num_tokens: int
     start: int
     state_slot: int
 
 
 class ForwardContext(Protocol):
-    """A step's tokens lie end to end, the decodes first. A step of decodes alone may be recorded in a CUDA graph,
-    so a layer must read none of its tensors on the host.
+    """A step's tokens lie end to end, the decodes first. A step may be recorded in a CUDA graph, so a layer must
+    read none of its tensors on the host.
     """
 
     @property
@@ -37,7 +37,7 @@ class ForwardContext(Protocol):
 
     @property
     def chunks(self) -> Sequence[Chunk]:
-        """The sequences after `layout.num_decodes`."""
+        """The sequences after `layout.num_decodes`. Empty in a CUDA graph, where only `layout` knows them."""
 
     @property
     def state_slots(self) -> Tensor:

@@ -41,9 +41,7 @@ class ModelRunner:
         self._cpu_graphs: CpuGraphs | None = None
 
     def graph_shapes(self, token_budget: int) -> list[StepShape]:
-        """Recurrent layers read their chunks on the host, and so does torch's attention."""
-        max_num_seqs = self.cache.size.max_num_seqs
-        records_chunks = self._kernels.records_chunks and not self.cache.states
+        max_num_seqs, records_chunks = self.cache.size.max_num_seqs, self._kernels.records_chunks
         return decode_shapes(max_num_seqs) + (mixed_shapes(max_num_seqs, token_budget) if records_chunks else [])
 
     def capture_graphs(self, shapes: list[StepShape], capture: Capture, on_graph: Callable[[], None]) -> None:

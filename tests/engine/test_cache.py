@@ -96,12 +96,12 @@ def test_a_rank_on_the_cpu_serves_from_an_fp8_cache(tiny_model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-shared-kv"])
+@pytest.mark.parametrize("variant", ["gpt-oss", "gemma4-shared-kv", "qwen3.5"])
 def test_an_fp8_cache_on_a_gpu_gives_the_cpus_tokens_in_mixed_graphs(cuda, tmp_path, variant):
     model, requests = save_tiny_model(tmp_path, variant), [EngineRequest(n, PROMPT[: 2 + 9 * n], 3) for n in range(2)]
     runner = build_runner(model, cuda, device="cuda", kv_dtype=FP8)
     runner.capture_graphs(
-        [StepShape(7, 1, 2, 2)] * cuda.records_chunks + decode_shapes(2)[1:], CudaCapture(), lambda: None
+        [StepShape(8, 1, 2, 2)] * cuda.records_chunks + decode_shapes(2)[1:], CudaCapture(), lambda: None
     )
     expected = run_requests(build_runner(model, torch_kernels(), kv_dtype=FP8), requests, token_budget=7)
     assert run_requests(runner, requests, token_budget=7) == expected
