@@ -1,4 +1,4 @@
-"""Compares 4-bit checkpoints with the 16-bit model, on the CPU: `python -m benchmarks.quantised FOLDER`.
+"""Compares 4-bit checkpoints with the 16-bit model, on the CPU: `python benchmarks/quantised FOLDER`.
 
 FOLDER holds what `make.py` wrote. The error is the largest difference between our log-probabilities and those of
 transformers on the tool's own dequantised weights, over the text's tokens and the 5 likeliest at each place.
@@ -54,15 +54,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", nargs="+", metavar="ROW", help="16-bit, int4, or a format")
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     prompts = [tokenizer(" ".join(topics[topic].split())).input_ids[:TOKENS_EACH] for topic in TOPICS]
     cases: dict[str, tuple[str, str | None, str | None]] = {"16-bit": (options.model, options.model, None)}
     for plain in sorted(options.folder.glob("*-dequantised")):
         cases[plain.name.removesuffix("-dequantised")] = str(plain).removesuffix("-dequantised"), str(plain), None
-    cases["`--quantization int4`"] = options.model, None, "int4"
+    cases["int4"] = options.model, None, "int4"
     print("| Weights | Rank's memory, MiB | Perplexity | Error, `-tp 1` | Error, `-tp 2` |\n|---|---|---|---|---|")
     for name, (model, reference, flag) in cases.items():
+        if options.only and name not in options.only:
+            continue
         logprobs, memory = run(model, prompts, quantization=flag)
         errors = ["", ""]
         if reference:

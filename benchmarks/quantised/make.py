@@ -47,6 +47,10 @@ def with_autoawq(model: str, samples: Samples, target: Path) -> Matrices:
     from awq.utils.packing_utils import dequantize_gemm
 
     loaded = AutoAWQForCausalLM.from_pretrained(model, torch_dtype=torch.float32)
+    # Its search backs weights up with `.cpu()`, which copies nothing on a CPU, and then changes them in place.
+    for module in loaded.model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module._register_state_dict_hook(_copy_weight)
     settings = {"w_bit": 4, "q_group_size": GROUP_SIZE, "zero_point": True, "version": "GEMM"}
     # Its search tries 20 scales on every sample, and clipping would take longer still.
     loaded.quantize(None, settings, calib_data=[samples[0][:64]], max_calib_seq_len=64, apply_clip=False)
@@ -62,11 +66,23 @@ def with_autoawq(model: str, samples: Samples, target: Path) -> Matrices:
     }
 
 
+def _copy_weight(_module: torch.nn.Module, state: Matrices, prefix: str, _metadata: object) -> None:
+    state[f"{prefix}weight"] = state[f"{prefix}weight"].clone()
+
+
 def with_gptqmodel(model: str, samples: Samples, target: Path) -> Matrices:
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
     settings = QuantizeConfig(
-        bits=4, group_size=GROUP_SIZE, sym=False, desc_act=True, act_group_aware=False, damp_percent=0.1, device="cpu"
+        bits=4,
+        group_size=GROUP_SIZE,
+        sym=False,
+        desc_act=True,
+        act_group_aware=False,
+        damp_percent=0.1,
+        device="cpu",
+        pack_impl="original",
+        offload_to_disk=False,
     )
     loaded = GPTQModel.load(model, settings, dtype=torch.float32)
     loaded.quantize([{"input_ids": each, "attention_mask": [1] * len(each)} for each in samples], backend=BACKEND.TORCH)

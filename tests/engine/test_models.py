@@ -13,12 +13,14 @@ from transformers import AutoConfig
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels
+from stallwatch.engine.kernels.cpu.products import CpuProducts
 from stallwatch.engine.model_config.parsing import choose_spec, parse_spec
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.model_config.spec import AttentionSpec
 from support.crowded import assert_matches, run_crowded
 from support.marks import slow
 from support.models import RARE_VARIANTS, VARIANTS, fp8_copies, reference_model, save_tiny_model
+from support.quantised import FOUR_BIT_FORMS, four_bit_copies, mxfp4_copies
 from support.ranks import build_runner
 
 BARE = {
@@ -37,13 +39,17 @@ def references(tmp_path_factory):
     pairs = [(folder, folder) for folder in folders.values()]
     for form, variant in (("tensor", "llama-biased-tied"), ("block", "qwen3-moe"), ("channel", "mixtral")):
         pairs.append(fp8_copies(folders[variant], tmp_path_factory.mktemp("fp8"), form))
+    pairs.append(four_bit_copies(folders["qwen3-moe"], tmp_path_factory.mktemp("gptq"), "gptq-act-order"))
+    gpt_oss = save_tiny_model(tmp_path_factory.mktemp("even"), "gpt-oss", hidden_size=64, intermediate_size=96)
+    pairs.append(mxfp4_copies(gpt_oss, tmp_path_factory.mktemp("mxfp4")))
     return {str(folder): reference_model(plain) for folder, plain in pairs}
 
 
 @pytest.mark.parametrize("kernels", [torch_kernels(), float32_cpu_kernels()[0]], ids=["torch", "c"])
 def test_batched_chunked_and_preempted_logits_match_transformers(references, kernels):
     for folder, reference in references.items():
-        assert_matches(reference, run_crowded(build_runner(Path(folder), kernels)), folder)
+        atol = 2e-3 if "narrow" in folder and isinstance(kernels.products, CpuProducts) else 1e-4  # 16-bit inputs
+        assert_matches(reference, run_crowded(build_runner(Path(folder), kernels)), folder, atol)
 
 
 @pytest.mark.parametrize("size", [2, slow(4)])
@@ -57,6 +63,16 @@ def test_rarer_checkpoints_match_transformers_on_one_rank_and_two(tmp_path):
     references = {str(folder): reference_model(folder) for folder in folders}
     for folder in folders:
         assert_matches(references[str(folder)], run_crowded(build_runner(folder, torch_kernels())), folder)
+    assert_ranks_match(references, 2, tmp_path)
+
+
+@pytest.mark.slow
+def test_every_4_bit_format_matches_transformers_on_two_ranks(tmp_path):
+    variants = ("llama-biased-tied", "phi4-longrope", "mixtral", "qwen3-next", "gemma4-moe", "gemma3", "qwen3-moe")
+    references = {}
+    for form, variant in zip(FOUR_BIT_FORMS, variants, strict=True):
+        narrow, wide = four_bit_copies(save_tiny_model(tmp_path / variant, variant), tmp_path / form, form)
+        references[str(narrow)] = reference_model(wide)
     assert_ranks_match(references, 2, tmp_path)
 
 

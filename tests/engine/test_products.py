@@ -8,10 +8,12 @@ import torch.nn.functional as F
 
 from stallwatch.engine.kernels import fp8
 from stallwatch.engine.kernels.backend import triton_kernels
+from stallwatch.engine.kernels.cpu import build, launch
 from stallwatch.engine.kernels.cpu.linear import PackedLinear
 from stallwatch.engine.kernels.cpu.products import CpuProducts
 from stallwatch.engine.kernels.four_bit import select_columns
 from stallwatch.engine.kernels.products import Products, SigmoidGate
+from support.marks import slow
 from support.quantised import FP4, words_of
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,12 +26,17 @@ KINDS = {  # the scales' dtype, the group's size, whether there are zero points,
 }
 
 
-@pytest.fixture(params=["torch", "c", TRITON])
-def backend(request):
+@pytest.fixture(params=["torch", "c", slow("c -DLANES=4"), slow("c -DLANES=16"), TRITON])
+def backend(request, monkeypatch):
+    """Without AVX-512, 16 lanes take the C kernels' portable path."""
     torch.manual_seed(0)
-    if request.param == "triton":
+    name, _, flags = request.param.partition(" ")
+    if flags:
+        monkeypatch.setenv("CC", f"gcc {flags}")
+        monkeypatch.setattr(launch, "library", functools.cache(build.library.__wrapped__))
+    if name == "triton":
         return triton_kernels().products, TRITON_DEVICE
-    return CpuProducts() if request.param == "c" else Products(), "cpu"
+    return CpuProducts() if name == "c" else Products(), "cpu"
 
 
 def random_matrix(kind, rows, columns, device):

@@ -53,8 +53,8 @@ INLINE ints doubled_fp4(unsigned_shorts codes) {
     static const int8_t table[64] = {DOUBLED, DOUBLED, DOUBLED, DOUBLED};
     return (ints)((shorts)INTRINSIC(shuffle_epi8, *(const ints *)table, codes << 8) >> 8);
 #else
-    shorts low = (shorts)codes & 7, is_negative = (shorts)codes > 7;
-    shorts magnitude = low + ((low - 4) & (low > 4)) + (2 & (low == 7));
+    shorts low = (shorts)codes & 7, is_negative = (shorts)(codes << 12) >> 15;
+    shorts magnitude = low + (low & 3 & -(low >> 2)) + 2 * ((low + 1) >> 3); /* 5, 6 and 7 stand for 6, 8 and 12 */
     return (ints)((magnitude ^ is_negative) - is_negative);
 #endif
 }
