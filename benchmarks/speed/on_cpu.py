@@ -51,7 +51,8 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
 def recipes_for(options: argparse.Namespace) -> list[servers.Recipe]:
     recipes = [servers.ours(OURS, "cpu", "--watch"), servers.ours(OURS_4_BIT, "cpu", "--watch", "--quantization=int4")]
     if options.llama_cpp:
-        recipes += [servers.llama_cpp(options.llama_cpp, precision) for precision in ("f16", "bf16", "f32", "Q4_0")]
+        python = options.vllm or sys.executable
+        recipes += [servers.llama_cpp(options.llama_cpp, each, python) for each in ("f16", "bf16", "f32", "Q4_0")]
     if options.vllm:
         recipes += [servers.vllm_on_cpu(options.vllm, dtype) for dtype in ("float32", "bfloat16", "float16")]
     return [*recipes, *map(servers.any_other, options.server)]

@@ -62,8 +62,11 @@ def vllm_on_cpu(python: str, dtype: str) -> Recipe:
     return Recipe(f"vLLM {dtype}", command, env)
 
 
-def llama_cpp(source: Path, precision: str) -> Recipe:
-    """With 16 slots, each of which holds the longest prompt. Converted models are kept in its build folder."""
+def llama_cpp(source: Path, precision: str, python: str) -> Recipe:
+    """With 16 slots, each of which holds the longest prompt. Converted models are kept in its build folder.
+
+    `python` runs its converter, which needs torch, transformers and sentencepiece.
+    """
     programs, threads = source / "build/bin", str(len(os.sched_getaffinity(0)))
 
     def convert(model: Path, precision: str = precision) -> Path:
@@ -73,7 +76,7 @@ def llama_cpp(source: Path, precision: str) -> Recipe:
             if precision != "bf16":
                 command = [programs / "llama-quantize", convert(model, "bf16"), partial, precision.upper()]
             else:
-                command = [sys.executable, source / "convert_hf_to_gguf.py", model, "--outtype", precision]
+                command = [python, source / "convert_hf_to_gguf.py", model, "--outtype", precision]
                 command += ["--outfile", partial]
             done = subprocess.run(command, env=os.environ | _QUIET, capture_output=True, text=True)
             if done.returncode:
