@@ -56,11 +56,13 @@ class HookReports:
         if is_ready or (pid in runners and any(_is_offline_engine(each) for each in self._beats.values())):
             steps = beat.hooks.num_steps if beat and beat.hooks else 0
             return replace(member, stage="serving", done=steps, unit="steps" if steps else "")
-        if beat is None or pid not in self._last_stage:
+        if seen in _INSIDE_OTHERS:
+            return member
+        if pid not in runners and not (beat and beat.stages) and self.ranks:
+            return replace(member, stage=None)  # an engine core's stack names the call in which it waits for its ranks
+        if beat is None or pid not in self._last_stage or member.stage in self.missing:
             return member
         current = self._last_stage[pid]
-        if seen in _INSIDE_OTHERS or member.stage in self.missing:
-            return member
         if not beat.stages and member.stage not in (*self._reported[pid], "spawn"):  # between two hooks
             return member
         if not (beat.stages or pid in runners):
