@@ -12,7 +12,7 @@ FUNCTIONS = {
     "rendezvous": "torch.distributed.init_process_group",
     "comm_init": "torch.distributed.new_group",
     "weight_load": "vllm.model_executor.model_loader.base_loader.process_weights_after_loading",
-    "compile": "vllm.compilation.backends.split_graph",
+    "compile": "torch._dynamo.output_graph:OutputGraph.compile_subgraph",
     "kv_cache": "vllm.v1.worker.gpu_worker.ensure_kv_transfer_initialized",
     "warmup": "vllm.v1.worker.cpu_worker.set_random_seed",
     "serving": "vllm.v1.worker.gpu_worker:Worker.execute_model",
