@@ -200,6 +200,16 @@ def test_whose_work_counts_for_whom(own, other, condition, stage):
     assert (whole.condition, whole.stage) == (condition, stage)
 
 
+@pytest.mark.parametrize(
+    ("came_at", "now", "condition"), [(20, 240, "starting"), (20, 300, "silent"), (179, 205, "silent")]
+)
+def test_a_rank_that_came_early_to_the_rendezvous_gets_time_for_its_next_try(came_at, now, condition):
+    own = Progress("silent", "rendezvous", now, now - 180, [], [Span(0, "rendezvous", 180, None)])
+    timeline = [Span(1, "rendezvous", came_at, None)]
+    other = NodeState(stage="rendezvous", elapsed_s=now, quiet_s=now - came_at, timeline=timeline)
+    assert JobProgress(StallTimeouts()).merge(own, False, {"elm": other}).condition == condition
+
+
 def test_a_nodes_last_word_is_progress_only_once():
     job, states = JobProgress(StallTimeouts()), {"elm": NodeState()}
     assert job.merge(STARTING, False, states).condition == "starting"

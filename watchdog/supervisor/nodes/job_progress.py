@@ -12,6 +12,7 @@ from stallwatch.watchdog.model.progress import Condition, Progress, Span, earlie
 from stallwatch.watchdog.supervisor.nodes.messages import NodeState
 
 _CLOCK_SAMPLES = 10
+_LONGEST_RETRY_S = 90
 
 
 class JobProgress:
@@ -35,6 +36,7 @@ class JobProgress:
         if own.service is None:  # any node's work is the job's, since the others wait for it
             stages = [own.stage, *(each.stage for each in running.values() if each.stage != "serving")]
             stage, quiet_s = earliest_stage(stages), min([own.quiet_s, *(now - at for at in self._moved_at.values())])
+            quiet_s = min(quiet_s, max(now - self._last_retry_at(), 0)) if stage == "rendezvous" else quiet_s
         else:  # each scheduler answers for its own requests, and for the ranks that work on them
             silences = [self._own_silence_s(own), *(each.quiet_s for each in running.values() if each.has_own_requests)]
             silences += [replica.quiet_s for each in running.values() for replica in each.replicas]
@@ -52,6 +54,11 @@ class JobProgress:
             members=members,
             timeline=list(self._spans.values()),
         )
+
+    def _last_retry_at(self) -> float:
+        """torch calls a store that isn't up ever more seldom, so an early rank sleeps on after the last has come."""
+        arrivals = [each.start_s for each in self._spans.values() if each.stage == "rendezvous" and each.end_s is None]
+        return max(arrivals) + min(max(arrivals) - min(arrivals), _LONGEST_RETRY_S) if arrivals else 0
 
     def _own_silence_s(self, own: Progress) -> float:
         """A control call, such as a weight update, runs no steps, and may wait for ranks that work elsewhere."""
