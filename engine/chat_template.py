@@ -23,14 +23,16 @@ def render_all(messages: Sequence[Message], render: Render, knows_developer: boo
     given = [{**m, "role": "system"} if m.get("role") == "developer" and not knows_developer else m for m in messages]
     refusal: RequestError | None = None
     choices = [each for count in range(len(_REWRITES) + 1) for each in itertools.combinations(_REWRITES, count)]
-    for attempt, rewrites in itertools.product((render, lambda each: render(_content_as_parts(each))), choices):
-        if (rewritten := _apply(rewrites, given)) is not None:
-            try:
-                _check_all_shown(rewritten, attempt)
-            except RequestError as error:
-                refusal = refusal or error
-            else:
-                return attempt(rewritten)
+    attempts: list[Render] = [render, lambda each: render(_content_as_parts(each))]
+    for attempt in attempts:
+        for rewrites in choices:
+            if (rewritten := _apply(rewrites, given)) is not None:
+                try:
+                    _check_all_shown(rewritten, attempt)
+                except RequestError as error:
+                    refusal = refusal or error
+                else:
+                    return attempt(rewritten)
     assert refusal is not None
     raise refusal
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 
 from stallwatch.engine.kernels import delta_net, fused, torch_sampling
+from stallwatch.engine.kernels.cpu import delta_net as cpu_delta_net
 from stallwatch.engine.kernels.cpu import fused as cpu_fused
 from stallwatch.engine.kernels.cpu.attention import CpuAttention
 from stallwatch.engine.kernels.cpu.build import CannotBuild, library
@@ -49,7 +50,7 @@ def float32_cpu_kernels() -> tuple[Kernels, str | None]:
         library()
     except CannotBuild as error:
         return torch_kernels(), str(error)
-    return Kernels(CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts()), None
+    return Kernels(CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts(), cpu_delta_net.delta_net), None
 
 
 def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128, has_fp8: bool = True) -> Kernels:

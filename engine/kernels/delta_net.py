@@ -6,6 +6,7 @@ toward the token's value, and reads it with its query. `delta_net_reference.py` 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -83,15 +84,15 @@ def _advance(weights: DeltaNetWeights, qkv: Tensor, ba: Tensor, conv: Tensor, st
         """[sequences, tokens, heads or key heads, width] to [sequences * heads, tokens, width]."""
         return x.transpose(1, 2).repeat_interleave(num_heads // x.shape[2], dim=1).flatten(0, 1)
 
-    pairs = mixed[..., : -num_heads * value_dim].unflatten(-1, (2, -1, key_dim))
+    pairs = torch.unflatten(mixed[..., : -num_heads * value_dim], -1, (2, -1, key_dim))
     pairs = pairs * (pairs.square().sum(-1, keepdim=True) + L2_EPS).rsqrt()
     queries_and_keys = by_head(pairs.transpose(1, 2).flatten(1, 2))
-    values = by_head(mixed[..., -num_heads * value_dim :].unflatten(-1, (num_heads, value_dim)))
+    values = by_head(torch.unflatten(mixed[..., -num_heads * value_dim :], -1, (num_heads, value_dim)))
     ba = ba.float()
     strengths = by_head(ba[..., :num_heads, None].sigmoid())
     log_decays = by_head((weights.decay_rates * F.softplus(ba[..., num_heads:] + weights.step_biases))[..., None])
     read = _delta_rule(queries_and_keys, values, strengths, log_decays, state.flatten(0, 1))
-    return read.unflatten(0, (num_sequences, num_heads)).transpose(1, 2) * key_dim**-0.5
+    return torch.unflatten(read, 0, (num_sequences, num_heads)).transpose(1, 2) / math.sqrt(key_dim)
 
 
 def _delta_rule(
@@ -104,8 +105,8 @@ def _delta_rule(
     count, keys = values.shape[1], queries_and_keys[:, values.shape[1] :]
     elapsed = log_decays.cumsum(1)
     since_start, between = _decay(elapsed), _decay(elapsed - elapsed.mT).tril_()
-    recalled = (queries_and_keys @ state).unflatten(1, (2, count)) * since_start[:, None]
-    overlaps = (queries_and_keys @ keys.mT).unflatten(1, (2, count)) * between[:, None]
+    recalled = torch.unflatten(queries_and_keys @ state, 1, (2, count)) * since_start[:, None]
+    overlaps = torch.unflatten(queries_and_keys @ keys.mT, 1, (2, count)) * between[:, None]
     written = strengths * (values - recalled[:, 1])
     if count > 1:
         written = torch.linalg.solve_triangular(strengths * overlaps[:, 1], written, upper=False, unitriangular=True)

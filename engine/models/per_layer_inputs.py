@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -25,7 +27,7 @@ class PerLayerInputs:
         """[tokens, layers, size]"""
         shape = (len(x), -1, self._size)
         projected = self._norm((self._projection(x) * self._projection_scale).view(shape))
-        return (projected + self._embedding(token_ids).view(shape)) * 0.5**0.5
+        return (projected + self._embedding(token_ids).view(shape)) * math.sqrt(0.5)
 
 
 class PerLayerGate:

@@ -39,7 +39,7 @@ def rotate_in_place(heads: Tensor, rotation: Tensor, of_neighbours: bool) -> Non
     """heads: [tokens, heads, head_dim]. Values past the rotation's width stay as they are."""
     turning = heads[..., : rotation.shape[-1]]
     if of_neighbours:
-        swapped = turning.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        swapped = torch.unflatten(turning, -1, (-1, 2)).flip(-1).flatten(-2)
         turning.copy_(torch.addcmul(turning * rotation[:, :1], swapped, rotation[:, 1:]))
     else:
         turning.copy_(rotate_halves(turning, rotation))

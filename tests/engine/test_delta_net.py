@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stallwatch.engine.kernels import delta_net_reference
-from stallwatch.engine.kernels.backend import torch_kernels, triton_kernels
+from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels, triton_kernels
 from support.marks import slow
 from support.recurrent_batches import random_recurrent_batch
 
@@ -40,6 +40,13 @@ def assert_matches(kernel, weights, batch, qkv, ba, conv, state, tolerance):
 def test_decodes_and_chunks_match_the_reference(backend, shape, dtype, tolerance):
     kernel, device = backend
     assert_matches(kernel, *random_recurrent_batch(MIXED, shape, dtype, device), tolerance)
+
+
+@pytest.mark.parametrize("shape", [SMALL, (3, 3, 20, 70, 2), QWEN])
+def test_c_matches_the_reference(shape):
+    assert_matches(
+        float32_cpu_kernels()[0].delta_net, *random_recurrent_batch(MIXED, shape, torch.float32, "cpu"), 2e-4
+    )
 
 
 def test_a_repeated_token_that_is_written_in_full_stays_accurate(backend):

@@ -15,7 +15,7 @@ from stallwatch.engine.models.transformers_backend import TransformersModel
 from stallwatch.engine.scheduler.plan import EngineRequest
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.worker.transformers_runner import TransformersRunner
-from support.crowded import NUM_PAGES, TOKEN_BUDGET, assert_matches, run_crowded
+from support.crowded import CROWD, TOKEN_BUDGET, assert_matches, run_crowded
 from support.marks import slow
 from support.models import FOREIGN_VARIANTS, altered_copy, reference_model, save_tiny_model, with_changed_tensor
 from support.ranks import PROMPT, run_requests
@@ -39,7 +39,9 @@ def test_batched_chunked_and_preempted_runs_equal_transformers_whatever_the_cach
     save_tiny_model(tmp_path, variant)
     with torch.inference_mode():
         runner = load(tmp_path, model_impl="transformers")
-        results = run_crowded(runner, Scheduler(NUM_PAGES, 8, TOKEN_BUDGET, False, None, runner.rope_switch_len))
+        results = run_crowded(
+            runner, CROWD, Scheduler(CROWD.num_pages, 8, TOKEN_BUDGET, False, None, runner.rope_switch_len)
+        )
     assert_matches(reference_model(tmp_path), results)
 
 

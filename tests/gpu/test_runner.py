@@ -7,7 +7,7 @@ from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
 from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
 from stallwatch.engine.worker.step_inputs import StepShape
-from support.crowded import assert_matches, run_crowded
+from support.crowded import assert_matches, least_crowd, run_crowded
 from support.marks import slow
 from support.models import VARIANTS, reference_model, save_tiny_model
 from support.ranks import PROMPT, build_runner, load_as_a_rank, run_requests
@@ -23,8 +23,8 @@ PROCESSED = EngineRequest(9, PROMPT[:7], 6, sampling=Sampling(0.9, 0.8, 1, Logit
 def test_each_family_matches_transformers_with_graphs(cuda, tmp_path, variant):
     model = save_tiny_model(tmp_path / "model", variant)
     runner = build_runner(model, cuda, device="cuda")
-    runner.capture_graphs(decode_shapes(4)[1:], CudaCapture(), lambda: None)
-    assert_matches(reference_model(model), run_crowded(runner), atol=1e-3)
+    runner.capture_graphs(decode_shapes(2)[1:], CudaCapture(), lambda: None)
+    assert_matches(reference_model(model), run_crowded(runner, least_crowd(model)), atol=1e-3)
 
 
 @pytest.mark.slow

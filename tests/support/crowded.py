@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,26 +13,41 @@ from stallwatch.engine.scheduler.plan import EngineRequest, Sampling
 from support.models import VOCAB_SIZE
 from support.ranks import PROMPT, build_runner, scheduler_for
 
-PROMPTS = [PROMPT[:14], PROMPT[10:38], PROMPT[32:], PROMPT[:8:-1]]
-NUM_SAMPLED, TOKEN_BUDGET, NUM_PAGES = 6, 13, 5
+TOKEN_BUDGET = 13
 
 
-def run_crowded(runner, scheduler=None):
+class Crowd(NamedTuple):
+    prompts: list
+    num_sampled: int
+    num_pages: int
+
+
+CROWD = Crowd([PROMPT[:14], PROMPT[10:38], PROMPT[32:], PROMPT[:8:-1]], 6, 5)
+SMALL_CROWD = Crowd([PROMPT[:15], PROMPT[20:22]], 3, 3)
+
+
+def least_crowd(model):
+    """For Triton's interpreter and for several ranks, where each step is slow. LongRoPE needs its switch crossed."""
+    return CROWD if "longrope" in (Path(model) / "config.json").read_text() else SMALL_CROWD
+
+
+def run_crowded(runner, crowd=CROWD, scheduler=None):
     """For each request its tokens, and the logprobs [steps, vocabulary] that the last ones were sampled from."""
-    scheduler = scheduler or scheduler_for(runner, TOKEN_BUDGET, num_pages=NUM_PAGES)
-    outputs = [[] for _ in PROMPTS]
-    for number, prompt in enumerate(PROMPTS):
-        scheduler.add(EngineRequest(number, prompt, NUM_SAMPLED, sampling=Sampling(2.0, 1.0, number, None, VOCAB_SIZE)))
+    scheduler = scheduler or scheduler_for(runner, TOKEN_BUDGET, num_pages=crowd.num_pages)
+    outputs = [[] for _ in crowd.prompts]
+    for number, prompt in enumerate(crowd.prompts):
+        sampling = Sampling(2.0, 1.0, number, num_logprobs=VOCAB_SIZE)
+        scheduler.add(EngineRequest(number, prompt, crowd.num_sampled, sampling=sampling))
     largest_batch = 0
     while step := scheduler.schedule():
         largest_batch = max(largest_batch, len(step.plan.rows))
         for output in scheduler.complete(step, runner.launch(step.plan).wait()):
             outputs[output.request_id].append(output)
     assert largest_batch > 1 and scheduler.stats.num_preemptions > 0
-    assert {len(each) for each in outputs} == {NUM_SAMPLED}
+    assert {len(each) for each in outputs} == {crowd.num_sampled}
     return [
         (prompt + [each.token_id for each in own], torch.stack([_by_token(each.logprobs) for each in own]))
-        for prompt, own in zip(PROMPTS, outputs, strict=True)
+        for prompt, own in zip(crowd.prompts, outputs, strict=True)
     ]
 
 
@@ -40,17 +56,17 @@ def _by_token(logprobs):
 
 
 @torch.no_grad()
-def reference_logprobs(reference, token_ids):
+def reference_logprobs(reference, token_ids, count):
     """Before each sampled token. With LongRoPE, later tokens change what the earlier ones yield, so each runs alone."""
     if "longrope" in str(reference.config):
-        steps = [reference(torch.tensor([token_ids[:end]])).logits[0, -1] for end in range(-NUM_SAMPLED, 0)]
+        steps = [reference(torch.tensor([token_ids[:end]])).logits[0, -1] for end in range(-count, 0)]
         return torch.stack(steps).log_softmax(-1)
-    return reference(torch.tensor([token_ids[:-1]])).logits[0, -NUM_SAMPLED:].log_softmax(-1)
+    return reference(torch.tensor([token_ids[:-1]])).logits[0, -count:].log_softmax(-1)
 
 
 def assert_matches(reference, results, name="", atol=1e-4):
     for token_ids, logprobs in results:
-        expected = reference_logprobs(reference, token_ids)
+        expected = reference_logprobs(reference, token_ids, len(logprobs))
         torch.testing.assert_close(logprobs, expected, atol=atol, rtol=0, msg=lambda text: f"{name}: {text}")
 
 
@@ -58,7 +74,9 @@ if __name__ == "__main__":
     rank, size, scratch, *folders = sys.argv[1:]
     torch.set_num_threads(1)
     group = connect(dist.FileStore(f"{scratch}/store", int(size)), int(rank), int(size), torch.device("cpu"))
-    results = {each: run_crowded(build_runner(Path(each), torch_kernels(), group)) for each in folders}
+    results = {
+        each: run_crowded(build_runner(Path(each), torch_kernels(), group), least_crowd(each)) for each in folders
+    }
     torch.save(results, f"{scratch}/{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -11,7 +11,7 @@ from stallwatch.engine.model_config.family import (
 )
 from stallwatch.engine.model_config.spec import Experts, StackedExperts
 
-_DEFAULTS = {
+_DEFAULTS: RawConfig = {
     "max_position_embeddings": 131072,
     "num_key_value_heads": 8,
     "head_dim": 64,
