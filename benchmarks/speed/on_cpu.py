@@ -77,7 +77,7 @@ def measure(options: argparse.Namespace, model: Path, scratch: Path, figures: Fi
             ask_at_once(url, prompts.take(2, 32), 4, fields)
         warn_of_busy_servers(running)
         for _ in range(options.runs):
-            for load in LOADS:
+            for load in (*LOADS, LOADS[0]):  # the shortest is the noisiest
                 for name, (url, fields) in targets.items():
                     if name not in skipped:
                         drive(name, url, fields, load, prompts, figures[name])
