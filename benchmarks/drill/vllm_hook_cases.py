@@ -47,7 +47,10 @@ def _environment(rig: Rig) -> dict[str, str]:
 
 def _serve(rig: Rig, flags: Sequence[object], watching: Sequence[str] = ()) -> Server:
     flags = [*flags, "--uvicorn-log-level", "critical", "--worker-cls", "faulty_worker.Worker"]
-    return vllm_cases.start(rig, model_folder(vllm_cases.GPT2), *flags, env=_environment(rig), watching=watching)
+    environment = _environment(rig)
+    if "-pp" in flags:  # given the cache's size, the CPU build skips the warm-up that makes the pipeline's buffers
+        environment, flags = environment | {"VLLM_CPU_KVCACHE_SPACE": None}, [*flags, "--gpu-memory-utilization", 0.15]
+    return vllm_cases.start(rig, model_folder(vllm_cases.GPT2), *flags, env=environment, watching=watching)
 
 
 def _run_offline(rig: Rig) -> Server:

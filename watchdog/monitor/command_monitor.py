@@ -75,10 +75,10 @@ class CommandMonitor(JobMonitor):
         self._apply(events, now)
         if self.is_sample_due(now) or exit_codes:
             self.check_processes(exit_codes, now)
-        self._update_members(now)
         self.serving.replicas.forget(self._hooks.keep(self.channel.is_connected))
         self.tracker.note_replicas(self.serving.replicas.replicas(now))
         self._update_service(now)
+        self._update_members(now)
         if self._sampling is None and now - self._sample_done_at >= self._pause_s():
             self._sampling = run_in_daemon_thread(self._next_sample(now))
         return replace(self.conclude(now), has_served=self.serving.has_served, missing_hooks=dict(self._hooks.missing))

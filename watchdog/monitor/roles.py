@@ -118,16 +118,19 @@ def local_world_size(nodes: list[Node]) -> int | None:
 
 
 def _identify(node: Node, by_pid: dict[int, Node], logged: RankId) -> tuple[str, RankId]:
-    is_titled = "::" in node.command[:20] or not node.command  # a zombie has only its name left
-    title = (node.command or node.name) if is_titled else node.name
+    title = _title_of(node)
     role = role_in_title(title)
     if is_a_watchdog(node) or role == "helper" or (role is None and _HELPER.search(f"{node.command} {title}")):
         return "helper", RankId()
     named = RankId.in_name(title) if role else RankId()
     # An engine core logs as rank 0 when it is its own worker.
     stated = (named | logged if role in (None, "worker") else RankId()) | _rank_in_environment(node, by_pid, "number")
+    replica = _rank_in_environment(node, by_pid, "dp") | _replica_of_parent(node, by_pid)
     if stated != RankId():
-        return "rank", stated | _rank_in_environment(node, by_pid, "dp")
+        return "rank", stated | replica
+    siblings = (each for each in by_pid.values() if each.parent_pid == node.parent_pid and each is not node)
+    if role == "worker" and replica.axes and all(_HELPER.search(each.command) for each in siblings):
+        return "rank", replica
     children = (each for each in by_pid.values() if each.parent_pid == node.pid)
     # vLLM's API server hosts a store for its replicas.
     has_ranks_below = any(each.has_collective_threads or _is_engine_child(each.command) for each in children)
@@ -135,6 +138,18 @@ def _identify(node: Node, by_pid: dict[int, Node], logged: RankId) -> tuple[str,
     if in_a_group or (node.is_python and "--multiprocessing-fork" in node.command):
         role = role or "worker"
     return role or ("process" if node.is_python else "helper"), named
+
+
+def _replica_of_parent(node: Node, by_pid: dict[int, Node]) -> RankId:
+    """The replicas of a dense model are engines of their own, so their workers' titles don't tell them apart."""
+    parent = by_pid.get(node.parent_pid or 0)
+    is_core = parent is not None and role_in_title(_title_of(parent)) == "engine core"
+    return RankId(dp=RankId.in_name(_title_of(parent)).dp) if parent and is_core else RankId()
+
+
+def _title_of(node: Node) -> str:
+    is_titled = "::" in node.command[:20] or not node.command  # a zombie has only its name left
+    return (node.command or node.name) if is_titled else node.name
 
 
 def _rank_in_environment(node: Node, by_pid: dict[int, Node], field: str) -> RankId:

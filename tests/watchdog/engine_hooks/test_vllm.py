@@ -119,7 +119,7 @@ def test_without_hooks_the_metrics_labels_tell_the_replicas_apart(vllm, tmp_path
     with traffic(job, "/0"):
         for report in (job.wait_verdict("stalled"), run_diagnose(tmp_path, "--pid", job.process.pid)[1]):
             assert (report["verdict"], [each["dp"] for each in report["stalled_replicas"]]) == ("stalled", [1])
-            assert "hold (" in report["summary"]
+            assert culprits(report) == [(1, 1)]
 
 
 def test_an_api_server_that_stops_answering_is_a_stall(vllm, tmp_path):

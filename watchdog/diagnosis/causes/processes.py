@@ -105,7 +105,8 @@ def _crashed(evidence: Evidence, log: ParsedLog) -> Match | None:
         facts = [f"The engine reported: {failure.message}", *filter(None, [failure.traceback.strip()])]
     else:
         facts = [f"{process.name} {_ending(process.member.exit_code)} (/proc)." for process in culprits]
-        summary = f"{sentence(names(culprits))} {_ending(culprits[0].member.exit_code)}."
+        ending = _ending(culprits[0].member.exit_code) if len(culprits) == 1 else "have died"
+        summary = f"{sentence(names(culprits))} {ending}."
         if error and not error.was_survived:
             facts.append(f"The first error in its log is {error.report}.")
             facts += [f'The error\'s own advice: "{error.advice}"'] if error.advice else []

@@ -10,6 +10,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 
 def worker_busy_loop(pipe, config):
+    Path("/proc/self/comm").write_text("VLLM::Worker")
     (wrapper := WorkerWrapperBase()).init_worker([{"rank": 0, "vllm_config": config}])
     wrapper.init_device()
     for step in ("load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model"):
