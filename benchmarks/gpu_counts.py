@@ -118,7 +118,7 @@ def build_runner(rounding: str | None, kv_dtype: torch.dtype | None) -> ModelRun
     spec = parse_spec({"model_type": "llama", **LLAMA_3_8B})
     shard, kernels = shard_for(spec, 0, 1), triton_kernels(num_multiprocessors=MULTIPROCESSORS)
     reader = MetaReader(weight_table(spec, shard), None, torch.bfloat16, META, lambda: None, rounding, keeps_fp8=True)
-    decoder = Decoder(spec, shard, Group(), Weights(reader, plain_linear, kernels), spec.max_len)
+    decoder = Decoder(spec, shard, Group(), Weights(reader, plain_linear, kernels))
     runner = ModelRunner(decoder, kernels, MAX_NUM_SEQS, spec.max_len, kv_dtype)
     runner.cache.allocate(CacheSize(NUM_PAGES, 1, MAX_NUM_SEQS))
     return runner

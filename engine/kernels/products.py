@@ -50,7 +50,7 @@ GroupedLinear = Callable[[Tensor, Routing], Tensor]
 """Takes a row for each token or for each pair, and returns each pair's product with its expert's matrix."""
 
 
-def all_are(kind: type[_Kind], matrices: Sequence[object]) -> TypeGuard[Sequence[_Kind]]:
+def all_are(matrices: Sequence[object], kind: type[_Kind]) -> TypeGuard[Sequence[_Kind]]:
     return all(isinstance(matrix, kind) for matrix in matrices)
 
 

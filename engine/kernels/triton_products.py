@@ -168,13 +168,13 @@ class _Stack:
 
 def _stack(matrices: Sequence[Matrix]) -> _Stack:
     num_rows = len(matrices[0])
-    if all_are(FourBitMatrix, matrices):
+    if all_are(matrices, FourBitMatrix):
         panels = to_panels(matrices)
         return _Stack(panels.words, num_rows, panels.scales, panels.zeros, panels.columns, panels.group_size)
-    if all_are(Fp8Matrix, matrices):
+    if all_are(matrices, Fp8Matrix):
         values = torch.stack([each.values.view(torch.uint8) for each in matrices]).view(fp8.FP8)
         return _Stack(values, num_rows, torch.stack([each.scales for each in matrices]))
-    assert all_are(Tensor, matrices)
+    assert all_are(matrices, Tensor)
     return _Stack(torch.stack(list(matrices)), num_rows)
 
 

@@ -56,14 +56,14 @@ class WeightReader:
         """Their rows make up the matrix. It is one, unless its parts are quantised in different ways."""
         slices = self._table[name]
         parts = [self._part(part) for part in slices]
-        if all_are(FourBitMatrix, parts) and all(part.stacks_with(parts[0]) for part in parts[1:]):
+        if all_are(parts, FourBitMatrix) and all(part.stacks_with(parts[0]) for part in parts[1:]):
             return [four_bit.stack_rows(parts)]
         if any(isinstance(part, FourBitMatrix) for part in parts):
             return [part if isinstance(part, FourBitMatrix) else self._wide_or_fp8([part], 0) for part in parts]
         return [self._wide_or_fp8(parts, slices[0].axis)]
 
     def _wide_or_fp8(self, parts: Sequence[Matrix], axis: int) -> Matrix:
-        if all_are(Fp8Matrix, parts) and sum(map(len, parts)) % 16 == parts[0].values.shape[1] % 16 == 0:  # for cuBLAS
+        if all_are(parts, Fp8Matrix) and sum(map(len, parts)) % 16 == parts[0].values.shape[1] % 16 == 0:  # for cuBLAS
             values = torch.cat([part.values.view(torch.uint8) for part in parts]).view(fp8.FP8)
             return Fp8Matrix(values, torch.cat([part.scales for part in parts]))
         return self._join([_dequantised(part) for part in parts], axis)
@@ -109,7 +109,8 @@ class WeightReader:
             self._open_files[location.path] = safe_open(location.path, framework="pt")
         tensor: Tensor = self._open_files[location.path].get_tensor(location.name)
         if view := location.view:
-            tensor = tensor[view.expert].T if view.transposed else torch.atleast_1d(tensor[view.expert])
+            tensor = tensor[view.expert]
+            tensor = tensor.T if view.transposed else tensor.reshape(tensor.shape or [1])
             tensor = tensor[slice(*view.rows)]
         return tensor
 

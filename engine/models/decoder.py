@@ -18,7 +18,7 @@ from stallwatch.engine.models.weights import Weights
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, shard: Shard, group: Group, weights: Weights, max_len: int) -> None:
+    def __init__(self, spec: ModelSpec, shard: Shard, group: Group, weights: Weights) -> None:
         self.spec = spec
         self.shard = shard
         self.cache_specs = cache_specs(spec, shard)

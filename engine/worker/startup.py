@@ -142,7 +142,7 @@ def _load(
             device_config.multiplies_fp8,
         )
         weights = Weights(reader, device_config.make_linear, device_config.kernels, device_config.packed_dtype)
-        decoder = Decoder(spec, shard, group, weights, max_len)
+        decoder = Decoder(spec, shard, group, weights)
         del reader, weights  # unmaps the files
         kv_dtype = device_config.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
         runner = ModelRunner(decoder, device_config.kernels, device_config.max_num_seqs, max_len, kv_dtype)

@@ -45,7 +45,7 @@ def build_runner(
     )
     is_c = kernels.attention is CpuAttention
     weights = Weights(reader, partial(PackedLinear, dtype=torch.float32) if is_c else plain_linear, kernels)
-    runner = ModelRunner(Decoder(spec, shard, group, weights, MAX_LEN), kernels, 8, MAX_LEN, kv_dtype)
+    runner = ModelRunner(Decoder(spec, shard, group, weights), kernels, 8, MAX_LEN, kv_dtype)
     runner.cache.allocate(messages.CacheSize(64, 64, 8))
     if is_c:
         runner.use_cpu_graphs()

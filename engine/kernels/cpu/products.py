@@ -31,10 +31,10 @@ class CpuProducts(Products):
         return functools.partial(_multiply_4_bits, to_panels([matrix], huge_page_empty), bias)
 
     def grouped_linear(self, matrices: Sequence[Matrix], biases: Tensor | None, plain: LinearFactory) -> GroupedLinear:
-        if all_are(FourBitMatrix, matrices):
+        if all_are(matrices, FourBitMatrix):
             return functools.partial(_multiply_grouped_4_bits, to_panels(matrices, huge_page_empty), biases)
         experts = self.experts(matrices, biases, plain)
-        if not all_are(PackedLinear, experts) or experts[0].depth % 2:  # its kernel takes two inputs a step
+        if not all_are(experts, PackedLinear) or experts[0].depth % 2:  # its kernel takes two inputs a step
             return one_by_one(experts)
         addresses = torch.tensor([expert.panels.data_ptr() for expert in experts])
         return functools.partial(_multiply_grouped, experts, addresses, biases)
