@@ -203,7 +203,7 @@ class CommandMonitor(JobMonitor):
         members, has_entered_a_stage = self._stages.members(self._hooks, is_ready=self._service is not None)
         for member in members:
             if member.pid in self._tracked and only in (None, member.pid):
-                self.tracker.infer(member, now)
+                self.tracker.infer(member, now, self._hooks.stage_around(member))
         if has_entered_a_stage and not self._service:
             self.tracker.note_movement(now)
 

@@ -29,6 +29,11 @@ class HookReports:
         """The one that it is in, or has left last."""
         return self._last_stage[pid].name if pid in self._last_stage else None
 
+    def stage_around(self, member: Member) -> StageCount | None:
+        """For the critical path: ranks in `kv_cache` wait for one that compiles inside that stage."""
+        stages = self._beats.get(member.pid or 0, Heartbeat()).stages if member.stage in _INSIDE_OTHERS else []
+        return next((each for each in stages if each.name not in (*_INSIDE_OTHERS, "serving")), None)
+
     def on_heartbeat(self, pid: int, beat: Heartbeat) -> tuple[bool, bool]:
         """Returns whether start-up work has advanced, and whether a step has ended."""
         assert beat.hooks is not None

@@ -91,13 +91,17 @@ class Tracker:
             for rank, rank_pid in enumerate(beat.rank_pids):
                 self.expect(rank_pid, "rank", rank, now, next(hosts, None))
 
-    def infer(self, member: Member, now: float) -> None:
-        """What can be told of a process from outside. Its own heartbeats are exact, and win. This is no progress."""
+    def infer(self, member: Member, now: float, inside: StageCount | None = None) -> None:
+        """What can be told of a process from outside. Its own heartbeats are exact, and win. This is no progress.
+
+        `inside` is the stage within which the member's own runs.
+        """
         assert member.pid is not None
         process = self._process(member.pid, None, now)
         before, process.seen_as = process.beat, (member.role, member.rank)
         process.axes = member.dp, member.pp, member.tp
         stages = [StageCount(member.stage, member.done, member.total, member.unit)] if member.stage else []
+        stages = [inside, *stages] if inside else stages
         knows_better = process.sends_heartbeats and member.rank is None and before.rank is not None
         role, rank = (before.role, before.rank) if knows_better else (member.role, member.rank)
         process.beat = replace(
