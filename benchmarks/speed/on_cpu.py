@@ -75,24 +75,25 @@ def measure(options: argparse.Namespace, model: Path, scratch: Path, figures: Fi
             targets[name] = url, {"model": name, "ignore_eos": True}
         for url, fields in targets.values():
             ask_at_once(url, prompts.take(2, 32), 4, fields)
-        warn_of_busy_servers(running)
         for _ in range(options.runs):
             for load in (*LOADS, LOADS[0]):  # the shortest is the noisiest
                 for name, (url, fields) in targets.items():
                     if name not in skipped:
+                        wait_until_idle(running)
                         drive(name, url, fields, load, prompts, figures[name])
             skipped |= {name for name in running if loses_everywhere(name, figures)}
         for name, server in running.items():
             figures[name]["memory, GB"].append(server.resident_bytes() / 1e9)
 
 
-def warn_of_busy_servers(running: dict[str, servers.Running]) -> None:
-    time.sleep(2)  # thread pools spin for a moment after their last work
-    before = {name: server.cpu_s() for name, server in running.items()}
-    time.sleep(1)
-    for name, server in running.items():
-        if (share := server.cpu_s() - before[name]) > 0.03:
-            print(f"While idle, {name} takes {share:.0%} of a core from the others.", file=sys.stderr)
+def wait_until_idle(running: dict[str, servers.Running]) -> None:
+    """vLLM's worker spins for a while after its last step, which would slow whichever server comes next."""
+    for _ in range(100):
+        before = {name: server.cpu_s() for name, server in running.items()}
+        time.sleep(0.2)
+        if not (busy := [name for name, server in running.items() if server.cpu_s() - before[name] > 0.025]):
+            return
+    sys.exit(f"{' and '.join(busy)} keeps using the CPU without requests. Measure it alone, and leave it out by --skip.")
 
 
 def drive(name: str, url: str, fields: dict, load: Load, prompts: Prompts, row: Row) -> None:
