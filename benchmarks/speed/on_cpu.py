@@ -93,7 +93,9 @@ def wait_until_idle(running: dict[str, servers.Running]) -> None:
         time.sleep(0.2)
         if not (busy := [name for name, server in running.items() if server.cpu_s() - before[name] > 0.025]):
             return
-    sys.exit(f"{' and '.join(busy)} keeps using the CPU without requests. Measure it alone, and leave it out by --skip.")
+    sys.exit(
+        f"{' and '.join(busy)} keeps using the CPU without requests. Measure it alone, and leave it out by --skip."
+    )
 
 
 def drive(name: str, url: str, fields: dict, load: Load, prompts: Prompts, row: Row) -> None:
