@@ -47,10 +47,7 @@ def _environment(rig: Rig) -> dict[str, str]:
 
 def _serve(rig: Rig, flags: Sequence[object], watching: Sequence[str] = ()) -> Server:
     flags = [*flags, "--uvicorn-log-level", "critical", "--worker-cls", "faulty_worker.Worker"]
-    environment = _environment(rig)
-    if "-pp" in flags:  # given the cache's size, the CPU build skips the warm-up that makes the pipeline's buffers
-        environment, flags = environment | {"VLLM_CPU_KVCACHE_SPACE": None}, [*flags, "--gpu-memory-utilization", 0.15]
-    return vllm_cases.start(rig, model_folder(vllm_cases.GPT2), *flags, env=environment, watching=watching)
+    return vllm_cases.start(rig, model_folder(vllm_cases.GPT2), *flags, env=_environment(rig), watching=watching)
 
 
 def _run_offline(rig: Rig) -> Server:
@@ -128,11 +125,12 @@ def _add(name: str, run: Callable[..., str], *arguments: object) -> None:
 
 
 _add("faults_dp", _hang_in_each, partial(_serve, flags=["-dp", 2, _EAGER, _NO_METRICS]), _EAGER_STAGES)
-_add("faults_pp", _hang_in_each, partial(_serve, flags=["-pp", 2, _EAGER, _NO_METRICS]), _EAGER_STAGES)
+# In eager mode, the CPU build never makes a pipeline's buffers, and crashes in its first step.
+_add("faults_pp_compiled", _hang_in_each, partial(_serve, flags=["-pp", 2, _NO_METRICS]), _STAGES)
 _add("faults_offline", _hang_in_each, _run_offline, _EAGER_STAGES)
 _add("faults_tp_compiled", _hang_in_each, partial(_serve, flags=["-tp", 2, _NO_METRICS]), _STAGES)
 _add("fault_dp_by_metrics", _replica_hangs_without_hooks)
 _add("healthy_dp", _is_healthy, ["-dp", 2, _EAGER])
-_add("healthy_pp", _is_healthy, ["-pp", 2, _EAGER])
+_add("healthy_pp_compiled", _is_healthy, ["-pp", 2])
 _add("healthy_offline", _is_healthy_offline)
 _add("healthy_tp_compiled", _is_healthy, ["-tp", 2])
