@@ -8,7 +8,7 @@ import signal
 import pytest
 
 from support.hub import REPO, WEIGHTS, Hub
-from support.server import causes, free_port
+from support.server import causes
 
 SOON = ("--stall-after", "download=3")
 
@@ -122,7 +122,7 @@ def test_sigterm_in_a_download_ends_it_and_leaves_no_partial_file(serve, hub, wa
         (["acme/gated"], {}, "set HF_TOKEN"),
         (["not a name"], {}, "neither a folder nor a hub id"),
         ([REPO], {"HF_HUB_OFFLINE": "1"}, "Unset HF_HUB_OFFLINE"),
-        ([REPO], {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}, "is unreachable"),
+        ([REPO], {"HF_ENDPOINT": "http://127.0.0.1:9"}, "is unreachable"),
     ],
     ids=["typo", "revision", "gated", "malformed", "offline", "refused"],
 )

@@ -71,7 +71,7 @@ def attach_to_job(pid: int, window_s: float) -> Evidence:
         moved = [each for each in movements(evidence, before, after) if each.pid not in watchdogs]
         evidence = replace(evidence, source="pid", movements=moved, quiet_s=0 if moved else evidence.elapsed_s)
         evidence = replace(evidence, service=_service_of(evidence, nodes, after))
-        if evidence.service and wait([metrics], _METRICS_WAIT_S).done and (readings := metrics.result()):
+        if wait([metrics], _METRICS_WAIT_S).done and (readings := metrics.result()):
             evidence = _with_metrics(evidence, *readings, profile)
         evidence = replace(evidence, condition=_condition_of(evidence))
         return _with_logs(evidence) if evidence.condition in UNHEALTHY else evidence
@@ -99,9 +99,10 @@ def _read_metrics_twice(
 
 def _with_metrics(evidence: Evidence, first: Health, last: Health, profile: EngineProfile) -> Evidence:
     """One replica's movement must not hide another's stall."""
-    assert evidence.service is not None
-    if not first.answers:
-        return replace(evidence, service=replace(evidence.service, pid=first.endpoint.pid, answers=False))
+    if not (first.answers or evidence.movements):
+        return replace(evidence, service=Service(first.endpoint.pid, answers=False, has_requests=False))
+    if evidence.service is None:
+        return evidence
     numbers = dict(
         zip((each.member.pid for each in evidence.processes), replica_numbers(evidence.processes), strict=True)
     )

@@ -23,6 +23,7 @@ def check_on(hosts, folder, environments, *arguments):
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_an_interface_that_leads_nowhere_is_named_and_each_host_gets_its_own_cure(tmp_path):
     with Hosts(tmp_path) as hosts:
         for node in (0, 1):

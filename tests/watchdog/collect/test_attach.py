@@ -134,6 +134,7 @@ def start_compiling(jobs, lock=None):
 
 
 @needs_a_compiler
+@pytest.mark.slow
 def test_a_build_lock_is_stale_whoever_else_compiles_unless_they_hold_it(jobs):
     lock = jobs.folder / "extensions/rotary/lock"
     lock.parent.mkdir(parents=True)

@@ -93,6 +93,7 @@ def test_a_server_waits_for_a_host_then_answers_as_one_rank_does_and_its_faults_
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_without_a_cluster_one_is_started_that_looks_nowhere_and_ends_with_the_server(tmp_path, tiny_model):
     with Cluster(tmp_path) as cluster:
         server = cluster.serve("server", tiny_model, env={"RAY_ADDRESS": "", "HOME": str(tmp_path)}, watch=False)

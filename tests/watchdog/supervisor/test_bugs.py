@@ -4,6 +4,7 @@ import signal
 import sys
 
 import psutil
+import pytest
 
 from support.harm import NAP, breaking, speaker
 from support.server import culprit_ranks
@@ -15,6 +16,7 @@ def switch_on(folder, *switches):
         (folder / switch).touch()
 
 
+@pytest.mark.slow
 def test_our_engine_starts_serves_and_stops_while_the_loop_fails(serve, tiny_model, tmp_path):
     env = breaking(
         tmp_path,

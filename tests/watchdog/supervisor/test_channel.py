@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
+import pytest
 
 from stallwatch.watchdog.monitor.channel import Channel
 from support import faults
@@ -39,6 +40,7 @@ def flooded(address):
             flood.kill()
 
 
+@pytest.mark.slow
 def test_our_engine_serves_through_a_flood_with_no_terminal_and_blocked_output(serve, tiny_model, tmp_path, full_pipe):
     screen, terminal = os.openpty()
     noise = "for _ in range(5000): os.write(1, b'x' * 99 + b'\\n')"

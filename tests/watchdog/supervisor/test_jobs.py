@@ -26,6 +26,7 @@ while True:
 """
 
 
+@pytest.mark.slow
 def test_torchrun_is_left_alone_while_it_computes_and_its_stuck_stopped_or_killed_rank_is_named(watch, tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -142,6 +142,7 @@ def test_a_fault_that_no_remedy_cures_ends_with_every_attempt_listed(watch):
     )
 
 
+@pytest.mark.slow
 def test_our_engine_comes_up_with_the_interface_fixed_and_restarts_on_its_port_after_a_stall(serve, tiny_model):
     options = ["-tp", 2, "--on-stall", "fix", "--act-after", 0]
     server = serve(tiny_model, *options, env={"GLOO_SOCKET_IFNAME": "nonesuch0"})

@@ -30,6 +30,7 @@ FORKS_AFTER_OPENMP = """
 """
 
 
+@pytest.mark.slow
 def test_a_fork_deadlock_gets_verified_fixes_from_the_jobs_own_python(tmp_path):
     venv.create(tmp_path / "env", symlinks=True)
     site = next(tmp_path.glob("env/lib/*/site-packages"))

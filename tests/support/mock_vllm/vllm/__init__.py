@@ -9,5 +9,7 @@ from pathlib import Path
 
 
 def hold(name):
+    if Path(name).exists() and Path("for-ever").exists():
+        time.sleep(100_000)
     while Path(name).exists():
-        time.sleep(100_000 if Path("for-ever").exists() else 0.05)
+        time.sleep(0.2)

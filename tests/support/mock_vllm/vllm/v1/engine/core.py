@@ -1,7 +1,6 @@
 import multiprocessing
 import queue
 import threading
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -72,9 +71,7 @@ class EngineCoreProc(EngineCore):
 
     def _process_input_queue(self):
         while not self.scheduler.get_num_unfinished_requests():
-            if self.input_queue.empty():
-                time.sleep(0.02)
-            elif (request := self.input_queue.get()[1]).kind == "ADD":
+            if (request := self.input_queue.get()[1]).kind == "ADD":
                 self.scheduler.requests[request.request_id] = request
             else:
                 self._invoke_utility_method(self.get_response)
