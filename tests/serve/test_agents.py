@@ -21,7 +21,8 @@ BODIES = {
     "/v1/completions": {"prompt": "a", "max_tokens": 9000, "ignore_eos": True},
     "/v1/chat/completions": {"messages": ASKED, "max_tokens": 9000, "ignore_eos": True},
     "/v1/responses": {"input": "a", "max_output_tokens": 9000, "ignore_eos": True},
-    "/v1/messages": {"messages": [*ASKED, {"role": "assistant", "content": "a"}], "max_tokens": 9000},
+    # It has no ignore_eos. After "a" all logits are equal, and the first of them is not the end.
+    "/v1/messages": {"messages": [*ASKED, {"role": "assistant", "content": "a"}], "max_tokens": 9000, "temperature": 0},
 }
 COSTLY = {"type": "integer", "allOf": [{"multipleOf": 65521}, {"multipleOf": 65519}, {"multipleOf": 65537}]}
 
@@ -213,6 +214,7 @@ def test_when_a_rank_is_killed_each_client_gets_503_or_an_error_event(server):
             response = connection.getresponse()
             return response.status, response.read().decode()
 
+    assert answer(server, "/v1/messages", BODIES["/v1/messages"] | {"max_tokens": 20})[1]["stop_reason"] == "max_tokens"
     rank = server.member(0)
     bodies = [(path, body | {"stream": stream}) for path, body in BODIES.items() for stream in (False, True)]
     running = [post(server, path, body) for path, body in bodies]

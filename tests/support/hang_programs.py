@@ -277,7 +277,7 @@ HEALTHY = {
     """,
     "a log filter on a pipe": """
         if sys.argv[1:]:
-            for line in sys.stdin: print(line)
+            sys.exit(sys.stdout.writelines(sys.stdin))
         os.dup2(subprocess.Popen([sys.executable, __file__, "filter"], stdin=subprocess.PIPE).stdin.fileno(), 1)
         while True: pass  # here
     """,

@@ -79,8 +79,8 @@ def test_each_rank_reports_its_stages_and_counts_though_nothing_is_logged(vllm):
         (job.folder / f"hang-{stage}-1").unlink()
     job.wait_ready().send("/1").getresponse().read()
     job.wait_for(lambda: member(job, 1, "serving")["done"] == 1)
-    spans = {each["stage"]: each for each in job.report()["timeline"] if each["rank"] == 1}
-    assert spans["kv_cache"]["start_s"] <= spans["compile"]["start_s"] < spans["kv_cache"]["end_s"]
+    first = {each["stage"]: each for each in reversed(job.report()["timeline"]) if each["rank"] == 1}
+    assert first["kv_cache"]["start_s"] <= first["compile"]["start_s"] < first["kv_cache"]["end_s"]
 
 
 def test_a_hung_replica_is_a_stall_while_the_other_serves_and_its_batch_is_described(vllm):
