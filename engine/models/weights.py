@@ -21,11 +21,12 @@ class Weights:
         make_linear: LinearFactory,
         kernels: Kernels,
         stored_dtype: torch.dtype | None = None,
+        make_head: LinearFactory | None = None,
     ) -> None:
         """`stored_dtype`: the checkpoint's, where it is narrower than the arithmetic and embeddings stay in it."""
         self._reader = reader
         self.dtype, self._stored_dtype = reader.dtype, stored_dtype
-        self.make_linear = make_linear
+        self._make_linear, self._make_head = make_linear, make_head or make_linear
         self.fused = kernels.fused
         self.products = kernels.products
         self.delta_net = kernels.delta_net
@@ -39,10 +40,16 @@ class Weights:
     def embedding(self, name: str) -> Tensor:
         return self.tensor(name, self._stored_dtype)
 
+    def head(self, tied_to: Tensor | None) -> Linear:
+        return self._linear("head", self._make_head) if tied_to is None else self._make_head(tied_to, None)
+
     def linear(self, name: str) -> Linear:
+        return self._linear(name, self._make_linear)
+
+    def _linear(self, name: str, plain: LinearFactory) -> Linear:
         matrices, bias = self._reader.matrices(name), self._bias(name)
         biases = [None] * len(matrices) if bias is None else bias.split_with_sizes(list(map(len, matrices)))
-        parts = [self.products.linear(*each, self.make_linear) for each in zip(matrices, biases, strict=True)]
+        parts = [self.products.linear(*each, plain) for each in zip(matrices, biases, strict=True)]
         return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=1)
 
     def grouped_linear(self, names: list[str]) -> GroupedLinear:
@@ -55,7 +62,7 @@ class Weights:
             )
         has_biases = f"{names[0]}.bias" in self
         biases = torch.stack([self.tensor(f"{name}.bias") for name in names]) if has_biases else None
-        return self.products.grouped_linear(matrices, biases, self.make_linear)
+        return self.products.grouped_linear(matrices, biases, self._make_linear)
 
     def _bias(self, name: str) -> Tensor | None:
         return self.tensor(f"{name}.bias") if f"{name}.bias" in self else None

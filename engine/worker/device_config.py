@@ -11,7 +11,7 @@ import torch
 from stallwatch.engine.config import DTYPE_NAMES, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import Kernels, float32_cpu_kernels, torch_kernels, triton_kernels
-from stallwatch.engine.kernels.cpu.linear import PackedLinear
+from stallwatch.engine.kernels.cpu.linear import Int8Linear, PackedLinear
 from stallwatch.engine.kernels.linear import (
     LinearFactory,
     can_pack,
@@ -44,6 +44,8 @@ class DeviceConfig:
     keeps_4_bits: bool = False
     packed_dtype: torch.dtype | None = None
     """Of the embeddings and matrices, if those are packed for the CPU."""
+    make_head: LinearFactory | None = None
+    """If it differs from `make_linear`."""
 
     @property
     def projection_bits(self) -> float:
@@ -136,6 +138,9 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
     if packed_dtype and is_narrow:
         description += f" on {'float16' if make_linear is packed_linear else spec.checkpoint_dtype} weights"
     description += _note(config, spec, multiplies_fp8=False)
+    # Beside 4-bit layers, a 16-bit head is up to half of what a step reads. Quantised checkpoints run as stored.
+    rounds_head = config.quantization == "int4" and is_native and not spec.quantization and wants_c and not obstacle
+    description += ", 8-bit LM head" * rounds_head
     description += f", torch's kernels ({obstacle})" if obstacle else ""
     return DeviceConfig(
         device=torch.device("cpu"),
@@ -149,6 +154,7 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
         description=description,
         keeps_4_bits=_quantised_to(config, spec) == "int4",
         packed_dtype=packed_dtype,
+        make_head=Int8Linear if rounds_head else None,
         records_graphs=wants_c and not obstacle and not config.enforce_eager,
     )
 

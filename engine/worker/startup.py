@@ -141,7 +141,13 @@ def _load(
             rounding,
             device_config.multiplies_fp8,
         )
-        weights = Weights(reader, device_config.make_linear, device_config.kernels, device_config.packed_dtype)
+        weights = Weights(
+            reader,
+            device_config.make_linear,
+            device_config.kernels,
+            device_config.packed_dtype,
+            device_config.make_head,
+        )
         decoder = Decoder(spec, shard, group, weights)
         del reader, weights  # unmaps the files
         kv_dtype = device_config.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn

@@ -14,7 +14,7 @@ from stallwatch.engine.kernels.cpu import build, graph, launch
 from stallwatch.engine.kernels.cpu import fused as cpu_fused
 from stallwatch.engine.kernels.cpu.attention import CpuAttention
 from stallwatch.engine.kernels.cpu.graph import CpuGraph
-from stallwatch.engine.kernels.cpu.linear import PackedLinear, has_bfloat16_dot
+from stallwatch.engine.kernels.cpu.linear import Int8Linear, PackedLinear, has_bfloat16_dot
 from support.batches import random_batch
 from support.marks import slow
 
@@ -52,6 +52,17 @@ def test_products_are_exact_but_for_float32s_rounding(any_width, threads, dtype,
     for rows in (*range(10), 16, 101):
         x = torch.randn(rows, depth)
         torch.testing.assert_close(linear(x), F.linear(x, weight, bias), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("columns", "depth", "has_bias"), [(1100, 48, False), (37, 1101, True)])
+def test_8_bit_weights_are_the_nearest_of_255_steps_in_their_row(any_width, threads, columns, depth, has_bias):
+    weight, bias = torch.randn(columns, depth) * torch.rand(columns, 1), torch.randn(columns) if has_bias else None
+    weight[0] = 0
+    rounded = Int8Linear(weight, None)(torch.eye(depth)).T
+    assert ((rounded - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
+    for rows in (*range(10), 16, 101):
+        x = torch.randn(rows, depth)
+        torch.testing.assert_close(Int8Linear(weight, bias)(x), F.linear(x, rounded, bias), atol=2e-4, rtol=0)
 
 
 def test_every_finite_float16_weight_is_widened_exactly(any_width):

@@ -22,7 +22,7 @@ from stallwatch.engine.worker.memory import weight_bytes_of
 from support.marks import slow
 from support.models import fp8_copies, save_tiny_model
 from support.quantised import FOUR_BIT_FORMS, four_bit_copies, rewritten_copy
-from support.ranks import PROMPT, build_runner, logits_along_prompt, run_requests
+from support.ranks import PROMPT, build_runner, load_as_a_rank, logits_along_prompt, run_requests
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -94,6 +94,18 @@ def test_rounding_at_load_is_to_the_nearest_of_16_steps_on_any_number_of_ranks(d
     in_steps = (rounded - exact).view(128, -1, 32).abs() / ((high - low) / 15)
     assert 0.2 < in_steps.mean() < 0.3 and in_steps.max() < 0.6  # a scale has only 8 bits
     assert torch.equal(torch.cat([reader_of(dense, n, 3, "int4")[1].tensor("0.down") for n in range(3)], 1), rounded)
+
+
+@pytest.mark.parametrize("model", ["dense", "sparse"], ids=["tied", "untied"])
+def test_on_the_cpu_int4_rounds_the_head_to_8_bits_but_a_quantised_checkpoint_keeps_its_own(request, tmp_path, model):
+    def error_of_logits(folder, **options):
+        decoder = load_as_a_rank(folder, device="cpu", max_model_len=64, **options).model
+        weight = reader_of(folder)[1].tensor("embedding" if decoder.spec.tied_embeddings else "head")
+        return ((decoder.logits(torch.eye(weight.shape[1])).T - weight).abs().amax(1) / weight.abs().amax(1)).max()
+
+    plain = request.getfixturevalue(model)
+    assert 1 / 300 < error_of_logits(plain, quantization="int4") < 1 / 253
+    assert error_of_logits(four_bit_copies(plain, tmp_path, "gptq")[0], quantization="int4") < 1e-6
 
 
 def stacked(tensors, count, transposed, ending=""):

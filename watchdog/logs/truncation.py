@@ -13,10 +13,15 @@ _PART_BYTES = 1000
 _OVERLAP_BYTES = 300
 _NAME_TO_SECRET_BYTES = 120
 # From here on a line holds a user's words. They are private, and an error quoted in them is no error of ours.
+_FIELDS = b"prompt|Prompt|prompt_token_ids|Generated text|output|Output|input|inputs|Input|messages|content"
+_REQUESTS = b"GenerateReqInput|ChatCompletionRequest|CompletionRequest"
+_FIELD_END = rb"""\\?["']?[:=] ?\\?(?:["']|\[(?!\d+/\d+\]))"""  # `[1/3]` opens a build step
 _PROMPT = re.compile(
-    rb"""\b(?:[Pp]rompt|prompt_token_ids|Generated text|[Oo]utput|inputs?|Input|messages|content)"""
-    rb"""\\?["']?[:=] ?\\?(?:["']|\[(?!\d+/\d+\]))"""  # `[1/3]` opens a build step
-    rb"|\b(?:GenerateReqInput|ChatCompletionRequest|CompletionRequest)\("
+    b"|".join(
+        rb"%s(?<!\w%s)%s" % (name, name, end)  # a leading \b would make the search several times slower
+        for names, end in ((_FIELDS, _FIELD_END), (_REQUESTS, rb"\("))
+        for name in names.split(b"|")
+    )
 )
 _OUTPUT_OF_A_TOOL = re.compile(rb"\b(?:ninja|build|compiler|nvcc|gcc|linker|command|subprocess) output$", re.IGNORECASE)
 

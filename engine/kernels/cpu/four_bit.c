@@ -7,10 +7,6 @@
 #include "matmul.h"
 #include "four_bit.h"
 
-#if defined __SSE2__
-#include <immintrin.h>
-#endif
-
 #define PANEL FOUR_BIT_PANEL
 #define VECTORS (PANEL / LANES)
 #define TILE_TOKENS 4

@@ -9,9 +9,10 @@ from torch import Tensor
 from stallwatch.engine.kernels.cpu.launch import constant, launch
 from stallwatch.engine.kernels.cpu.memory import huge_page_empty
 
-_FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 4}
 _BFLOAT16_DOT = 3
 _MIN_DOT_ROWS = 4  # memory bounds fewer, so rounding them would gain nothing
+_ROUNDED_ROWS = 1024  # at a time, since a whole LM head in float32 can be gigabytes
 
 
 def has_bfloat16_dot() -> bool:
@@ -37,6 +38,23 @@ class PackedLinear:
         if self._can_dot and x.shape[0] >= _MIN_DOT_ROWS:
             return _BFLOAT16_DOT, x.new_empty(x.shape, dtype=torch.bfloat16)
         return self._format, None
+
+
+class Int8Linear:
+    """Rounds the weights to 8 bits, with a scale for each row. The inputs stay as they are."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        codes, self._scales = torch.empty_like(weight, dtype=torch.int8), torch.empty(len(weight))
+        for first in range(0, len(weight), _ROUNDED_ROWS):
+            rows = slice(first, first + _ROUNDED_ROWS)
+            values = weight[rows].float()
+            self._scales[rows] = (values.abs().amax(1) / 127).clamp_(min=1e-30)
+            codes[rows] = (values / self._scales[rows, None]).round_()
+        self._packed, self._bias = PackedLinear(codes, None, torch.int8), bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product = self._packed(x).mul_(self._scales)
+        return product if self._bias is None else product + self._bias
 
 
 def _pack(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,7 +13,7 @@
 #define AHEAD 2048 /* bytes that are prefetched, in all streams together */
 
 /* A step is [PANEL, 2] in bfloat16, and [2, PANEL] otherwise. BFLOAT16_DOT has x in bfloat16 too. */
-enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT };
+enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT, INT8 };
 
 #if defined __AVX512BF16__ && LANES == 16 && !defined DOT_BFLOAT16
 #define DOT_BFLOAT16(sums, a, b) (floats) _mm512_dpbf16_ps((__m512)(sums), (__m512bh)(a), (__m512bh)(b))
@@ -42,12 +42,25 @@ struct tile {
  * The tiles of a larger block are at least half full, so they have one stream. */
 INLINE int num_streams(int64_t rows) { return rows < (TILE_ROWS + 1) / 2 ? min(TILE_ROWS / rows, MAX_STREAMS) : 1; }
 
-INLINE int64_t step_bytes(enum format format) { return (format == FLOAT32 ? 8 : 4) * PANEL; }
+INLINE int64_t step_bytes(enum format format) { return (format == FLOAT32 ? 8 : format == INT8 ? 2 : 4) * PANEL; }
+
+INLINE floats widen_int8(const void *from) {
+#if defined __AVX512F__ && LANES == 16 /* GCC would move them one by one */
+    ints whole = (ints)_mm512_cvtepi8_epi32(_mm_loadu_si128(from));
+#elif defined __AVX2__ && LANES == 8
+    ints whole = (ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64(from));
+#else
+    typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+    ints whole = __builtin_convertvector(*(const bytes *)from, ints);
+#endif
+    return __builtin_convertvector(whole, floats);
+}
 
 /* Half a panel's weights for one input of a step. */
 INLINE floats load_weights(enum format format, const char *step, int input, int half) {
     if (format == FLOAT32) return load((const float *)step + input * PANEL + half * LANES);
     if (format == FLOAT16) return widen_float16(step + 2 * (input * PANEL + half * LANES));
+    if (format == INT8) return widen_int8(step + input * PANEL + half * LANES);
     words pairs = ((const words *)step)[half];
     static const volatile uint32_t high_half = 0xffff0000; /* loaded each time, since no register is free */
     return input ? (floats)(pairs & high_half) : (floats)(pairs << 16);
@@ -116,16 +129,17 @@ INLINE void multiply_tile(const struct tile *t, enum format format, int rows) {
 TILES(bfloat16_tile, BFLOAT16)
 TILES(float16_tile, FLOAT16)
 TILES(float32_tile, FLOAT32)
+TILES(int8_tile, INT8)
 #ifdef DOT_BFLOAT16
 TILES(bfloat16_dot_tile, BFLOAT16_DOT)
 #else
 #define bfloat16_dot_tile 0
 #endif
 
-static void (*const TILE_FOR[])(const struct tile *, int) = {bfloat16_tile, float16_tile, float32_tile, bfloat16_dot_tile};
+static void (*const TILE_FOR[])(const struct tile *, int) = {bfloat16_tile, float16_tile, float32_tile, bfloat16_dot_tile, int8_tile};
 
 static void widen_panel(enum format format, const char *step, int64_t pairs, float *to) {
-    for (int64_t pair = 0; pair < pairs; pair++, step += step_bytes(BFLOAT16), to += 2 * PANEL)
+    for (int64_t pair = 0; pair < pairs; pair++, step += step_bytes(format), to += 2 * PANEL)
         UNROLL for (int i = 0; i < 4; i++) store(to + i * LANES, load_weights(format, step, i / 2, i % 2));
 }
 
@@ -158,7 +172,7 @@ static void multiply_block(const struct matmul_args *a, struct range rows, struc
     int64_t num_tiles = ceil_div(rows.end - rows.first, TILE_ROWS), num_passes = ceil_div(a->pairs, BLOCK_PAIRS);
     int64_t fewest_rows = (rows.end - rows.first) / num_tiles, num_larger = (rows.end - rows.first) % num_tiles;
     /* Widening competes with the products for the same units, so many tiles share one. */
-    int widens = a->format <= FLOAT16 && num_tiles >= MIN_TILES_TO_WIDEN;
+    int widens = a->format != FLOAT32 && a->format != BFLOAT16_DOT && num_tiles >= MIN_TILES_TO_WIDEN;
     enum format format = widens ? FLOAT32 : a->format;
     int64_t step = step_bytes(a->format), lines_per_step = ceil_div(step_bytes(format), CACHE_LINE);
     struct tile t = {.ahead_step = ceil_div(step, lines_per_step * num_tiles)};

@@ -2,7 +2,7 @@
 
 #include "kernel.h"
 
-#if defined __F16C__
+#if defined __SSE2__
 #include <immintrin.h>
 #endif
 
