@@ -120,7 +120,7 @@ def every_call_traced(rig: Rig) -> str:
     tracer = f"def trace_calls(*_): os.path.exists({str(tracing)!r}) and time.sleep(0.02)"
     rig.engine(
         env=on_entering(rig.folder / "hooks", "weight_load", 1, f"exec({tracer!r} + '\\nsys.settrace(trace_calls)')")
-    )
+    ).wait_until(lambda status: status["stage"] == "weight_load")
     remark = _crawls(rig, "debug-trace-on", 40)
     tracing.unlink()
     return f"{remark}; {serves_calmly(rig)}"
