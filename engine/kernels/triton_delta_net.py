@@ -15,6 +15,7 @@ _L2_EPS = tl.constexpr(L2_EPS)
 _BLOCK = 16  # tokens; the least that tl.dot takes
 _CHANNEL_TILE = 256
 _VALUE_TILE = 32
+_CHUNK_VALUE_TILE = 16  # more would spill registers on sm80 and sm120
 
 
 @triton.jit
@@ -185,22 +186,28 @@ def delta_net(
         "KEY_DIM": key_dim,
         "VALUE_DIM": value_dim,
         "TILE_K": max(16, triton.next_power_of_2(key_dim)),
-        "TILE_V": _VALUE_TILE,
     }
     if count := layout.num_decodes:
         _conv_kernel[1, channel_tiles, count](qkv, weights.conv, conv, mixed, *columns, TILE_T=1, **conv_sizes)
-        _delta_token_kernel[count, num_heads, value_tiles](*rule_tensors, *columns, **rule_sizes)
+        _delta_token_kernel[count, num_heads, value_tiles](*rule_tensors, *columns, TILE_V=_VALUE_TILE, **rule_sizes)
     if num_chunks := len(batch.slots) - count:
         chunks, tile = [column[count:] for column in columns], max(_BLOCK, triton.next_power_of_2(past))
         _conv_kernel[triton.cdiv(layout.max_count, tile), channel_tiles, num_chunks](
             qkv, weights.conv, conv, mixed, *chunks, TILE_T=tile, **conv_sizes
         )
-        grid = num_chunks, num_heads, value_tiles
         if uses_tensor_cores:
             precision = "ieee" if qkv.dtype == torch.float32 else "tf32"
-            _delta_chunk_kernel[grid](
-                *rule_tensors, *chunks, PRECISION=precision, num_warps=8, num_stages=1, **rule_sizes
+            _delta_chunk_kernel[num_chunks, num_heads, triton.cdiv(value_dim, _CHUNK_VALUE_TILE)](
+                *rule_tensors,
+                *chunks,
+                TILE_V=_CHUNK_VALUE_TILE,
+                PRECISION=precision,
+                num_warps=8,
+                num_stages=1,
+                **rule_sizes,
             )
         else:
-            _delta_token_kernel[grid](*rule_tensors, *chunks, **rule_sizes)
+            _delta_token_kernel[num_chunks, num_heads, value_tiles](
+                *rule_tensors, *chunks, TILE_V=_VALUE_TILE, **rule_sizes
+            )
     return result

@@ -73,7 +73,7 @@ def test_every_kind_of_request_gets_the_cpus_tokens(on_the_cpu, gpus, serve, tin
 )
 def test_other_paths_equal_transformers(gpus, serve, tmp_path, variant, options):
     model = save_tiny_model(tmp_path / "model", variant)
-    server = serve(model, *EXACT, *options, device="cuda").wait_ready()
+    server = serve(model, *EXACT, "--max-model-len", 64, *options, device="cuda").wait_ready()
     expected = reference_greedy(reference_model(model), PROMPT[:18], 8)
     assert complete(server, prompt=PROMPT[:18], max_tokens=8)["token_ids"] == expected
 

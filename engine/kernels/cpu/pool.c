@@ -45,6 +45,9 @@ void run_calls(const char *calls, int64_t num_bytes) {
 #pragma omp parallel
     {
         struct worker w = {omp_get_thread_num(), omp_get_num_threads(), &pool};
+        /* After a fork the other threads may not exist. OpenMP's barrier then sleeps, which shows as the deadlock that
+         * it is, while ours would spin and look like work. */
+#pragma omp barrier
         for (const char *at = calls; at < calls + num_bytes;) {
             const struct call *call = (const struct call *)at;
             call->kernel(call + 1, &w);
