@@ -69,6 +69,7 @@ class EngineTrial:
             "--tensor-parallel-size": self.num_ranks,
             "--max-model-len": 2 * counting_model.NUM_TOKENS,
             "--max-num-seqs": 2,
+            "--max-num-batched-tokens": 32,  # one graph with prefills shows as much as nine
             "--port": 0,
             "--stall-after": ",".join(
                 [str(context.timeouts.default_s), *(f"{stage}={s}" for stage, s in context.timeouts.by_stage.items())]
