@@ -139,7 +139,8 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
         description += f" on {'float16' if make_linear is packed_linear else spec.checkpoint_dtype} weights"
     description += _note(config, spec, multiplies_fp8=False)
     # Beside 4-bit layers, a 16-bit head is up to half of what a step reads. Quantised checkpoints run as stored.
-    rounds_head = config.quantization == "int4" and is_native and not spec.quantization and wants_c and not obstacle
+    is_unquantised = isinstance(spec, ModelSpec) and not spec.quantization
+    rounds_head = config.quantization == "int4" and is_unquantised and wants_c and not obstacle
     description += ", 8-bit LM head" * rounds_head
     description += f", torch's kernels ({obstacle})" if obstacle else ""
     return DeviceConfig(
