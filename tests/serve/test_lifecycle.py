@@ -110,6 +110,7 @@ def test_the_users_own_interface_setting_wins_even_if_it_is_wrong(serve, tiny_mo
     assert "GLOO_SOCKET_IFNAME is 'nosuch0'" in report["findings"][0]["evidence"][0] and culprit_ranks(report)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_live_bars_and_its_cursor_back(serve, tiny_model, tmp_path):
     reader, terminal = pty.openpty()
     shown = bytearray()

@@ -55,6 +55,7 @@ def test_without_a_gpu_the_check_fails_and_all_else_still_runs(tmp_path):
     assert (run.reports / "verified.env").read_text() == "# No setting was verified.\n"
 
 
+@pytest.mark.slow
 def test_an_interface_that_is_not_there_gets_a_verified_fix_and_still_fails(tmp_path):
     token = "hf_" + "x" * 30
     env = {"GLOO_SOCKET_IFNAME": "<b>no&such0", "HF_TOKEN": token}
@@ -92,6 +93,7 @@ def test_a_failure_that_goes_away_is_flaky_and_verifies_nothing(tmp_path, tiny_m
     assert [path.name for path in run.reports.iterdir()] == ["report.json"]
 
 
+@pytest.mark.slow
 def test_a_fault_that_no_remedy_cures_ends_with_every_attempt_listed(tmp_path, tiny_model):
     with contextlib.closing(Hub(tiny_model, tmp_path)) as hub:
         hub.weights_flowing.clear()

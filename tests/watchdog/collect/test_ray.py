@@ -48,6 +48,7 @@ def anothers_frozen_worker_is_named_and_left_alone(cluster, watch):
 
 
 @needs_namespaces
+@pytest.mark.slow
 def test_a_server_waits_for_a_host_then_answers_as_one_rank_does_and_its_faults_are_placed(
     tmp_path, tiny_model, serve, watch
 ):

@@ -132,6 +132,7 @@ def test_fix_withdraws_what_does_not_help_and_gives_the_line_to_keep(watch):
     assert any(fix["verified"] is False for fix in fixes) and "didn't help, and is withdrawn" in job.output
 
 
+@pytest.mark.slow
 def test_a_fault_that_no_remedy_cures_ends_with_every_attempt_listed(watch):
     job = watch(p2p_stand_in("NO_CURE"), *QUICKLY, "--on-stall", "fix", "--max-restarts", 1)
     assert job.wait_exit() == 124
