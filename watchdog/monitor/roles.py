@@ -12,10 +12,10 @@ from stallwatch.probes.tree import Node
 from stallwatch.watchdog.engines import PROFILES, layout_of, role_in_title
 from stallwatch.watchdog.model.progress import Member
 from stallwatch.watchdog.model.rank import RankId
+from stallwatch.watchdog.wait_graph.processes import WATCHDOG_COMMAND
 
-_WATCHDOG = r"stallwatch(\.cli)? (watch |serve .*--watch)|stallwatch\.(probes|watchdog\.collect)|/watch/relay\.py"
 _HELPER = re.compile(
-    rf"multiprocessing\.resource_tracker|compile_worker|{_WATCHDOG}"
+    rf"multiprocessing\.resource_tracker|compile_worker|{WATCHDOG_COMMAND.pattern}"
     r"|^ray::(DashboardAgent|RuntimeEnvAgent|IDLE)|/ray/(_private|autoscaler|dashboard)/"
 )
 _BEFORE_THE_PROGRAM = re.compile(r"env|uv|run|python[\d.]*|pt_\w+|-[A-Za-z]|\w+=.*")
@@ -74,7 +74,7 @@ def _is_launcher(node: Node) -> bool:
 
 def is_a_watchdog(node: Node) -> bool:
     """Or one of its helpers, whose I/O is not the job's progress."""
-    return node.is_python and bool(re.search(_WATCHDOG, node.command))
+    return node.is_python and bool(WATCHDOG_COMMAND.search(node.command))
 
 
 def identify(

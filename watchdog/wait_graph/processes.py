@@ -22,7 +22,9 @@ _RAY_DAEMON = re.compile(
 )
 _INSIDE_DISTRIBUTED = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")
 
-
+WATCHDOG_COMMAND = re.compile(
+    r"stallwatch(\.cli)? (watch |serve .*--watch)|stallwatch\.(probes|watchdog\.collect)|/watch/relay\.py"
+)
 FOR_PEERS = (Wait.COLLECTIVE, Wait.RENDEZVOUS, Wait.DEVICE)
 BLOCKING = (*FOR_PEERS, Wait.FILE_LOCK, Wait.BUILD_LOCK, Wait.HUB)
 IDLE = (Wait.MESSAGE, Wait.CHILD, Wait.REQUESTS, Wait.PARKED)
@@ -83,6 +85,8 @@ def is_busy(process: Process) -> bool:
     """It uses a CPU, or is starved of one. Beside a main thread that waits for storage, the others only poll."""
     if (state := process.state) is None:
         return False
+    if process.member.role == "helper" and WATCHDOG_COMMAND.search(state.command):
+        return False  # it works most when its job is stuck
     return state.cpu_percent >= _BUSY_CPU_PERCENT or (state.num_runnable_threads > 0 and state.state != "D")
 
 

@@ -241,6 +241,17 @@ def test_weights_that_crawl_under_a_tracer_are_not_the_disks_fault(top, cause):
     assert diagnose(evidence).findings[0].cause == cause
 
 
+def test_a_busy_watchdog_casts_no_doubt_on_its_jobs_stall():
+    def beside_a_busy(command):
+        helper = process(None, [], cpu=40)
+        helper = replace(helper, member=Member(99, "helper"), state=replace(helper.state, command=command))
+        waiter = process(0, ["_recv /lib/multiprocessing/connection.py", *IN_OWN_CODE])
+        return diagnose(silent("serving", waiter, helper, source="watch")).verdict
+
+    assert beside_a_busy("python /bin/stallwatch watch -- python job.py") == "stalled"
+    assert beside_a_busy("gzip checkpoint.tar") == "unknown"
+
+
 def test_a_busy_process_outside_the_job_is_doubt_only_where_no_cause_is_sure():
     def held_by_a_busy_stranger(*stack):
         waiter = replace(process(0, stack), peers=[Peer("/cache/.locks/a.lock", 777, "locks")])
