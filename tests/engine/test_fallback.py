@@ -102,6 +102,7 @@ def test_what_cannot_run_is_refused_and_its_code_never_runs(tiny_model, tmp_path
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_the_fallback_says_so_and_has_the_same_api_and_watchdog(serve, tmp_path):
     model = save_tiny_model(tmp_path / "model", "neox")
     server = serve(model, "--max-num-batched-tokens", 16, env={"OMP_NUM_THREADS": "1"}).wait_ready()

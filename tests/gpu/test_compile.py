@@ -15,7 +15,7 @@ MAX_SPILLED_BYTES = 256  # for each thread
 KERNELS = {"split", "decode", "merge", "chunk", "sample", "add_and_norm", "rotate_and_store", "gate"}
 CASES = [
     (90, "bfloat16", "llama-8b"),
-    (75, "float16", "llama-8b"),
+    slow(75, "float16", "llama-8b"),
     *(slow(capability, "bfloat16", "llama-8b") for capability in (80, 100, 120)),
     *(slow(capability, "bfloat16", "gemma3-4b") for capability in (80, 90, 100, 120)),
     slow(75, "float32", "gemma3-4b"),

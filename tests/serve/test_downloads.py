@@ -43,6 +43,7 @@ def test_a_hub_that_never_answers_is_a_stalled_download(serve, hub):
     assert (server.report()["stage"], causes(server.report())) == ("download", ["download-stalled"])
 
 
+@pytest.mark.slow
 def test_a_download_that_goes_silent_is_reported_and_can_recover(serve, hub):
     hub.weights_flowing.clear()
     server = serve(REPO, *SOON, env=hub.env)

@@ -141,6 +141,7 @@ def test_the_watchdog_answers_for_a_frozen_front_and_reports_a_killed_one(serve,
     assert (causes(server.report()), len(server.bundles())) == (["worker-crashed"], 2)
 
 
+@pytest.mark.slow
 def test_a_front_whose_event_loop_is_blocked_does_not_look_healthy(serve, tiny_model, tmp_path):
     server = serve(tiny_model, *SOON, env=faults.distractable(tmp_path / "fault", "--listen-fd")).wait_ready()
     server.member(None).send_signal(signal.SIGUSR1)

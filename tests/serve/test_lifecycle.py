@@ -17,7 +17,7 @@ HANG = "time.sleep(600)"
 
 
 @pytest.mark.parametrize(
-    ("method", "watch"), [("spawn", True), slow("spawn", False), ("fork", True), ("forkserver", False)]
+    ("method", "watch"), [("spawn", True), slow("spawn", False), ("fork", True), slow("forkserver", False)]
 )
 def test_each_start_method_serves_and_no_rank_outlives_a_sigkill_even_if_stopped(
     serve, tiny_model, tmp_path_factory, method, watch

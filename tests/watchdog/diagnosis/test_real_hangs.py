@@ -52,6 +52,7 @@ def test_a_client_that_was_told_to_wait_has_no_stalled_download(watch, hub):
     assert causes(report) == ["hub-rate-limit"]
 
 
+@pytest.mark.slow
 def test_another_jobs_download_into_the_same_cache_does_not_hide_a_stall(watch, hub):
     code = f"""
         import fcntl, pathlib

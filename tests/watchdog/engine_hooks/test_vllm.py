@@ -111,6 +111,7 @@ def test_a_control_call_and_a_pause_are_no_stall_but_a_request_stuck_behind_the_
     assert [each["dp"] for each in job.wait_verdict("stalled")["stalled_replicas"]] == [1]
 
 
+@pytest.mark.slow
 def test_without_hooks_the_metrics_labels_tell_the_replicas_apart(vllm, tmp_path):
     job = vllm("--no-prepare", "--stall-after", "600,serving=3").wait_ready()
     job.send("/1").getresponse().read()
@@ -124,6 +125,7 @@ def test_without_hooks_the_metrics_labels_tell_the_replicas_apart(vllm, tmp_path
             assert culprits(report) == [(1, 1)]
 
 
+@pytest.mark.slow
 def test_an_api_server_that_stops_answering_is_a_stall(vllm, tmp_path):
     job = vllm("--stall-after", "600,serving=2").wait_ready()
     job.send("/block")

@@ -163,12 +163,14 @@ def test_wait_fails_at_once_on_a_crash_and_otherwise_at_its_timeout(watch):
     assert outcome(wait("ftp://somewhere"))[0] == 2
 
 
+@pytest.mark.slow
 def test_a_server_on_a_unix_socket_gets_ready_and_is_left_alone(watch):
     job = watch(token_server("--uds", "api.sock"), "--stall-after", "600,serving=1").wait_ready()
     assert job.outlast(2.5) == {"ready"}
     assert run_diagnose(job.folder, "--pid", job.process.pid, "--duration", 2)[1]["verdict"] == "ready"
 
 
+@pytest.mark.slow
 def test_an_idle_headless_node_is_ready_and_one_that_hangs_in_a_step_is_not(watch, tmp_path):
     """The frames and the process name are vLLM's."""
     (tmp_path / "vllm").mkdir()

@@ -69,6 +69,7 @@ def test_with_nothing_writable_a_wrapped_job_is_still_heard_and_reported(watch):
     assert "Traceback" not in job.output
 
 
+@pytest.mark.slow
 def test_with_nothing_writable_our_engine_serves_and_is_reported(serve, tiny_model):
     server = serve(tiny_model, prefix=with_mounts(NOTHING_WRITABLE)).wait_ready()
     rank = server.member(0)

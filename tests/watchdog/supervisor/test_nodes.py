@@ -66,6 +66,7 @@ def test_a_slow_node_is_waited_for_and_a_hung_one_is_named_and_restarted_with_al
     assert SECRET not in head.output + worker.output + "".join(each.read_text("latin1") for each in head.bundles())
 
 
+@pytest.mark.slow
 def test_a_lost_link_ends_no_job_and_a_rank_frozen_afterwards_ends_all(nodes):
     head, worker = nodes.watch_both(PROGRAM, *IMPATIENT, "--on-stall", "exit")
     wait_in_warmup(head)

@@ -12,9 +12,10 @@ import pytest
 from stallwatch.probes import procfs, stacks
 from stallwatch.probes.deadline import Unavailable
 from support.harm import own_pids
+from support.marks import slow
 
 
-@pytest.mark.parametrize(("command", "status"), [("watch", 124), ("serve", 1)])
+@pytest.mark.parametrize(("command", "status"), [("watch", 124), slow("serve", 1)])
 def test_the_new_owner_is_never_blamed_signalled_or_killed(tmp_path, tiny_model, command, status):
     if not Path("/proc/sys/kernel/ns_last_pid").exists():
         pytest.skip("this kernel can't be told which pid to give next")

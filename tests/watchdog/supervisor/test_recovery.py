@@ -50,6 +50,7 @@ def test_a_restart_ends_stopped_and_orphaned_workers_and_the_same_stall_twice_en
     assert len(job.bundles()) == 2 and "may need replacing" in job.report()["next_step"]
 
 
+@pytest.mark.slow
 def test_a_restart_waits_for_a_killed_rank_that_is_slow_to_go(watch):
     """A traced process stays until its tracer has seen it end, as one does that is freeing GPU memory."""
     code = """
