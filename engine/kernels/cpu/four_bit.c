@@ -9,10 +9,10 @@
 
 #define PANEL FOUR_BIT_PANEL
 #define VECTORS (PANEL / LANES)
-#define TILE_TOKENS 4
+#define TILE_TOKENS (LANES == 16 ? 8 : 4)
 #define BLOCK_TOKENS 64 /* their part of x stays in the L2 cache */
 #define MAX_GROUP 128
-#define AHEAD 2048          /* bytes */
+#define AHEAD (LANES == 16 ? 4096 : 2048) /* bytes */
 #define TASK_WORK (1 << 21) /* multiplications, about */
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES), may_alias));
@@ -33,12 +33,14 @@ struct __attribute__((may_alias)) rounded_group {
 #define INTRINSIC(name, a, b) _mm_##name((__m128i)(a), (__m128i)(b))
 #endif
 
-/* In each lane, the product of the low halves plus that of the high ones. */
-INLINE ints multiply_pairs(ints a, ints b) {
-#ifdef INTRINSIC
-    return (ints)INTRINSIC(madd_epi16, a, b);
+/* Adds, in each lane, the product of the low halves and that of the high ones. */
+INLINE ints add_products(ints sums, ints a, ints b) {
+#if defined __AVX512VNNI__ && LANES == 16
+    return (ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+#elif defined INTRINSIC
+    return sums + (ints)INTRINSIC(madd_epi16, a, b);
 #else
-    return ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16) + (a >> 16) * (b >> 16);
+    return sums + ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
 }
 
@@ -134,7 +136,7 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
                 UNROLL for (int token = 0; token < tokens; token++) {
                     ints inputs = x[token * stride + pair] + (ints){0};
                     UNROLL for (int v = 0; v < VECTORS; v++) {
-                        sums[token][v] += multiply_pairs(weights[v], inputs);
+                        sums[token][v] = add_products(sums[token][v], weights[v], inputs);
 #ifdef INTRINSIC
                         __asm__("" : "+v"(sums[token][v])); /* GCC would reorder the additions, and spill */
 #endif
@@ -163,6 +165,7 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
 /* With a constant number of tokens, the sums stay in registers. */
 #define TOKENS(count) \
     case count: \
+        if (count > TILE_TOKENS) break; \
         if (a->scale_format == SCALES_MXFP4) multiply_tile(a, panel, token, count, 1); \
         else multiply_tile(a, panel, token, count, 0); \
         break;
@@ -170,7 +173,9 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
 static void multiply_block(const struct four_bit_args *a, struct range tokens, struct range panels) {
     for (int64_t panel = panels.first; panel < panels.end; panel++)
         for (int64_t token = tokens.first; token < tokens.end; token += TILE_TOKENS)
-            switch (min(tokens.end - token, TILE_TOKENS)) { TOKENS(1) TOKENS(2) TOKENS(3) TOKENS(4) }
+            switch (min(tokens.end - token, TILE_TOKENS)) {
+                TOKENS(1) TOKENS(2) TOKENS(3) TOKENS(4) TOKENS(5) TOKENS(6) TOKENS(7) TOKENS(8)
+            }
 }
 
 void four_bit_matmul(const struct four_bit_args *a, struct worker *w) {

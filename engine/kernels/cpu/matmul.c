@@ -9,8 +9,9 @@
 #define BLOCK_PAIRS 384
 #define MIN_TILES_TO_WIDEN 3
 #define TASK_PRODUCTS (1 << 24)
-#define MAX_STREAMS 4
-#define AHEAD 2048 /* bytes that are prefetched, in all streams together */
+/* Tuned on Zen 5 for AVX-512, where the other pair decodes a fifth slower, and on Zen 3 for the rest. */
+#define MAX_STREAMS (LANES == 16 ? 2 : 4)
+#define AHEAD (LANES == 16 ? 8192 : 2048) /* bytes that are prefetched, in all streams together */
 
 /* A step is [PANEL, 2] in bfloat16, and [2, PANEL] otherwise. BFLOAT16_DOT has x in bfloat16 too. */
 enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT, INT8 };
@@ -38,7 +39,7 @@ struct tile {
     int64_t ahead_step;
 };
 
-/* A core reads memory a third faster from several distant places at once. Few rows leave the registers for that.
+/* A core may read memory a third faster from several distant places at once. Few rows leave the registers for that.
  * The tiles of a larger block are at least half full, so they have one stream. */
 INLINE int num_streams(int64_t rows) { return rows < (TILE_ROWS + 1) / 2 ? min(TILE_ROWS / rows, MAX_STREAMS) : 1; }
 
