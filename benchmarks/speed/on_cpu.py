@@ -54,7 +54,8 @@ def recipes_for(options: argparse.Namespace) -> list[servers.Recipe]:
         python = options.vllm or sys.executable
         recipes += [servers.llama_cpp(options.llama_cpp, each, python) for each in ("f16", "bf16", "f32", "Q4_0")]
     if options.vllm:
-        recipes += [servers.vllm_on_cpu(options.vllm, dtype) for dtype in ("float32", "bfloat16", "float16")]
+        dtypes = "float32", "bfloat16", "float16"
+        recipes += [servers.vllm_on_cpu(options.vllm, dtype, options.vllm_eager) for dtype in dtypes]
     return [*recipes, *map(servers.any_other, options.server)]
 
 
