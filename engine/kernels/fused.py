@@ -34,7 +34,7 @@ def rotate_and_store(heads: Tensor, rotation: Tensor | None, slots: Tensor, keys
     """Puts the new keys and values into their slots of the cache, and returns the queries.
 
     heads: [tokens, query heads + 2 * kv_heads, head_dim]. rotation: [tokens, 2, head_dim], which pairs the halves of
-    each query and key. keys, values: [pages, PAGE_SIZE, kv_heads, head_dim], in the heads' type or FP8.
+    each query and key. keys, values: [pages, PAGE_SIZE, kv_heads, head_dim], in the heads' type or a narrower one.
     """
     num_kv_heads = keys.shape[2]
     turning, new_values = heads.split_with_sizes([heads.shape[1] - num_kv_heads, num_kv_heads], dim=1)
@@ -49,7 +49,7 @@ def _store(cache: Tensor, slots: Tensor, heads: Tensor) -> None:
     if cache.dtype == torch.float8_e4m3fn:  # it has no infinity, and torch indexes it only as bytes
         largest = torch.finfo(cache.dtype).max
         cache, heads = cache.view(torch.uint8), heads.clamp(-largest, largest).to(cache.dtype).view(torch.uint8)
-    cache.flatten(0, 1).index_copy_(0, slots, heads)
+    cache.flatten(0, 1).index_copy_(0, slots, heads.to(cache.dtype))
 
 
 def rotate_halves(heads: Tensor, rotation: Tensor) -> Tensor:

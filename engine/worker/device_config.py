@@ -46,6 +46,8 @@ class DeviceConfig:
     """Of the embeddings and matrices, if those are packed for the CPU."""
     make_head: LinearFactory | None = None
     """If it differs from `make_linear`."""
+    kv_dtype: torch.dtype | None = None
+    """Of the cache under `--kv-cache-dtype auto`, if it differs from `dtype`."""
 
     @property
     def projection_bits(self) -> float:
@@ -123,10 +125,12 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
     wants_c = is_native and dtype_name in ("auto", "float32") and config.attention_backend != "TORCH_SDPA"
     kernels, obstacle = float32_cpu_kernels() if wants_c else (torch_kernels(), None)
     make_linear: LinearFactory = plain_linear
-    packed_dtype = None
+    packed_dtype = kv_dtype = None
     if wants_c and not obstacle:
         dtype_name, packed_dtype = "float32", getattr(torch, str(spec.checkpoint_dtype) if is_narrow else "float32")
         make_linear = functools.partial(PackedLinear, dtype=packed_dtype, rounds_inputs=has_bfloat16)
+        if has_bfloat16 and packed_dtype == torch.bfloat16:  # the products round as much already
+            kv_dtype = torch.bfloat16
     elif is_auto:
         dtype_name = "bfloat16" if has_bfloat16 and spec.checkpoint_dtype == "bfloat16" else "float32"
         if dtype_name == "float32" and is_narrow and can_pack():
@@ -155,6 +159,7 @@ def _on_cpu(config: EngineConfig, spec: Spec, has_bfloat16: bool) -> DeviceConfi
         description=description,
         keeps_4_bits=_quantised_to(config, spec) == "int4",
         packed_dtype=packed_dtype,
+        kv_dtype=kv_dtype,
         make_head=Int8Linear if rounds_head else None,
         records_graphs=wants_c and not obstacle and not config.enforce_eager,
     )

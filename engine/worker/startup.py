@@ -150,7 +150,8 @@ def _load(
         )
         decoder = Decoder(spec, shard, group, weights)
         del reader, weights  # unmaps the files
-        kv_dtype = device_config.dtype if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
+        is_fp8 = config.kv_cache_dtype != "auto"
+        kv_dtype = torch.float8_e4m3fn if is_fp8 else device_config.kv_dtype or device_config.dtype
         runner = ModelRunner(decoder, device_config.kernels, device_config.max_num_seqs, max_len, kv_dtype)
         frontend.send(Loaded(spec.vocab_size, max_len))
         frontend.expect(Proceed)

@@ -1,5 +1,7 @@
 """The cache's layout and size, and models that run on little of it."""
 
+import json
+
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +14,7 @@ from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, pages_for
 from stallwatch.engine.worker.cache import Cache, CacheCosts, costs_of
 from stallwatch.engine.worker.cache_sizing import CacheSizing
 from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
-from stallwatch.engine.worker.messages import CacheSize
+from stallwatch.engine.worker.messages import CacheSize, Capabilities
 from stallwatch.engine.worker.step_inputs import StepShape
 from support.models import save_tiny_model
 from support.ranks import PROMPT, build_runner, load_as_a_rank, logits_along_prompt, run_requests, scheduler_for
@@ -84,6 +86,20 @@ def test_few_recurrent_states_serve_overlapped_padded_and_preempted_steps(tmp_pa
         outputs += scheduler.complete(due[0], due[1].wait()) if due else []
     assert [[each.token_id for each in outputs if each.request_id == number] for number in range(5)] == expected
     assert scheduler.stats.num_preemptions
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "dtype", "expected"),
+    [(True, "auto", torch.bfloat16), (True, "float32", torch.float32), (False, "auto", torch.float32)],
+)
+def test_a_cpu_with_bfloat16_caches_in_it_unless_float32_is_asked_for(
+    tmp_path, monkeypatch, has_bfloat16, dtype, expected
+):
+    monkeypatch.setattr("support.ranks.capabilities_of", lambda _: Capabilities("CPU", has_bfloat16=has_bfloat16))
+    model = save_tiny_model(tmp_path, "llama")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    assert load_as_a_rank(model, device="cpu", dtype=dtype).cache.paged[0].keys.dtype == expected
 
 
 def test_a_rank_on_the_cpu_serves_from_an_fp8_cache(tiny_model):

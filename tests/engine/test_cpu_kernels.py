@@ -82,10 +82,12 @@ def test_the_bfloat16_dot_product_only_rounds_the_inputs(any_width, threads):
 
 @pytest.mark.parametrize("shape", [(6, 2, 64), (3, 3, 22), (4, 1, 128), (2, 1, 256)])
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (1, False), (24, True), (100, False)])
-def test_attention_matches_the_reference(any_width, threads, shape, window, has_sinks):
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.bfloat16])
+def test_attention_matches_the_reference(any_width, threads, shape, window, has_sinks, kv_dtype):
     for sequences in (MIXED, MIXED[4:5]):
-        layout, *tensors = random_batch(sequences, *shape, torch.float32, "cpu")
-        arguments = *tensors, window, 3 * torch.randn(shape[0]) if has_sinks else None
+        layout, queries, *cache = random_batch(sequences, *shape, torch.float32, "cpu")
+        sinks = 3 * torch.randn(shape[0]) if has_sinks else None
+        arguments = queries, *(each.to(kv_dtype) for each in cache), window, sinks
         expected = reference.attention(layout, *arguments)
         torch.testing.assert_close(CpuAttention(layout)(*arguments), expected, atol=2e-5, rtol=0)
 
@@ -97,6 +99,17 @@ def test_attention_ignores_what_a_former_owner_left_in_the_last_page(any_width):
         page = layout.page_table[row, end // 16]
         keys[page, end % 16 :] = values[page, end % 16 :] = torch.nan
     torch.testing.assert_close(CpuAttention(layout)(queries, keys, values, None), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("dim", [20, 64])
+def test_a_bfloat16_cache_is_rounded_as_torch_does(any_width, threads, dim):
+    heads, slots = torch.randn(30, 8, dim), torch.randperm(64)[:30]
+    rotation = torch.randint(-1, 2, (30, 2, dim)).float()  # exact products, so a fused multiply-add changes nothing
+    caches = torch.zeros(2, 2, 4, 16, 2, dim, dtype=torch.bfloat16)
+    for each, cache in zip((cpu_fused, fused), caches, strict=True):
+        each.rotate_and_store(heads, rotation, slots, *cache)
+    assert caches[0].any()
+    assert torch.equal(*caches)
 
 
 def test_norms_and_gates_match_torchs(any_width, threads):

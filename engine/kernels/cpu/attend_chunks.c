@@ -28,6 +28,13 @@ INLINE void multiply_four(per_query *out, const per_query *fade, const float *sc
         UNROLL for (int v = 0; v < VECTORS; v++) out[i].part[v] = sums[i][v];
 }
 
+/* One head's keys or values for four positions, in float32. */
+INLINE void copy_four(const struct attention_args *a, const char *cache, int64_t at, float *to, int64_t to_stride) {
+    int64_t dim = a->dim, stride = a->kv_heads * dim, itemsize = a->itemsize;
+    for (int j = 0; j < 4; j++, at += stride, to += to_stride)
+        for (int64_t i = 0; i < dim; i += LANES) store_some(to + i, load_cached(cache, at + i, dim - i, itemsize), dim - i);
+}
+
 /* Turns scores into weights relative to the new peak, and returns the factor for what was summed before. */
 INLINE per_query update_softmax(per_query *scores, int64_t count, per_query *peak, per_query *total) {
     per_query fade, highest = *peak;
@@ -48,7 +55,7 @@ static void attend_tile(const struct attention_args *a, int64_t sequence, int64_
     int64_t dim = a->dim, padded_dim = ceil_div(dim, 4) * 4, group = a->num_heads / a->kv_heads, stride = a->kv_heads * dim;
     int64_t num_queries = min(a->counts[sequence] * group - first, TILE_QUERIES), places[TILE_QUERIES];
     _Alignas(CACHE_LINE) per_query queries[dim], weighted[padded_dim], scores[BLOCK_KEYS], peak, total;
-    _Alignas(CACHE_LINE) float values[BLOCK_KEYS][padded_dim];
+    _Alignas(CACHE_LINE) float keys[4][padded_dim], values[BLOCK_KEYS][padded_dim];
     int32_t positions[TILE_QUERIES];
     for (int lane = 0; lane < TILE_QUERIES; lane++) {
         int64_t query = first + min(lane, num_queries - 1), head = kv_head * group + query % group;
@@ -69,14 +76,17 @@ static void attend_tile(const struct attention_args *a, int64_t sequence, int64_
             int64_t at = cache_offset(a, sequence, start + key) + kv_head * dim;
             int64_t ahead = cache_offset(a, sequence, min(start + key + 8, latest / 4 * 4)) + kv_head * dim;
             for (int j = 0; j < 4; j++)
-                for (int64_t i = 0; i < dim; i += CACHE_LINE / sizeof(float)) {
-                    __builtin_prefetch(a->keys + ahead + j * stride + i);
-                    __builtin_prefetch(a->values + ahead + j * stride + i);
+                for (int64_t byte = 0; byte < dim * a->itemsize; byte += CACHE_LINE) {
+                    __builtin_prefetch(a->keys + (ahead + j * stride) * a->itemsize + byte);
+                    __builtin_prefetch(a->values + (ahead + j * stride) * a->itemsize + byte);
                 }
-            multiply_four(scores + key, 0, a->keys + at, stride, 1, queries, dim);
-            for (int j = 0; j < 4; j++) /* side by side, since in the cache they would share few sets of the L1 cache */
-                for (int64_t i = 0; i < dim; i += LANES)
-                    store_some(values[key + j] + i, load_some(a->values + at + j * stride + i, dim - i), dim - i);
+            if (a->itemsize == sizeof(float)) {
+                multiply_four(scores + key, 0, (const float *)a->keys + at, stride, 1, queries, dim);
+            } else {
+                copy_four(a, a->keys, at, keys[0], padded_dim);
+                multiply_four(scores + key, 0, keys[0], padded_dim, 1, queries, dim);
+            }
+            copy_four(a, a->values, at, values[key], padded_dim); /* where they lie, they share few sets of the L1 cache */
         }
         if (start + count - 1 > earliest || start < first_visible(a, latest))
             for (int64_t key = 0; key < count; key++)

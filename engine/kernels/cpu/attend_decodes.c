@@ -17,12 +17,13 @@ INLINE struct partial *partial_of(const struct attention_args *a, int64_t task, 
 
 /* One page of a KV head, for some of its query heads. */
 struct page {
-    const float *queries, *keys, *values;
+    const float *queries;
+    const char *keys, *values;
     float (*weights)[PAGE_SIZE];
     struct partial *first;
     struct range visible; /* other places may hold a former owner's NaN */
     int64_t dim, stride;
-    const float *keys_ahead, *values_ahead; /* prefetched bit by bit, so that memory works all the time */
+    const char *keys_ahead, *values_ahead; /* prefetched bit by bit, so that memory works all the time */
 };
 
 INLINE struct partial *next_head(struct partial *p, int heads, int64_t dim) { return (void *)((float *)p + heads * (dim + 2)); }
@@ -37,18 +38,18 @@ INLINE quad sum_each(const floats sums[4]) {
 }
 
 /* `is_whole`: the head size is a multiple of SPAN. */
-INLINE void score(struct page *p, int heads, int is_whole) {
-    const float *ahead = p->keys_ahead;
+INLINE void score(struct page *p, int heads, int is_whole, int itemsize) {
+    const char *ahead = p->keys_ahead;
     for (int key = 0; key < PAGE_SIZE; key += 4) {
         floats sums[MAX_HEADS][4] = {0};
         for (int64_t i = 0; i < p->dim; i += LANES) {
             int64_t count = is_whole ? LANES : p->dim - i;
-            UNROLL for (int at = 0; at < SPAN; at += CACHE_LINE / sizeof(float)) __builtin_prefetch(ahead + at);
-            ahead += SPAN;
+            UNROLL for (int at = 0; at < SPAN * itemsize; at += CACHE_LINE) __builtin_prefetch(ahead + at);
+            ahead += SPAN * itemsize;
             floats queries[MAX_HEADS];
             UNROLL for (int head = 0; head < heads; head++) queries[head] = in_register(load_some(p->queries + head * p->dim + i, count));
             UNROLL for (int j = 0; j < 4; j++) {
-                floats part = in_register(load_some(p->keys + (key + j) * p->stride + i, count));
+                floats part = in_register(load_cached(p->keys, (key + j) * p->stride + i, count, itemsize));
                 UNROLL for (int head = 0; head < heads; head++) sums[head][j] += queries[head] * part;
             }
         }
@@ -76,15 +77,15 @@ INLINE void update_softmax(const struct page *p, struct partial *own, float *wei
     own->total += sum_lanes(total);
 }
 
-INLINE void add_values(struct page *p, int heads, int is_whole) {
-    const float *ahead = p->values_ahead;
+INLINE void add_values(struct page *p, int heads, int is_whole, int itemsize) {
+    const char *ahead = p->values_ahead;
     for (int64_t i = 0; i < p->dim; i += SPAN) {
         int64_t count = is_whole ? SPAN : p->dim - i;
         floats sums[MAX_HEADS][4] = {0};
-        for (int64_t key = p->visible.first; key < p->visible.end; key++, ahead += SPAN) {
-            UNROLL for (int at = 0; at < SPAN; at += CACHE_LINE / sizeof(float)) __builtin_prefetch(ahead + at);
+        for (int64_t key = p->visible.first; key < p->visible.end; key++, ahead += SPAN * itemsize) {
+            UNROLL for (int at = 0; at < SPAN * itemsize; at += CACHE_LINE) __builtin_prefetch(ahead + at);
             UNROLL for (int j = 0; j < 4; j++) {
-                floats part = in_register(load_some(p->values + key * p->stride + i + j * LANES, count - j * LANES));
+                floats part = in_register(load_cached(p->values, key * p->stride + i + j * LANES, count - j * LANES, itemsize));
                 UNROLL for (int head = 0; head < heads; head++) sums[head][j] += p->weights[head][key] * part;
             }
         }
@@ -96,13 +97,13 @@ INLINE void add_values(struct page *p, int heads, int is_whole) {
     }
 }
 
-INLINE void attend_page(struct page *p, int heads, int is_whole, float scale) {
-    score(p, heads, is_whole);
+INLINE void attend_page(struct page *p, int heads, int is_whole, int itemsize, float scale) {
+    score(p, heads, is_whole, itemsize);
     for (int head = 0; head < heads; head++) update_softmax(p, next_head(p->first, head, p->dim), p->weights[head], scale);
-    add_values(p, heads, is_whole);
+    add_values(p, heads, is_whole, itemsize);
 }
 
-static void attend_split(const struct attention_args *a, int64_t task) {
+INLINE void attend_split(const struct attention_args *a, int64_t task, int itemsize) {
     int64_t sequence = task / a->num_splits, last = a->starts[sequence], first = first_visible(a, last), dim = a->dim;
     int64_t first_page = first / PAGE_SIZE, group = a->num_heads / a->kv_heads;
     struct range pages = even_part(last / PAGE_SIZE + 1 - first_page, task % a->num_splits, a->num_splits);
@@ -115,15 +116,15 @@ static void attend_split(const struct attention_args *a, int64_t task) {
         int64_t ahead = page + 1 < pages.end ? cache_offset(a, sequence, position + PAGE_SIZE) : at;
         p.visible = (struct range){max(first - position, 0), min(last + 1 - position, PAGE_SIZE)};
         for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++, at += dim, ahead += PAGE_SIZE * dim) {
-            p.keys = a->keys + at, p.values = a->values + at;
-            p.keys_ahead = a->keys + ahead, p.values_ahead = a->values + ahead;
+            p.keys = a->keys + at * itemsize, p.values = a->values + at * itemsize;
+            p.keys_ahead = a->keys + ahead * itemsize, p.values_ahead = a->values + ahead * itemsize;
             for (int64_t head = kv_head * group, end = head + group; head < end;) {
                 p.queries = a->queries + (sequence * a->num_heads + head) * dim, p.first = partial_of(a, task, head);
                 int64_t left = end - head, heads = dim % SPAN || left == 1 ? 1 : left == 2 || left == 4 ? 2 : 3;
-                if (dim % SPAN) attend_page(&p, 1, 0, a->scale);
-                else if (heads == 1) attend_page(&p, 1, 1, a->scale);
-                else if (heads == 2) attend_page(&p, 2, 1, a->scale);
-                else attend_page(&p, 3, 1, a->scale);
+                if (dim % SPAN) attend_page(&p, 1, 0, itemsize, a->scale);
+                else if (heads == 1) attend_page(&p, 1, 1, itemsize, a->scale);
+                else if (heads == 2) attend_page(&p, 2, 1, itemsize, a->scale);
+                else attend_page(&p, 3, 1, itemsize, a->scale);
                 head += heads;
             }
         }
@@ -147,7 +148,8 @@ static void merge_splits(const struct attention_args *a, int64_t sequence, int64
 }
 
 void attend_decodes(const struct attention_args *a, struct worker *w) {
-    for (int64_t task; (task = next_task(w)) < a->num_decodes * a->num_splits;) attend_split(a, task);
+    for (int64_t task; (task = next_task(w)) < a->num_decodes * a->num_splits;)
+        a->itemsize == sizeof(float) ? attend_split(a, task, 4) : attend_split(a, task, 2);
     barrier(w);
     struct range own = share(w, a->num_decodes * a->num_heads);
     for (int64_t i = own.first; i < own.end; i++) merge_splits(a, i / a->num_heads, i % a->num_heads);

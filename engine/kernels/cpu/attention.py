@@ -1,4 +1,4 @@
-"""Calls `attend_decodes.c` and `attend_chunks.c`, which read a float32 cache's pages where they lie."""
+"""Calls `attend_decodes.c` and `attend_chunks.c`, which read pages of float32 or bfloat16 where they lie."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class CpuAttention:
         result = queries.new_empty(queries.shape)
         partials = queries.new_empty((self._num_decodes, self._num_splits, num_heads, dim + 2))
         tensors = queries, keys, values, sinks, result, partials, *self._tables
-        arguments = *tensors, *self._sizes, num_heads, num_kv_heads, dim, window or 0, dim**-0.5
+        arguments = *tensors, *self._sizes, num_heads, num_kv_heads, dim, window or 0, keys.itemsize, dim**-0.5
         if self._num_decodes:
             launch("attend_decodes", *arguments)
         if self._num_decodes < self._num_sequences:

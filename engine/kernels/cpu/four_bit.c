@@ -68,18 +68,9 @@ INLINE words load_bytes(const void *from) {
 #endif
 }
 
-INLINE words load_halves(const void *from) {
-#if defined __AVX2__ && LANES == 8
-    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(from));
-#else
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    return __builtin_convertvector(*(const halves *)from, words);
-#endif
-}
-
 INLINE floats load_scales(const char *scales, int64_t at, enum scale_format format) {
     switch (format) {
-    case SCALES_BFLOAT16: return (floats)(load_halves(scales + 2 * at) << 16);
+    case SCALES_BFLOAT16: return widen_bfloat16(scales + 2 * at);
     case SCALES_FLOAT16: return widen_float16(scales + 2 * at);
     case SCALES_FLOAT32: return load((const float *)scales + at);
     default: return (floats)(load_bytes(scales + at) << 23) * 0.5f; /* for doubled values */
@@ -124,6 +115,7 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
     floats totals[TILE_TOKENS][VECTORS] = {0};
     for (int64_t at = panel * num_groups * PANEL, end = at + num_groups * PANEL; at < end; at += PANEL) {
         const int32_t *group = x;
+        __builtin_prefetch(a->scales + (at + 32 * PANEL) * scale_bytes(a->scale_format));
         ints sums[TILE_TOKENS][VECTORS] = {0};
         for (x += 2; x < group + 2 + group_pairs; x += 4, codes += VECTORS) {
             __builtin_prefetch((const char *)codes + AHEAD);

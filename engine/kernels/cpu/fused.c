@@ -1,6 +1,6 @@
 /* The steps between a layer's matrix products. Shapes are in ../fused.py. */
 
-#include "kernel.h"
+#include "half.h"
 
 struct add_and_norm_args {
     float *x;
@@ -38,24 +38,32 @@ static void rotate(const float *restrict head, const float *restrict cos, float 
     for (int64_t i = half; i < dim; i++) to[i] = head[i] * cos[i] + head[i - half] * sin[i];
 }
 
+static void store_cached(void *cache, int64_t at, const float *restrict from, int64_t count, int64_t itemsize) {
+    if (itemsize == sizeof(float)) memcpy((float *)cache + at, from, count * sizeof(float));
+    else for (int64_t i = 0; i < count; i++) ((uint16_t *)cache)[at + i] = to_bfloat16(from[i]);
+}
+
 struct rotate_and_store_args {
     const float *heads, *rotation;
     const int64_t *slots;
-    float *queries, *keys, *values;
-    int64_t tokens, num_heads, kv_heads, dim;
+    float *queries;
+    void *keys, *values;
+    int64_t tokens, num_heads, kv_heads, dim, itemsize; /* of the cache, as in attention.h */
 };
 
 void rotate_and_store(const struct rotate_and_store_args *a, struct worker *w) {
     struct range own = share(w, a->tokens);
-    int64_t dim = a->dim;
+    int64_t dim = a->dim, kv_width = a->kv_heads * dim;
+    float keys[kv_width];
     for (int64_t token = own.first; token < own.end; token++) {
         const float *head = a->heads + token * (a->num_heads + 2 * a->kv_heads) * dim;
         const float *turn = a->rotation ? a->rotation + token * 2 * dim : 0;
         float *queries = a->queries + token * a->num_heads * dim;
-        int64_t slot = a->slots[token] * a->kv_heads * dim;
+        int64_t slot = a->slots[token] * kv_width;
         for (int64_t h = 0; h < a->num_heads; h++, head += dim) rotate(head, turn, queries + h * dim, dim);
-        for (int64_t h = 0; h < a->kv_heads; h++, head += dim) rotate(head, turn, a->keys + slot + h * dim, dim);
-        memcpy(a->values + slot, head, a->kv_heads * dim * sizeof(float));
+        for (int64_t h = 0; h < a->kv_heads; h++, head += dim) rotate(head, turn, keys + h * dim, dim);
+        store_cached(a->keys, slot, keys, kv_width, a->itemsize);
+        store_cached(a->values, slot, head, kv_width, a->itemsize);
     }
 }
 

@@ -1,4 +1,4 @@
-"""Calls `fused.c`. All tensors are contiguous, and float32 or int64."""
+"""Calls `fused.c`. All tensors are contiguous, and float32 or int64, but for the cache."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ def rotate_and_store(heads: Tensor, rotation: Tensor | None, slots: Tensor, keys
     (num_tokens, num_all_heads, dim), num_kv_heads = heads.shape, keys.shape[2]
     num_heads = num_all_heads - 2 * num_kv_heads
     queries = heads.new_empty((num_tokens, num_heads, dim))
-    launch("rotate_and_store", heads, rotation, slots, queries, keys, values, num_tokens, num_heads, num_kv_heads, dim)
+    sizes = num_tokens, num_heads, num_kv_heads, dim, keys.itemsize
+    launch("rotate_and_store", heads, rotation, slots, queries, keys, values, *sizes)
     return queries
 
 

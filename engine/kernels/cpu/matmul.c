@@ -196,11 +196,6 @@ static void multiply_block(const struct matmul_args *a, struct range rows, struc
     }
 }
 
-INLINE uint32_t to_bfloat16(float value) {
-    union { float value; uint32_t bits; } x = {value};
-    return value != value ? 0x7fc0 : (x.bits + 0x7fff + (x.bits >> 16 & 1)) >> 16;
-}
-
 void matmul(const struct matmul_args *a, struct worker *w) {
     if (a->format == BFLOAT16_DOT) {
         struct range own = share(w, a->rows * a->pairs);

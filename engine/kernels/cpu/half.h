@@ -1,0 +1,36 @@
+/* Conversions between float32 and the 16-bit types. */
+
+#include "kernel.h"
+
+#if defined __SSE2__
+#include <immintrin.h>
+#endif
+
+INLINE floats widen_float16(const char *from) {
+#if defined __AVX512F__ && LANES == 16
+    return (floats)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
+#elif defined __F16C__ && LANES == 8
+    return (floats)_mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
+#else
+    typedef int16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    words bits = (words) __builtin_convertvector(*(const halves *)from, ints) << 13;
+    return (floats)(bits & 0x8fffe000) * 0x1p112f; /* the product corrects the exponent's bias */
+#endif
+}
+
+INLINE floats widen_bfloat16(const char *from) {
+#if defined __AVX512F__ && LANES == 16 /* GCC would move them in parts */
+    words bits = (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from));
+#elif defined __AVX2__ && LANES == 8
+    words bits = (words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from));
+#else
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    words bits = __builtin_convertvector(*(const halves *)from, words);
+#endif
+    return (floats)(bits << 16);
+}
+
+INLINE uint32_t to_bfloat16(float value) {
+    union { float value; uint32_t bits; } x = {value};
+    return value != value ? 0x7fc0 : (x.bits + 0x7fff + (x.bits >> 16 & 1)) >> 16;
+}
