@@ -24,7 +24,7 @@ def parse_options() -> argparse.Namespace:
         each.add_argument("--runs", type=int, default=3, help="turns of each server")
     cpu.add_argument("--models", nargs="+", default=on_cpu.MODELS, metavar="HUB_ID", help="of Llama's architecture")
     cpu.add_argument("--vllm", "--peers", metavar="PYTHON", help="an interpreter with a CPU build of vLLM")
-    cpu.add_argument("--vllm-eager", action="store_true", help="with --enforce-eager; by default it compiles")
+    cpu.add_argument("--vllm-compiled", nargs="+", default=[], metavar="DTYPE", help="also without --enforce-eager")
     cpu.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="its source, with the programs in build/bin")
     cpu.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="such as 'vLLM bfloat16'")
     gpu.add_argument("--shape", choices=SHAPES, default="8b", help="toy is for a simulated GPU")
