@@ -7,6 +7,7 @@
 #define TILE_ROWS (LANES == 16 ? 8 : 6) /* two registers of sums for each */
 #define BLOCK_ROWS 96                   /* with BLOCK_PAIRS, a part of x that stays in the L2 cache */
 #define BLOCK_PAIRS 384
+#define DOT_BLOCK_PAIRS 1536 /* x has half the bytes, and no panel is widened */
 #define MIN_TILES_TO_WIDEN 3
 #define TASK_PRODUCTS (1 << 24)
 /* Tuned on Zen 5 for AVX-512, where the other pair decodes a fifth slower, and on Zen 3 for the rest. */
@@ -170,7 +171,8 @@ static void multiply_few_rows(const struct matmul_args *a, struct range panels) 
 
 static void multiply_block(const struct matmul_args *a, struct range rows, struct range panels) {
     _Alignas(CACHE_LINE) float widened[BLOCK_PAIRS * 2 * PANEL];
-    int64_t num_tiles = ceil_div(rows.end - rows.first, TILE_ROWS), num_passes = ceil_div(a->pairs, BLOCK_PAIRS);
+    int64_t num_tiles = ceil_div(rows.end - rows.first, TILE_ROWS);
+    int64_t num_passes = ceil_div(a->pairs, a->format == BFLOAT16_DOT ? DOT_BLOCK_PAIRS : BLOCK_PAIRS);
     int64_t fewest_rows = (rows.end - rows.first) / num_tiles, num_larger = (rows.end - rows.first) % num_tiles;
     /* Widening competes with the products for the same units, so many tiles share one. */
     int widens = a->format != FLOAT32 && a->format != BFLOAT16_DOT && num_tiles >= MIN_TILES_TO_WIDEN;
