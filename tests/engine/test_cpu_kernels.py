@@ -71,14 +71,14 @@ def test_every_finite_float16_weight_is_widened_exactly(any_width):
     assert torch.equal(PackedLinear(values[:, None], None, torch.float16)(torch.ones(1, 1))[0], values)
 
 
-@pytest.mark.parametrize("depth", [1100, 3200])  # in one pass and in two
-def test_the_bfloat16_dot_product_only_rounds_the_inputs(any_width, threads, depth):
+@pytest.mark.parametrize(("depth", "atol"), [(1100, 2e-4), (3200, 5e-4)])  # in one pass and in two
+def test_the_bfloat16_dot_product_only_rounds_the_inputs(any_width, threads, depth, atol):
     weight, bias = torch.randn(45, depth).bfloat16().float(), torch.randn(45)
     linear = PackedLinear(weight, bias, torch.bfloat16, rounds_inputs=True)
     for rows in (4, 5, 6, 7, 8, 9, 101):
         x = torch.randn(rows, depth)
         seen = x.bfloat16().float() if has_bfloat16_dot() else x
-        torch.testing.assert_close(linear(x), F.linear(seen, weight, bias), atol=depth * 4e-7, rtol=0)
+        torch.testing.assert_close(linear(x), F.linear(seen, weight, bias), atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(6, 2, 64), (3, 3, 22), (4, 1, 128), (2, 1, 256)])
