@@ -18,8 +18,8 @@ class Hardware:
     def __str__(self) -> str:
         return f"{self.name}: {self.bytes_per_s / 1e9:,.1f} GB/s, {self.flops / 1e9:,.0f} GFLOP/s"
 
-    def ceiling(self, config: dict, clients: int, prompt_len: int, output_len: int, cache_itemsize: int) -> tuple:
-        """Tokens a second, overall and while decoding, for a Llama with 16-bit weights.
+    def ceiling(self, config: dict, clients: int, prompt_len: int, output_len: int) -> tuple:
+        """Tokens a second, overall and while decoding, for a Llama with 16-bit weights and KV cache.
 
         A prefill is bound by arithmetic. A decode step reads or multiplies the weights, whichever takes longer, and
         reads the KV cache.
@@ -30,7 +30,7 @@ class Hardware:
         weights = in_layers + hidden * config["vocab_size"]
         attention = layers * hidden * prompt_len  # two products, each with half of the prompt on average
         prefill_s = clients * prompt_len * 2 * (in_layers + attention) / self.flops
-        cache_bytes = clients * (prompt_len + output_len / 2) * layers * 2 * kv_width * cache_itemsize
+        cache_bytes = clients * (prompt_len + output_len / 2) * layers * 2 * kv_width * 2
         step_s = (
             max(2 * weights / self.bytes_per_s, clients * 2 * weights / self.flops) + cache_bytes / self.bytes_per_s
         )

@@ -39,9 +39,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
         model = Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
         figures, config = new_figures(), json.loads((model / "config.json").read_text())
         for load in LOADS:
-            note_rates(
-                figures["ceiling"], load, *hardware.ceiling(config, load.clients, load.prompt_len, OUTPUT_LEN, 2)
-            )
+            note_rates(figures["ceiling"], load, *hardware.ceiling(config, load.clients, load.prompt_len, OUTPUT_LEN))
         measure(options, model, scratch, figures, skipped)
         print(f"\n{name}\n")
         print_table(figures)
@@ -54,8 +52,8 @@ def recipes_for(options: argparse.Namespace) -> list[servers.Recipe]:
         python = options.vllm or sys.executable
         recipes += [servers.llama_cpp(options.llama_cpp, each, python) for each in ("f16", "bf16", "f32", "Q4_0")]
     if options.vllm:
-        recipes += [servers.vllm_on_cpu(options.vllm, dtype, True) for dtype in ("float32", "bfloat16", "float16")]
-        recipes += [servers.vllm_on_cpu(options.vllm, dtype, False) for dtype in options.vllm_compiled]
+        recipes += [servers.vllm_on_cpu(options.vllm, dtype) for dtype in ("float32", "bfloat16", "float16")]
+        recipes += [servers.vllm_on_cpu(options.vllm, dtype, compiles=True) for dtype in options.vllm_compiled]
     return [*recipes, *map(servers.any_other, options.server)]
 
 

@@ -66,7 +66,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     prompts, hardware = Prompts(model), measure_hardware("cuda", is_toy)
     for clients in work.clients:
         config, sizes = json.loads((model / "config.json").read_text()), (work.prompt_len, work.output_len)
-        note_rates(figures["ceiling"], clients, *hardware.ceiling(config, clients, *sizes, 2))
+        note_rates(figures["ceiling"], clients, *hardware.ceiling(config, clients, *sizes))
 
     limits = [f"--{name.replace('_', '-')}={value}" for name, value in TOY_LIMITS.items() if is_toy]
     recipes = [

@@ -47,18 +47,11 @@ def ours(name: str, device: str, *flags: str) -> Recipe:
     return Recipe(name, [*command, *flags])
 
 
-def vllm_on_cpu(python: str, dtype: str, is_eager: bool) -> Recipe:
+def vllm_on_cpu(python: str, dtype: str, compiles: bool = False) -> Recipe:
     """With the allocator, OpenMP library and thread binding that its manual asks for."""
     command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", "{model}", "--host", "127.0.0.1"]
-    command += [
-        "--port",
-        "{port}",
-        "--dtype",
-        dtype,
-        "--gpu-memory-utilization",
-        "0.1",
-        *["--enforce-eager"] * is_eager,
-    ]
+    command += ["--port", "{port}", "--dtype", dtype, "--gpu-memory-utilization", "0.1"]
+    command += [] if compiles else ["--enforce-eager"]
     libraries = [ctypes.util.find_library("tcmalloc_minimal"), *Path(python).parents[1].glob("lib/libiomp5.so")]
     if None in libraries or len(libraries) < 2:
         print("vLLM runs without tcmalloc or Intel's OpenMP, and may be slower for it.", file=sys.stderr)
@@ -67,7 +60,7 @@ def vllm_on_cpu(python: str, dtype: str, is_eager: bool) -> Recipe:
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
         "LD_PRELOAD": ":".join(map(str, filter(None, libraries))),
     }
-    return Recipe(f"vLLM {dtype}{'' if is_eager else ' compiled'}", command, env)
+    return Recipe(f"vLLM {dtype}{' compiled' if compiles else ''}", command, env)
 
 
 def llama_cpp(source: Path, precision: str, python: str) -> Recipe:
