@@ -28,13 +28,14 @@ struct page {
 
 INLINE struct partial *next_head(struct partial *p, int heads, int64_t dim) { return (void *)((float *)p + heads * (dim + 2)); }
 
+/* In each quad: a0 + a2, b0 + b2, a1 + a3, b1 + b3. */
+INLINE floats add_interleaved(floats a, floats b) {
+    ints lane = lane_numbers(), low = (lane & ~3) + (lane >> 1 & 1) + (lane & 1) * LANES;
+    return __builtin_shuffle(a, b, low) + __builtin_shuffle(a, b, low + 2);
+}
+
 INLINE quad sum_each(const floats sums[4]) {
-    typedef int32_t order __attribute__((vector_size(16)));
-    quad a = fold(sums[0]), b = fold(sums[1]), c = fold(sums[2]), d = fold(sums[3]);
-    order low = {0, 4, 1, 5}, high = {2, 6, 3, 7};
-    quad ac = __builtin_shuffle(a, c, low) + __builtin_shuffle(a, c, high);
-    quad bd = __builtin_shuffle(b, d, low) + __builtin_shuffle(b, d, high);
-    return __builtin_shuffle(ac, bd, low) + __builtin_shuffle(ac, bd, high);
+    return fold(add_interleaved(add_interleaved(sums[0], sums[2]), add_interleaved(sums[1], sums[3])));
 }
 
 /* `is_whole`: the head size is a multiple of SPAN. */
@@ -57,27 +58,26 @@ INLINE void score(struct page *p, int heads, int is_whole, int itemsize) {
     }
 }
 
-/* Turns one head's scores into weights relative to its new peak, and fades what was summed before. */
-INLINE void update_softmax(const struct page *p, struct partial *own, float *weights, float scale) {
-    for (int64_t key = 0; key < p->visible.first; key++) weights[key] = -INFINITY;
-    for (int64_t key = p->visible.end; key < PAGE_SIZE; key++) weights[key] = -INFINITY;
-    float peak = own->peak;
-    UNROLL for (int key = 0; key < PAGE_SIZE; key++) peak = weights[key] * scale > peak ? weights[key] * scale : peak;
-    if (peak > own->peak) {
-        float fade = exp_negative(splat(own->peak - peak))[0];
-        for (int64_t i = 0; i < p->dim; i++) own->weighted[i] *= fade;
-        own->peak = peak, own->total *= fade;
+/* Turns one head's scores into weights relative to its new peak, and returns the factor for what was summed before. */
+INLINE float update_softmax(const struct page *p, struct partial *own, float *weights, float scale) {
+    floats scores[PAGE_SIZE / LANES], peaks = splat(own->peak), total = {0};
+    UNROLL for (int i = 0; i < PAGE_SIZE / LANES; i++) {
+        ints key = lane_numbers() + i * LANES, is_visible = (key >= (int32_t)p->visible.first) & (key < (int32_t)p->visible.end);
+        scores[i] = where(is_visible, load(weights + i * LANES) * scale, splat(-INFINITY));
+        peaks = larger(scores[i], peaks);
     }
-    floats total = {0};
-    UNROLL for (int key = 0; key < PAGE_SIZE; key += LANES) {
-        floats part = exp_negative(load(weights + key) * scale - peak);
-        store(weights + key, part);
+    peaks = largest_lane(peaks);
+    UNROLL for (int i = 0; i < PAGE_SIZE / LANES; i++) {
+        floats part = exp_negative(scores[i] - peaks);
+        store(weights + i * LANES, part);
         total += part;
     }
-    own->total += sum_lanes(total);
+    float fade = exp_negative(own->peak - peaks)[0];
+    own->peak = peaks[0], own->total = own->total * fade + sum_lanes(total);
+    return fade;
 }
 
-INLINE void add_values(struct page *p, int heads, int is_whole, int itemsize) {
+INLINE void add_values(struct page *p, const float *fades, int heads, int is_whole, int itemsize) {
     const char *ahead = p->values_ahead;
     for (int64_t i = 0; i < p->dim; i += SPAN) {
         int64_t count = is_whole ? SPAN : p->dim - i;
@@ -92,28 +92,39 @@ INLINE void add_values(struct page *p, int heads, int is_whole, int itemsize) {
         UNROLL for (int head = 0; head < heads; head++)
             UNROLL for (int j = 0; j < 4; j++) {
                 float *to = next_head(p->first, head, p->dim)->weighted + i + j * LANES;
-                store_some(to, load_some(to, count - j * LANES) + sums[head][j], count - j * LANES);
+                store_some(to, load_some(to, count - j * LANES) * fades[head] + sums[head][j], count - j * LANES);
             }
     }
 }
 
 INLINE void attend_page(struct page *p, int heads, int is_whole, int itemsize, float scale) {
     score(p, heads, is_whole, itemsize);
-    for (int head = 0; head < heads; head++) update_softmax(p, next_head(p->first, head, p->dim), p->weights[head], scale);
-    add_values(p, heads, is_whole, itemsize);
+    float fades[MAX_HEADS];
+    UNROLL for (int head = 0; head < heads; head++)
+        fades[head] = update_softmax(p, next_head(p->first, head, p->dim), p->weights[head], scale);
+    add_values(p, fades, heads, is_whole, itemsize);
 }
 
-INLINE void attend_split(const struct attention_args *a, int64_t task, int itemsize) {
-    int64_t sequence = task / a->num_splits, last = a->starts[sequence], first = first_visible(a, last), dim = a->dim;
-    int64_t first_page = first / PAGE_SIZE, group = a->num_heads / a->kv_heads;
+INLINE struct range pages_of(const struct attention_args *a, int64_t task) {
+    int64_t last = a->starts[task / a->num_splits], first_page = first_visible(a, last) / PAGE_SIZE;
     struct range pages = even_part(last / PAGE_SIZE + 1 - first_page, task % a->num_splits, a->num_splits);
+    return (struct range){first_page + pages.first, first_page + pages.end};
+}
+
+/* Returns the thread's next task, which it takes in time to prefetch its first page. */
+INLINE int64_t attend_split(const struct attention_args *a, struct worker *w, int64_t task, int itemsize) {
+    int64_t sequence = task / a->num_splits, last = a->starts[sequence], first = first_visible(a, last), dim = a->dim;
+    int64_t group = a->num_heads / a->kv_heads, next = -1;
+    struct range pages = pages_of(a, task);
     memset(partial_of(a, task, 0), 0, a->num_heads * (dim + 2) * sizeof(float));
     for (int64_t head = 0; head < a->num_heads; head++) partial_of(a, task, head)->peak = NO_PEAK;
     float weights[MAX_HEADS][PAGE_SIZE];
     struct page p = {.weights = weights, .dim = dim, .stride = a->kv_heads * dim};
     for (int64_t page = pages.first; page < pages.end; page++) {
-        int64_t position = (first_page + page) * PAGE_SIZE, at = cache_offset(a, sequence, position);
-        int64_t ahead = page + 1 < pages.end ? cache_offset(a, sequence, position + PAGE_SIZE) : at;
+        int64_t position = page * PAGE_SIZE, at = cache_offset(a, sequence, position), ahead = at;
+        if (page + 1 < pages.end) ahead = cache_offset(a, sequence, position + PAGE_SIZE);
+        else if ((next = next_task(w)) < a->num_decodes * a->num_splits)
+            ahead = cache_offset(a, next / a->num_splits, pages_of(a, next).first * PAGE_SIZE);
         p.visible = (struct range){max(first - position, 0), min(last + 1 - position, PAGE_SIZE)};
         for (int64_t kv_head = 0; kv_head < a->kv_heads; kv_head++, at += dim, ahead += PAGE_SIZE * dim) {
             p.keys = a->keys + at * itemsize, p.values = a->values + at * itemsize;
@@ -129,6 +140,7 @@ INLINE void attend_split(const struct attention_args *a, int64_t task, int items
             }
         }
     }
+    return next < 0 ? next_task(w) : next;
 }
 
 static void merge_splits(const struct attention_args *a, int64_t sequence, int64_t head) {
@@ -148,8 +160,8 @@ static void merge_splits(const struct attention_args *a, int64_t sequence, int64
 }
 
 void attend_decodes(const struct attention_args *a, struct worker *w) {
-    for (int64_t task; (task = next_task(w)) < a->num_decodes * a->num_splits;)
-        a->itemsize == sizeof(float) ? attend_split(a, task, 4) : attend_split(a, task, 2);
+    for (int64_t task = next_task(w); task < a->num_decodes * a->num_splits;)
+        task = a->itemsize == sizeof(float) ? attend_split(a, w, task, 4) : attend_split(a, w, task, 2);
     barrier(w);
     struct range own = share(w, a->num_decodes * a->num_heads);
     for (int64_t i = own.first; i < own.end; i++) merge_splits(a, i / a->num_heads, i % a->num_heads);

@@ -92,8 +92,7 @@ static void round_group(const struct four_bit_args *a, int64_t token, int64_t gr
     }
     floats peaks = splat(0x1p-100f), sums = splat(0);
     for (int64_t i = 0; i < size; i += LANES) peaks = larger(-negative_abs(load(x + i)), peaks);
-    float peak = peaks[0];
-    UNROLL for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    float peak = largest_lane(peaks)[0];
     int32_t whole[MAX_GROUP];
     for (int64_t i = 0; i < size; i += LANES) {
         floats shifted = load(x + i) * (32767 / peak) + 12582912.0f; /* the low bits are now the nearest integer */

@@ -59,6 +59,17 @@ INLINE floats where(ints mask, floats a, floats b) { return (floats)((mask & (in
 INLINE floats larger(floats a, floats b) { return where(a > b, a, b); }
 INLINE floats negative_abs(floats x) { return (floats)((words)x | 0x80000000); }
 
+INLINE ints lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return *(const ints *)numbers;
+}
+
+/* In every lane. */
+INLINE floats largest_lane(floats x) {
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) x = larger(__builtin_shuffle(x, lane_numbers() ^ distance), x);
+    return x;
+}
+
 /* For a value with several uses. GCC would load it again for each, and loads would bound the loop. */
 INLINE floats in_register(floats value) {
 #if defined __AVX512F__ || (defined __AVX__ && LANES <= 8)
