@@ -45,11 +45,11 @@ def threads(request):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("columns", "depth", "has_bias"), [(64, 48, False), (37, 1101, True), (3, 1, True)])
+@pytest.mark.parametrize(("columns", "depth", "has_bias"), [(64, 48, False), (37, 1101, True), (450, 800, True), (3, 1, True)])
 def test_products_are_exact_but_for_float32s_rounding(any_width, threads, dtype, columns, depth, has_bias):
     weight, bias = torch.randn(columns, depth).to(dtype).float(), torch.randn(columns) if has_bias else None
     linear = PackedLinear(weight, bias, dtype)
-    for rows in (*range(10), 16, 101):
+    for rows in (*range(10), 16, 141):
         x = torch.randn(rows, depth)
         torch.testing.assert_close(linear(x), F.linear(x, weight, bias), atol=2e-4, rtol=0)
 
@@ -60,7 +60,7 @@ def test_8_bit_weights_are_the_nearest_of_255_steps_in_their_row(any_width, thre
     weight[0] = 0
     rounded = Int8Linear(weight, None)(torch.eye(depth)).T
     assert ((rounded - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
-    for rows in (*range(10), 16, 101):
+    for rows in (*range(10), 16, 141):
         x = torch.randn(rows, depth)
         torch.testing.assert_close(Int8Linear(weight, bias)(x), F.linear(x, rounded, bias), atol=2e-4, rtol=0)
 
@@ -90,16 +90,24 @@ def test_attention_matches_the_reference(any_width, threads, shape, window, has_
         sinks = 3 * torch.randn(shape[0]) if has_sinks else None
         arguments = queries, *(each.to(kv_dtype) for each in cache), window, sinks
         expected = reference.attention(layout, *arguments)
-        torch.testing.assert_close(CpuAttention(layout)(*arguments), expected, atol=2e-5, rtol=0)
+        errors = (CpuAttention(layout)(*arguments) - expected).abs()
+        assert errors[: layout.num_decodes].max() < 2e-5
+        if kv_dtype == torch.bfloat16 and has_bfloat16_dot():  # chunks round their queries and weights to 8 bits
+            assert errors.max() < 2**-6
+            assert errors.mean() < 2**-10
+        else:
+            assert errors.max() < 2e-5
 
 
-def test_attention_ignores_what_a_former_owner_left_in_the_last_page(any_width):
-    layout, queries, keys, values = random_batch([(20, 1), (3, 6)], 4, 2, 64, torch.float32, "cpu")
-    expected = reference.attention(layout, queries, keys, values, None)
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.bfloat16])
+def test_attention_ignores_what_a_former_owner_left_in_the_last_page(any_width, kv_dtype):
+    layout, queries, *cache = random_batch([(20, 1), (3, 6), (16, 6)], 4, 2, 64, torch.float32, "cpu")
+    keys, values = (each.to(kv_dtype) for each in cache)
+    expected = CpuAttention(layout)(queries, keys, values, None)
     for row, end in zip(layout.rows, layout.starts + layout.counts, strict=True):
         page = layout.page_table[row, end // 16]
         keys[page, end % 16 :] = values[page, end % 16 :] = torch.nan
-    torch.testing.assert_close(CpuAttention(layout)(queries, keys, values, None), expected, atol=2e-5, rtol=0)
+    assert torch.equal(CpuAttention(layout)(queries, keys, values, None), expected)
 
 
 @pytest.mark.parametrize("dim", [20, 64])

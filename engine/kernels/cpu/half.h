@@ -6,6 +6,10 @@
 #include <immintrin.h>
 #endif
 
+#if defined __AVX512BF16__ && LANES == 16 && !defined DOT_BFLOAT16
+#define DOT_BFLOAT16(sums, a, b) (floats) _mm512_dpbf16_ps((__m512)(sums), (__m512bh)(a), (__m512bh)(b))
+#endif
+
 INLINE floats widen_float16(const char *from) {
 #if defined __AVX512F__ && LANES == 16
     return (floats)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
@@ -33,4 +37,9 @@ INLINE floats widen_bfloat16(const char *from) {
 INLINE uint32_t to_bfloat16(float value) {
     union { float value; uint32_t bits; } x = {value};
     return value != value ? 0x7fc0 : (x.bits + 0x7fff + (x.bits >> 16 & 1)) >> 16;
+}
+
+/* Two values in each lane, as DOT_BFLOAT16 takes them. Ties round away from zero. */
+INLINE floats pair_bfloat16(floats low, floats high) {
+    return (floats)(((words)low + 0x8000) >> 16 | (((words)high + 0x8000) & 0xffff0000));
 }

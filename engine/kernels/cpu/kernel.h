@@ -18,6 +18,7 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 struct worker {
     int64_t index, count;
     struct pool *pool;
+    int64_t owner; /* whose share `next_item` takes from, counted from this thread */
 };
 
 struct range {
@@ -29,6 +30,10 @@ void barrier(struct worker *w);
 
 /* Hands out 0, 1, 2 and so on, each to one thread. A barrier starts the count again. */
 int64_t next_task(struct worker *w);
+
+/* Hands out this thread's share of `total` items in order, then what is left of the others', then -1. So a thread can
+ * prefetch its next item, and none waits long for a slower one. Use it for one total between two barriers. */
+int64_t next_item(struct worker *w, int64_t total);
 
 INLINE struct range even_part(int64_t total, int64_t index, int64_t count) {
     return (struct range){total * index / count, total * (index + 1) / count};

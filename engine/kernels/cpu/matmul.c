@@ -5,9 +5,10 @@
 
 #define PANEL (2 * LANES)
 #define TILE_ROWS (LANES == 16 ? 8 : 6) /* two registers of sums for each */
-#define BLOCK_ROWS 96                   /* with BLOCK_PAIRS, a part of x that stays in the L2 cache */
+#define BLOCK_ROWS (LANES == 16 ? 128 : 96) /* with BLOCK_PAIRS, a part of x that stays in the L2 cache */
 #define BLOCK_PAIRS 384
 #define DOT_BLOCK_PAIRS 1536 /* x has half the bytes, and no panel is widened */
+#define PASS_PANELS 6
 #define MIN_TILES_TO_WIDEN 3
 #define TASK_PRODUCTS (1 << 24)
 /* Tuned on Zen 5 for AVX-512, where the other pair decodes a fifth slower, and on Zen 3 for the rest. */
@@ -16,10 +17,6 @@
 
 /* A step is [PANEL, 2] in bfloat16, and [2, PANEL] otherwise. BFLOAT16_DOT has x in bfloat16 too. */
 enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT, INT8 };
-
-#if defined __AVX512BF16__ && LANES == 16 && !defined DOT_BFLOAT16
-#define DOT_BFLOAT16(sums, a, b) (floats) _mm512_dpbf16_ps((__m512)(sums), (__m512bh)(a), (__m512bh)(b))
-#endif
 
 const int64_t panel_width = PANEL;
 #ifdef DOT_BFLOAT16
@@ -107,6 +104,9 @@ INLINE void multiply_tile(const struct tile *t, enum format format, int rows) {
     UNROLL for (int i = 0; i < streams * rows; i++) sums[i][0] = sums[i][1] = splat(0);
     UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(t->y + row * t->width + t->columns[0], 1);
     const char *ahead = t->ahead, *x = t->x;
+#if LANES == 16 /* with 16 registers, the sums would spill */
+#pragma GCC unroll 2
+#endif
     for (int64_t pair = 0; pair < t->pairs; pair++, x += format == BFLOAT16_DOT ? 4 : 8)
         UNROLL for (int stream = 0; stream < streams; stream++) {
             const char *step = t->weights[stream] + pair * step_bytes(format);
@@ -169,10 +169,14 @@ static void multiply_few_rows(const struct matmul_args *a, struct range panels) 
     }
 }
 
-static void multiply_block(const struct matmul_args *a, struct range rows, struct range panels) {
+INLINE int64_t count_passes(const struct matmul_args *a) {
+    return ceil_div(a->pairs, a->format == BFLOAT16_DOT ? DOT_BLOCK_PAIRS : BLOCK_PAIRS);
+}
+
+/* `next` is the panel that this thread is likely to do afterwards. */
+static void multiply_block(const struct matmul_args *a, struct range rows, struct range panels, int64_t next) {
     _Alignas(CACHE_LINE) float widened[BLOCK_PAIRS * 2 * PANEL];
-    int64_t num_tiles = ceil_div(rows.end - rows.first, TILE_ROWS);
-    int64_t num_passes = ceil_div(a->pairs, a->format == BFLOAT16_DOT ? DOT_BLOCK_PAIRS : BLOCK_PAIRS);
+    int64_t num_tiles = ceil_div(rows.end - rows.first, TILE_ROWS), num_passes = count_passes(a);
     int64_t fewest_rows = (rows.end - rows.first) / num_tiles, num_larger = (rows.end - rows.first) % num_tiles;
     /* Widening competes with the products for the same units, so many tiles share one. */
     int widens = a->format != FLOAT32 && a->format != BFLOAT16_DOT && num_tiles >= MIN_TILES_TO_WIDEN;
@@ -181,10 +185,12 @@ static void multiply_block(const struct matmul_args *a, struct range rows, struc
     struct tile t = {.ahead_step = ceil_div(step, lines_per_step * num_tiles)};
     for (int64_t pass = 0; pass < num_passes; pass++) {
         struct range pairs = even_part(a->pairs, pass, num_passes);
+        int64_t after_pass = pass + 1 < num_passes ? panels.first * a->pairs + pairs.end : next * a->pairs;
         t.pairs = pairs.end - pairs.first;
         for (int64_t panel = panels.first; panel < panels.end; panel++) {
             const char *weights = a->weights + (panel * a->pairs + pairs.first) * step;
             t.ahead = weights + a->pairs * step; /* the tiles fetch the next panel between them */
+            if (panel + 1 == panels.end) t.ahead = a->weights + after_pass * step;
             if (widens) widen_panel(a->format, weights, t.pairs, widened);
             t.weights[0] = widens ? (const char *)widened : weights, t.columns[0] = panel * PANEL;
             for (int64_t tile = 0, row = rows.first; tile < num_tiles; tile++) {
@@ -198,19 +204,28 @@ static void multiply_block(const struct matmul_args *a, struct range rows, struc
     }
 }
 
+static void multiply_blocks(const struct matmul_args *a, struct worker *w) {
+    int64_t num_panels = ceil_div(a->columns, PANEL), num_blocks = ceil_div(a->rows, BLOCK_ROWS);
+    /* Each pass brings another part of x into the cache, which pays only for several panels. */
+    int64_t length = count_passes(a) > 1 && a->rows > 32 ? max(min(num_panels / w->count, PASS_PANELS), 1) : 1;
+    int64_t num_parts = ceil_div(num_panels, length), total = num_blocks * num_parts, own_end = share(w, total).end;
+    for (int64_t item; (item = next_item(w, total)) >= 0;) {
+        struct range panels = even_part(num_panels, item % num_parts, num_parts);
+        int64_t next = item + 1 == own_end ? panels.end - 1 : panels.end % num_panels;
+        multiply_block(a, even_part(a->rows, item / num_parts, num_blocks), panels, next);
+    }
+}
+
 void matmul(const struct matmul_args *a, struct worker *w) {
     if (a->format == BFLOAT16_DOT) {
         struct range own = share(w, a->rows * a->pairs);
         for (int64_t i = own.first; i < own.end; i++) a->rounded[i] = to_bfloat16(a->x[2 * i]) | to_bfloat16(a->x[2 * i + 1]) << 16;
         barrier(w);
     }
-    int64_t num_panels = ceil_div(a->columns, PANEL), num_blocks = ceil_div(a->rows, BLOCK_ROWS);
+    if (a->rows > TILE_ROWS) return multiply_blocks(a, w);
     /* Long work is cut finer, so that other threads take over from one that has lost its core for a while. */
-    int64_t products = num_panels * a->pairs * PANEL * (min(a->rows, BLOCK_ROWS) + 8); /* reading costs about 8 rows */
+    int64_t num_panels = ceil_div(a->columns, PANEL);
+    int64_t products = num_panels * a->pairs * PANEL * (a->rows + 8); /* reading costs about 8 rows */
     int64_t num_parts = min(num_panels, w->count * min(ceil_div(products, w->count * TASK_PRODUCTS), 16));
-    for (int64_t task; (task = next_task(w)) < num_blocks * num_parts;) {
-        struct range panels = even_part(num_panels, task % num_parts, num_parts);
-        if (a->rows <= TILE_ROWS) multiply_few_rows(a, panels);
-        else multiply_block(a, even_part(a->rows, task / num_parts, num_blocks), panels);
-    }
+    for (int64_t task; (task = next_task(w)) < num_parts;) multiply_few_rows(a, even_part(num_panels, task, num_parts));
 }

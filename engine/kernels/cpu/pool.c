@@ -8,7 +8,12 @@
 
 #define SPINS 1000 /* some tens of microseconds; after that, the awaited thread probably needs this core */
 
+struct progress {
+    _Alignas(2 * CACHE_LINE) atomic_long taken[2]; /* by even and odd rounds, so that the other can be reset */
+};
+
 struct pool {
+    struct progress *shares;
     _Alignas(CACHE_LINE) atomic_long tasks;
     _Alignas(CACHE_LINE) atomic_long arrivals;
     _Alignas(CACHE_LINE) atomic_long round;
@@ -31,6 +36,8 @@ INLINE void relax(void) {
 void barrier(struct worker *w) {
     struct pool *pool = w->pool;
     long round = pool->round;
+    atomic_store_explicit(&pool->shares[w->index].taken[~round & 1], 0, memory_order_relaxed);
+    w->owner = 0;
     if (++pool->arrivals == w->count * (round + 1)) {
         atomic_store_explicit(&pool->tasks, 0, memory_order_relaxed);
         atomic_store_explicit(&pool->round, round + 1, memory_order_release);
@@ -40,8 +47,22 @@ void barrier(struct worker *w) {
 
 int64_t next_task(struct worker *w) { return w->pool->tasks++; }
 
+int64_t next_item(struct worker *w, int64_t total) {
+    for (; w->owner < w->count; w->owner++) {
+        int64_t owner = (w->index + w->owner) % w->count;
+        struct range items = even_part(total, owner, w->count);
+        atomic_long *taken = &w->pool->shares[owner].taken[w->pool->round & 1];
+        if (items.first + *taken >= items.end) continue;
+        int64_t item = items.first + (*taken)++;
+        if (item < items.end) return item;
+    }
+    return -1;
+}
+
 void run_calls(const char *calls, int64_t num_bytes) {
-    struct pool pool = {0};
+    struct progress shares[omp_get_max_threads()];
+    memset(shares, 0, sizeof shares);
+    struct pool pool = {shares};
 #pragma omp parallel
     {
         struct worker w = {omp_get_thread_num(), omp_get_num_threads(), &pool};
