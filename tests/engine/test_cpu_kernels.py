@@ -121,8 +121,9 @@ def test_a_bfloat16_cache_is_rounded_as_torch_does(any_width, threads, dim):
     assert torch.equal(*caches)
 
 
-def test_norms_and_gates_match_torchs(any_width, threads):
-    x, delta, weight = 20 * torch.randn(5, 70), torch.randn(5, 70), torch.randn(70)
+@pytest.mark.parametrize("tokens", [3, 13])
+def test_norms_and_gates_match_torchs(any_width, threads, tokens):
+    x, delta, weight = 20 * torch.randn(tokens, 70), torch.randn(tokens, 70), torch.randn(70)
     torch.testing.assert_close(cpu_fused.gate(x), fused.gate(x))
     torch.testing.assert_close(*(each.add_and_norm(x.clone(), delta, weight, 0.1) for each in (cpu_fused, fused)))
 

@@ -75,8 +75,10 @@ struct gate_args {
 
 void gate(const struct gate_args *a, struct worker *w) {
     int64_t width = a->width;
-    struct range own = share(w, ceil_div(width, LANES)); /* by columns, so that one token is shared too */
-    for (int64_t token = 0; token < a->tokens; token++) {
+    struct range tokens = {0, a->tokens}, own = {0, ceil_div(width, LANES)};
+    if (a->tokens >= 4 * w->count) tokens = share(w, a->tokens);
+    else own = share(w, own.end); /* by columns, so that one token is shared too */
+    for (int64_t token = tokens.first; token < tokens.end; token++) {
         const float *row = a->gates_and_ups + token * 2 * width;
         for (int64_t i = own.first * LANES; i < own.end * LANES; i += LANES) {
             floats gates = load_some(row + i, width - i), ups = load_some(row + width + i, width - i);

@@ -217,6 +217,7 @@ static void multiply_blocks(const struct matmul_args *a, struct worker *w) {
 }
 
 void matmul(const struct matmul_args *a, struct worker *w) {
+    if (!a->rows) return;
     if (a->format == BFLOAT16_DOT) {
         struct range own = share(w, a->rows * a->pairs);
         for (int64_t i = own.first; i < own.end; i++) a->rounded[i] = to_bfloat16(a->x[2 * i]) | to_bfloat16(a->x[2 * i + 1]) << 16;
