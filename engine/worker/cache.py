@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from stallwatch.engine.model_config.cache_spec import CacheSpec, KvCacheSpec, RecurrentSpec, SharedKvSpec
-from stallwatch.engine.scheduler.plan import PAGE_SIZE, StepPlan, pages_for
+from stallwatch.engine.scheduler.plan import PAGE_SIZE, SCRATCH_PAGE, StepPlan, pages_for
 from stallwatch.engine.worker.messages import CacheSize
 from stallwatch.engine.worker.transfer import upload
+
+_PREFAULT_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Cache:
 
     def allocate(self, size: CacheSize) -> None:
         self.size = size
+        self._first_unused = [SCRATCH_PAGE + 1] * len(self.page_tables)
+        self._resident_until: dict[int, int] = {}
         self.paged: dict[int, PagedLayer] = {}
         self.states: dict[int, tuple[Tensor, Tensor]] = {}
         for layer, spec in enumerate(self._specs):
@@ -113,10 +117,31 @@ class Cache:
                 )
 
     def update(self, plan: StepPlan) -> None:
-        for table, entries in zip(self.page_tables, (plan.new_pages, plan.new_window_pages), strict=False):
+        for table, entries in enumerate((plan.new_pages, plan.new_window_pages)[: len(self.page_tables)]):
             if entries:
-                rows, indices, pages = upload(list(zip(*entries, strict=True)), torch.int64, self._device)
-                table[rows, indices] = pages
+                columns = list(zip(*entries, strict=True))
+                rows, indices, pages = upload(columns, torch.int64, self._device)
+                self.page_tables[table][rows, indices] = pages
+                self._first_unused[table] = max(self._first_unused[table], max(columns[2]) + 1)
+
+    def prefault(self, has_work: Callable[[], bool]) -> None:
+        """Makes the next unused pages resident, until there is other work.
+
+        The host's memory is taken only as the cache fills, and in a virtual machine a first touch can take 3 ms a MiB.
+        """
+        if self._device.type != "cpu":
+            return
+        most_pages = _PREFAULT_BYTES // max(self.costs.page_bytes + self.costs.window_page_bytes, 1)
+        for layer, paged in self.paged.items():
+            unused, num_pages = self._first_unused[paged.table], len(paged.keys)
+            first = max(unused, self._resident_until.get(layer, 0))
+            end = min(unused + min(most_pages, num_pages // 8), num_pages)
+            if first < end and not paged.is_shared:
+                if has_work():
+                    return
+                for each in paged.keys, paged.values:
+                    each[first:end].view(torch.uint8).numpy().fill(0)  # torch would wake its threads
+                self._resident_until[layer] = end
 
     def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._device.type != "cpu":

@@ -24,6 +24,8 @@ def run_driver(
     in_flight: tuple[Step, PendingResult] | None = None
     is_idle, reported = True, scheduler.stats
     while True:
+        if is_idle:
+            _use_idle_time(runner, frontend)
         outputs = []
         for message in frontend.receive_all(wait=is_idle):
             if isinstance(message, EngineRequest):
@@ -54,6 +56,8 @@ def run_follower(leader: Channel, runner: AnyRunner, steps: Stage) -> NoReturn:
     """The other ranks. They sample the same tokens as rank 0, so only plans need to travel."""
     in_flight = None
     while True:
+        if in_flight is None:
+            _use_idle_time(runner, leader)
         # The last step is awaited too: if it hangs, this rank must be seen waiting for its GPU, as its peers are.
         has_next = in_flight is None or leader.connection.poll(_NEXT_PLAN_S)
         launched = _launch(runner, leader.expect(StepPlan), steps) if has_next else None
@@ -61,6 +65,11 @@ def run_follower(leader: Channel, runner: AnyRunner, steps: Stage) -> NoReturn:
         if due:
             due.wait()
             steps.advance()
+
+
+def _use_idle_time(runner: AnyRunner, next_work: Channel) -> None:
+    if isinstance(runner, ModelRunner):
+        runner.cache.prefault(next_work.connection.poll)
 
 
 def _launch(runner: AnyRunner, plan: StepPlan, steps: Stage) -> PendingResult:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.model_config.cache_spec import KvCacheSpec, RecurrentSpec, SharedKvSpec
 from stallwatch.engine.scheduler.pages import most_window_pages
-from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, pages_for
+from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, StepPlan, pages_for
 from stallwatch.engine.worker.cache import Cache, CacheCosts, costs_of
 from stallwatch.engine.worker.cache_sizing import CacheSizing
 from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
@@ -36,6 +36,25 @@ def test_the_cache_takes_the_bytes_that_it_was_sized_by(kv_dtype):
     tensors = {each for layer in cache.paged.values() for each in (layer.keys, layer.values)} | {*cache.states[2]}
     assert sum(each.nbytes for each in tensors) == cache.costs.bytes_of(size)
     assert {layer: len(paged.keys) for layer, paged in cache.paged.items()} == {0: 7, 1: 30, 3: 7, 4: 30}
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8])
+def test_prefaulting_writes_only_the_next_unused_pages_and_yields_to_work(kv_dtype):
+    cache = Cache(SPECS, 9, 100, torch.bfloat16, kv_dtype, torch.device("cpu"))
+    cache.allocate(CacheSize(32, 16, 4))
+    values = [cache.paged[layer].values.view(torch.uint8).fill_(1).flatten(1) for layer in (0, 1)]
+
+    def written_after(plan, has_work=False):
+        cache.update(plan)
+        cache.prefault(lambda: has_work)
+        return [(each == 0).any(1).nonzero().flatten().tolist() for each in values]
+
+    assert written_after(StepPlan(new_pages=[(0, 0, 9), (1, 0, 3)]), has_work=True) == [[], []]
+    assert written_after(StepPlan(new_window_pages=[(0, 0, 2)])) == [[3, 4], [10, 11, 12, 13]]
+    for each in values:
+        each.fill_(1)
+    assert written_after(StepPlan(new_pages=[(0, 1, 10)], new_window_pages=[(0, 0, 14)])) == [[15], [14]]
+    assert written_after(StepPlan(new_pages=[(0, 0, 1)])) == [[15], [14]]
 
 
 def test_fp8_halves_the_pages_and_leaves_the_recurrent_state():
