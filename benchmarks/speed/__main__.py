@@ -26,6 +26,7 @@ def parse_options() -> argparse.Namespace:
     cpu.add_argument("--vllm", "--peers", metavar="PYTHON", help="an interpreter with a CPU build of vLLM")
     cpu.add_argument("--vllm-compiled", nargs="+", default=[], metavar="DTYPE", help="also without --enforce-eager")
     cpu.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="its source, with the programs in build/bin")
+    cpu.add_argument("--avx2", action="store_true", help="no wider instructions; give a llama.cpp that is built so")
     cpu.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="such as 'vLLM bfloat16'")
     gpu.add_argument("--shape", choices=SHAPES, default="8b", help="toy is for a simulated GPU")
     return parser.parse_args()

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import os
 import statistics
 import sys
 import time
@@ -19,6 +20,14 @@ MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Ins
 OUTPUT_LEN = 64
 DECODE = "1 client, decoding"
 OURS, OURS_4_BIT, Q4_0 = "stallwatch", "stallwatch int4", "llama.cpp Q4_0"
+AVX2_ONLY = {
+    "CC": "gcc -march=x86-64-v3",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2",
+    "TORCHINDUCTOR_CPP_MARCH": "x86-64-v3",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,8 @@ RATES = [*(load.column for load in LOADS), DECODE]
 
 
 def main(options: argparse.Namespace, scratch: Path) -> None:
+    if options.avx2:
+        os.environ |= AVX2_ONLY
     hardware, skipped = measure_hardware("cpu"), set(options.skip)
     print(f"{hardware}. Output tokens a second, prefill included, with {OUTPUT_LEN} out. Medians, with the range.")
     for name in options.models:
@@ -52,8 +63,8 @@ def recipes_for(options: argparse.Namespace) -> list[servers.Recipe]:
         python = options.vllm or sys.executable
         recipes += [servers.llama_cpp(options.llama_cpp, each, python) for each in ("f16", "bf16", "f32", "Q4_0")]
     if options.vllm:
-        recipes += [servers.vllm_on_cpu(options.vllm, dtype) for dtype in ("float32", "bfloat16", "float16")]
-        recipes += [servers.vllm_on_cpu(options.vllm, dtype, compiles=True) for dtype in options.vllm_compiled]
+        for compiles, dtypes in (False, ("float32", "bfloat16", "float16")), (True, options.vllm_compiled):
+            recipes += [servers.vllm_on_cpu(options.vllm, dtype, compiles, options.avx2) for dtype in dtypes]
     return [*recipes, *map(servers.any_other, options.server)]
 
 

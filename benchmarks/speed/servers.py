@@ -47,7 +47,7 @@ def ours(name: str, device: str, *flags: str) -> Recipe:
     return Recipe(name, [*command, *flags])
 
 
-def vllm_on_cpu(python: str, dtype: str, compiles: bool = False) -> Recipe:
+def vllm_on_cpu(python: str, dtype: str, compiles: bool = False, avx2: bool = False) -> Recipe:
     """With the allocator, OpenMP library and thread binding that its manual asks for."""
     command = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", "{model}", "--host", "127.0.0.1"]
     command += ["--port", "{port}", "--dtype", dtype, "--gpu-memory-utilization", "0.1"]
@@ -60,6 +60,8 @@ def vllm_on_cpu(python: str, dtype: str, compiles: bool = False) -> Recipe:
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
         "LD_PRELOAD": ":".join(map(str, filter(None, libraries))),
     }
+    if avx2:
+        env |= {"PYTHONPATH": str(Path(__file__).with_name("without_avx512")), "CC": "gcc"}
     return Recipe(f"vLLM {dtype}{' compiled' if compiles else ''}", command, env)
 
 

@@ -43,7 +43,9 @@ def assign_gpu(config: EngineConfig, rank: int, num_gpus: int) -> tuple[int, int
 def capabilities_of(device: torch.device) -> Capabilities:
     if device.type == "cpu":
         flags = Path("/proc/cpuinfo").read_text().split()
-        return Capabilities("CPU", has_bfloat16=not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(flags))
+        has_bfloat16 = not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(flags)
+        is_restricted = torch.backends.cpu.get_cpu_capability() == "AVX2"  # by ATEN_CPU_CAPABILITY
+        return Capabilities("CPU", has_bfloat16 and not is_restricted)
     capability = torch.cuda.get_device_capability(device)
     name = torch.cuda.get_device_name(device)
     return Capabilities(name, capability >= (8, 0), capability, why_triton_cannot_run(capability))
