@@ -45,7 +45,9 @@ def threads(request):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("columns", "depth", "has_bias"), [(64, 48, False), (37, 1101, True), (450, 800, True), (3, 1, True)])
+@pytest.mark.parametrize(
+    ("columns", "depth", "has_bias"), [(64, 48, False), (37, 1101, True), (450, 800, True), (3, 1, True)]
+)
 def test_products_are_exact_but_for_float32s_rounding(any_width, threads, dtype, columns, depth, has_bias):
     weight, bias = torch.randn(columns, depth).to(dtype).float(), torch.randn(columns) if has_bias else None
     linear = PackedLinear(weight, bias, dtype)
