@@ -51,7 +51,7 @@ def threads(request):
 def test_products_are_exact_but_for_float32s_rounding(any_width, threads, dtype, columns, depth, has_bias):
     weight, bias = torch.randn(columns, depth).to(dtype).float(), torch.randn(columns) if has_bias else None
     linear = PackedLinear(weight, bias, dtype)
-    for rows in (*range(10), 16, 141):
+    for rows in (*range(10), 13, 16, 17, 141):
         x = torch.randn(rows, depth)
         torch.testing.assert_close(linear(x), F.linear(x, weight, bias), atol=2e-4, rtol=0)
 
@@ -62,7 +62,7 @@ def test_8_bit_weights_are_the_nearest_of_255_steps_in_their_row(any_width, thre
     weight[0] = 0
     rounded = Int8Linear(weight, None)(torch.eye(depth)).T
     assert ((rounded - weight).abs() <= weight.abs().amax(1, keepdim=True) / 253).all()
-    for rows in (*range(10), 16, 141):
+    for rows in (*range(10), 13, 16, 17, 141):
         x = torch.randn(rows, depth)
         torch.testing.assert_close(Int8Linear(weight, bias)(x), F.linear(x, rounded, bias), atol=2e-4, rtol=0)
 

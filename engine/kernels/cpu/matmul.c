@@ -35,6 +35,7 @@ struct tile {
     int64_t x_stride, start_stride, width, pairs;
     const char *ahead; /* a single stream prefetches from here, `ahead_step` bytes for each line that it reads */
     int64_t ahead_step;
+    float *widened; /* where a widening tile leaves its panel in float32 */
 };
 
 /* A core may read memory a third faster from several distant places at once. Few rows leave the registers for that.
@@ -66,7 +67,8 @@ INLINE floats load_weights(enum format format, const char *step, int input, int 
 }
 
 /* Adds one step of one panel. `x` is at that step. */
-INLINE void multiply_step(floats sums[][2], enum format format, int rows, const char *step, const void *x, int64_t stride) {
+INLINE void multiply_step(floats sums[][2], enum format format, int rows, const char *step, const void *x, int64_t stride,
+                          int widens, float *widened) {
 #ifdef DOT_BFLOAT16
     if (format == BFLOAT16_DOT) {
         UNROLL for (int row = 0; row < rows; row++) {
@@ -79,6 +81,7 @@ INLINE void multiply_step(floats sums[][2], enum format format, int rows, const 
     UNROLL for (int input = 0; input < 2; input++) {
         __asm__("" : "+r"(step)); /* load the weights again: no register is free to keep them */
         floats left = load_weights(format, step, input, 0), right = load_weights(format, step, input, 1);
+        if (widens) store(widened + input * PANEL, left), store(widened + input * PANEL + LANES, right);
         UNROLL for (int row = 0; row < rows; row++) {
             float value = ((const float *)x)[row * stride + input];
             sums[row][0] += left * value;
@@ -98,21 +101,23 @@ static __attribute__((noinline)) void write_sums(const struct tile *t, float sum
             }
 }
 
-INLINE void multiply_tile(const struct tile *t, enum format format, int rows) {
+INLINE void multiply_tile(const struct tile *t, enum format format, int rows, int widens) {
     const int streams = num_streams(rows);
     floats sums[TILE_ROWS][2];
     UNROLL for (int i = 0; i < streams * rows; i++) sums[i][0] = sums[i][1] = splat(0);
     UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(t->y + row * t->width + t->columns[0], 1);
     const char *ahead = t->ahead, *x = t->x;
+    const struct tile own = *t; /* the stores may alias it */
 #if LANES == 16 /* with 16 registers, the sums would spill */
 #pragma GCC unroll 2
 #endif
-    for (int64_t pair = 0; pair < t->pairs; pair++, x += format == BFLOAT16_DOT ? 4 : 8)
+    for (int64_t pair = 0; pair < own.pairs; pair++, x += format == BFLOAT16_DOT ? 4 : 8)
         UNROLL for (int stream = 0; stream < streams; stream++) {
-            const char *step = t->weights[stream] + pair * step_bytes(format);
-            UNROLL for (int line = 0; line < step_bytes(format); line += CACHE_LINE, ahead += t->ahead_step)
+            const char *step = own.weights[stream] + pair * step_bytes(format);
+            UNROLL for (int line = 0; line < step_bytes(format); line += CACHE_LINE, ahead += own.ahead_step)
                 __builtin_prefetch(streams == 1 ? ahead : step + line + AHEAD / streams);
-            multiply_step(sums + stream * rows, format, rows, step, x, t->x_stride);
+            float *widened = widens ? own.widened + pair * 2 * PANEL : 0;
+            multiply_step(sums + stream * rows, format, rows, step, x, own.x_stride, widens, widened);
         }
     float result[TILE_ROWS][PANEL];
     UNROLL for (int i = 0; i < streams * rows; i++) store(result[i], sums[i][0]), store(result[i] + LANES, sums[i][1]);
@@ -120,7 +125,7 @@ INLINE void multiply_tile(const struct tile *t, enum format format, int rows) {
 }
 
 /* With constant rows and format, the sums stay in registers. */
-#define ROWS(format, count) case count: if (count <= TILE_ROWS) multiply_tile(t, format, count); break;
+#define ROWS(format, count) case count: if (count <= TILE_ROWS) multiply_tile(t, format, count, 0); break;
 #define TILES(name, format) \
     static void name(const struct tile *t, int rows) { \
         switch (rows) { \
@@ -140,9 +145,11 @@ TILES(bfloat16_dot_tile, BFLOAT16_DOT)
 
 static void (*const TILE_FOR[])(const struct tile *, int) = {bfloat16_tile, float16_tile, float32_tile, bfloat16_dot_tile, int8_tile};
 
-static void widen_panel(enum format format, const char *step, int64_t pairs, float *to) {
-    for (int64_t pair = 0; pair < pairs; pair++, step += step_bytes(format), to += 2 * PANEL)
-        UNROLL for (int i = 0; i < 4; i++) store(to + i * LANES, load_weights(format, step, i / 2, i % 2));
+/* A full tile that widens the panel for the tiles after it, while its products keep other units busy. */
+static void widening_tile(const struct tile *t, enum format format) {
+    if (format == BFLOAT16) multiply_tile(t, BFLOAT16, TILE_ROWS, 1);
+    else if (format == FLOAT16) multiply_tile(t, FLOAT16, TILE_ROWS, 1);
+    else multiply_tile(t, INT8, TILE_ROWS, 1);
 }
 
 /* A tile at `row` and `pair`, still without its panels. */
@@ -177,12 +184,14 @@ INLINE int64_t count_passes(const struct matmul_args *a) {
 static void multiply_block(const struct matmul_args *a, struct range rows, struct range panels, int64_t next) {
     _Alignas(CACHE_LINE) float widened[BLOCK_PAIRS * 2 * PANEL];
     int64_t num_tiles = ceil_div(rows.end - rows.first, TILE_ROWS), num_passes = count_passes(a);
-    int64_t fewest_rows = (rows.end - rows.first) / num_tiles, num_larger = (rows.end - rows.first) % num_tiles;
     /* Widening competes with the products for the same units, so many tiles share one. */
     int widens = a->format != FLOAT32 && a->format != BFLOAT16_DOT && num_tiles >= MIN_TILES_TO_WIDEN;
     enum format format = widens ? FLOAT32 : a->format;
     int64_t step = step_bytes(a->format), lines_per_step = ceil_div(step_bytes(format), CACHE_LINE);
-    struct tile t = {.ahead_step = ceil_div(step, lines_per_step * num_tiles)};
+    int64_t num_plain = num_tiles - widens, plain_rows = rows.end - rows.first - widens * TILE_ROWS;
+    int64_t fewest_rows = plain_rows / num_plain, num_larger = plain_rows % num_plain;
+    int64_t all_lines = lines_per_step * num_plain + widens * ceil_div(step, CACHE_LINE);
+    struct tile t = {.ahead_step = ceil_div(step, all_lines), .widened = widened};
     for (int64_t pass = 0; pass < num_passes; pass++) {
         struct range pairs = even_part(a->pairs, pass, num_passes);
         int64_t after_pass = pass + 1 < num_passes ? panels.first * a->pairs + pairs.end : next * a->pairs;
@@ -191,9 +200,15 @@ static void multiply_block(const struct matmul_args *a, struct range rows, struc
             const char *weights = a->weights + (panel * a->pairs + pairs.first) * step;
             t.ahead = weights + a->pairs * step; /* the tiles fetch the next panel between them */
             if (panel + 1 == panels.end) t.ahead = a->weights + after_pass * step;
-            if (widens) widen_panel(a->format, weights, t.pairs, widened);
-            t.weights[0] = widens ? (const char *)widened : weights, t.columns[0] = panel * PANEL;
-            for (int64_t tile = 0, row = rows.first; tile < num_tiles; tile++) {
+            int64_t row = rows.first;
+            t.weights[0] = weights, t.columns[0] = panel * PANEL;
+            if (widens) {
+                place_tile(&t, a, row, pairs.first);
+                widening_tile(&t, a->format);
+                t.ahead += t.pairs * ceil_div(step, CACHE_LINE) * t.ahead_step;
+                t.weights[0] = (const char *)widened, row += TILE_ROWS;
+            }
+            for (int64_t tile = 0; tile < num_plain; tile++) {
                 int64_t count = fewest_rows + (tile < num_larger);
                 place_tile(&t, a, row, pairs.first);
                 TILE_FOR[format](&t, count);
