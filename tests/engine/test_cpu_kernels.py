@@ -36,6 +36,11 @@ def any_width(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def same_inputs():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=[1, 3])
 def threads(request):
     before = torch.get_num_threads()
@@ -80,7 +85,8 @@ def test_the_bfloat16_dot_product_only_rounds_the_inputs(any_width, threads, dep
     for rows in (4, 5, 6, 7, 8, 9, 101):
         x = torch.randn(rows, depth)
         seen = x.bfloat16().float() if has_bfloat16_dot() else x
-        torch.testing.assert_close(linear(x), F.linear(seen, weight, bias), atol=atol, rtol=0)
+        exact = F.linear(seen.double(), weight.double(), bias.double())
+        torch.testing.assert_close(linear(x), exact.float(), atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(6, 2, 64), (3, 3, 22), (4, 1, 128), (2, 1, 256)])

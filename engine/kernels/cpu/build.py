@@ -36,9 +36,8 @@ class CannotBuild(Exception):
 @functools.cache
 def library() -> ctypes.CDLL:
     """Call it after torch is imported: it runs on torch's own OpenMP threads."""
-    features = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     sources = [path.read_bytes() for path in _SOURCES]
-    recipe = repr((sources, _compiler(), _FLAGS, features and features[0]))  # hosts may share a home
+    recipe = repr((sources, _compiler(), _FLAGS, _features()))  # hosts may share a home
     name = f"cpu-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stallwatch")
@@ -50,6 +49,11 @@ def library() -> ctypes.CDLL:
                 return ctypes.CDLL(str(_build(Path(scratch, name))))
             except OSError as error:
                 raise CannotBuild(f"the compiled ones can't be loaded: {str(error).rpartition(': ')[2]}") from None
+
+
+def _features() -> list[str]:
+    line = re.search(r"^(flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return line[0].split() if line else []
 
 
 def _compiler() -> list[str]:
@@ -66,6 +70,7 @@ def _build(target: Path) -> Path:
             subprocess.run(command, cwd=scratch, check=True, capture_output=True, timeout=_TIMEOUT_S)
 
         flags = [flag for flag in _FLAGS if not (flag == "-march=native" and "-march=" in " ".join(own_flags))]
+        flags.append(f"-DHOST_HAS_AVX512={int('avx512f' in _features())}")
         try:
             list(pool.map(lambda source: run(*flags, "-c", source), sources))
             # Linked without -fopenmp, since a second OpenMP library's threads would spin against torch's.

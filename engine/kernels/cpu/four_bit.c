@@ -12,7 +12,7 @@
 #define TILE_TOKENS (LANES == 16 ? 8 : 4)
 #define BLOCK_TOKENS 64 /* their part of x stays in the L2 cache */
 #define MAX_GROUP 128
-#define AHEAD (LANES == 16 ? 4096 : 2048) /* bytes */
+#define AHEAD (HOST_HAS_AVX512 ? 4096 : 2048) /* bytes */
 #define TASK_WORK (1 << 21) /* multiplications, about */
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES), may_alias));

@@ -11,9 +11,10 @@
 #define PASS_PANELS 6
 #define MIN_TILES_TO_WIDEN 3
 #define TASK_PRODUCTS (1 << 24)
-/* Tuned on Zen 5 for AVX-512, where the other pair decodes a fifth slower, and on Zen 3 for the rest. */
-#define MAX_STREAMS (LANES == 16 ? 2 : 4)
-#define AHEAD (LANES == 16 ? 8192 : 2048) /* bytes that are prefetched, in all streams together */
+/* These suit a processor's memory system, whichever instructions the build uses. The first pair is tuned on Zen 5, where
+ * the other decodes a fifth slower, and the second on Zen 3. */
+#define MAX_STREAMS (HOST_HAS_AVX512 ? 2 : 4)
+#define AHEAD (HOST_HAS_AVX512 ? 8192 : 2048) /* bytes that are prefetched, in all streams together */
 
 /* A step is [PANEL, 2] in bfloat16, and [2, PANEL] otherwise. BFLOAT16_DOT has x in bfloat16 too. */
 enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT, INT8 };
