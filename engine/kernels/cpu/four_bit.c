@@ -176,7 +176,7 @@ void four_bit_matmul(const struct four_bit_args *a, struct worker *w) {
     barrier(w);
     int64_t num_panels = ceil_div(a->rows, PANEL), num_blocks = ceil_div(a->tokens, BLOCK_TOKENS);
     /* Several tasks for each thread, so that others take over from one that has lost its core for a while. */
-    int64_t work = a->rows * a->width * (min(a->tokens, BLOCK_TOKENS) + 2);
+    int64_t work = a->rows * a->width * min(a->tokens, BLOCK_TOKENS);
     int64_t num_parts = min(num_panels, w->count * min(ceil_div(work, w->count * TASK_WORK), 16));
     for (int64_t task; (task = next_task(w)) < num_blocks * num_parts;) {
         int64_t first = task / num_parts * BLOCK_TOKENS;
