@@ -82,7 +82,7 @@ def test_every_finite_float16_weight_is_widened_exactly(any_width):
 def test_the_bfloat16_dot_product_only_rounds_the_inputs(any_width, threads, depth, atol):
     weight, bias = torch.randn(45, depth).bfloat16().float(), torch.randn(45)
     linear = PackedLinear(weight, bias, torch.bfloat16, rounds_inputs=True)
-    for rows in (4, 5, 6, 7, 8, 9, 101):
+    for rows in (4, 5, 6, 7, 8, 9, 101, 141):
         x = torch.randn(rows, depth)
         seen = x.bfloat16().float() if has_bfloat16_dot() else x
         exact = F.linear(seen.double(), weight.double(), bias.double())

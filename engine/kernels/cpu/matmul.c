@@ -109,7 +109,7 @@ INLINE void multiply_tile(const struct tile *t, enum format format, int rows, in
     UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(t->y + row * t->width + t->columns[0], 1);
     const char *ahead = t->ahead, *x = t->x;
     const struct tile own = *t; /* the stores may alias it */
-#if LANES == 16 /* with 16 registers, the sums would spill */
+#if LANES == 16 /* AVX2 has too few registers, and the sums would spill */
 #pragma GCC unroll 2
 #endif
     for (int64_t pair = 0; pair < own.pairs; pair++, x += format == BFLOAT16_DOT ? 4 : 8)
