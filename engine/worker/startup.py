@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NoReturn
 
 import torch
@@ -20,15 +20,11 @@ from stallwatch.engine.model_config.cache_spec import cache_specs
 from stallwatch.engine.model_config.parsing import choose_max_len
 from stallwatch.engine.model_config.quantization import rounding_for
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
-from stallwatch.engine.model_config.spec import ModelSpec, PoolerSpec, TransformersSpec, VisionSpec
+from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
 from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.models.encoder import Encoder
-from stallwatch.engine.models.transformers_backend import TransformersModel
-from stallwatch.engine.models.transformers_encoder import TransformersEncoder
 from stallwatch.engine.models.weights import Weights
-from stallwatch.engine.process_setup import importing
 from stallwatch.engine.scheduler.pages import PagePool
-from stallwatch.engine.scheduler.plan import PAGE_SIZE
 from stallwatch.engine.scheduler.pooling import PoolingScheduler, WholePromptScheduler
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.worker.adapter_rows import lora_for
@@ -38,8 +34,10 @@ from stallwatch.engine.worker.device_config import DeviceConfig, configure_devic
 from stallwatch.engine.worker.device_selection import capabilities_of, common_capabilities, expects_gpu, select_device
 from stallwatch.engine.worker.dummy_steps import DummySteps, largest_step, smaller_steps
 from stallwatch.engine.worker.image_encoder import ImageEncoder
-from stallwatch.engine.worker.loop import AnyRunner, run_driver, run_follower
-from stallwatch.engine.worker.memory import MemoryPlan, plan_memory, tower_bytes_of, weight_bytes_of
+from stallwatch.engine.worker.load_transformers import load_transformers_encoder, load_with_transformers
+from stallwatch.engine.worker.loaded_model import LoadedModel
+from stallwatch.engine.worker.loop import run_driver, run_follower
+from stallwatch.engine.worker.memory import plan_memory, tower_bytes_of, weight_bytes_of
 from stallwatch.engine.worker.messages import (
     AllCapabilities,
     CacheSize,
@@ -53,28 +51,15 @@ from stallwatch.engine.worker.messages import (
     Ready,
 )
 from stallwatch.engine.worker.model_runner import ModelRunner
-from stallwatch.engine.worker.pooling_runner import EncoderBody, PoolingRunner, TransformersBody, read_classifier
+from stallwatch.engine.worker.pooling_runner import EncoderBody, PoolingRunner, read_classifier
 from stallwatch.engine.worker.rendezvous import Rendezvous
 from stallwatch.engine.worker.standby import Standby
-from stallwatch.engine.worker.transformers_runner import TransformersRunner
 from stallwatch.watchdog.heartbeat import add_facts, stage
-
-
-@dataclass(frozen=True)
-class _Model:
-    runner: AnyRunner
-    memory: MemoryPlan
-    max_len: int
-    vocab_size: int
-    cache_costs: CacheCosts
-    """All ranks get a cache of the same size, so the one with the most heads decides what fits."""
-    rope_switch_len: int | None = None
-    vision: VisionSpec | None = None
 
 
 @torch.inference_mode()
 def start_and_serve(
-    rank: int, frontend: Channel, peers: list[Channel], standby: Standby | None = None, kept: _Model | None = None
+    rank: int, frontend: Channel, peers: list[Channel], standby: Standby | None = None, kept: LoadedModel | None = None
 ) -> NoReturn:
     """`standby` is for a rank that is to leave one. `kept` is the model of one that was forked from it."""
     try:
@@ -96,8 +81,7 @@ def start_and_serve(
             "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs."
         ) from None
     with stage("serving", unit="steps") as steps:
-        is_native = isinstance(job.spec, ModelSpec)
-        caches_prefixes = job.config.enable_prefix_caching and is_native and not model.cache_costs.state_bytes
+        caches_prefixes = job.config.enable_prefix_caching and model.can_cache_prefixes
         pooler, token_budget = job.spec.pooler, device_config.token_budget
         caches_prefixes &= pooler is None or pooler.reuses_prefixes
         frontend.send(Ready(device_config.description, caches_prefixes, device_config.max_num_seqs, token_budget))
@@ -157,18 +141,20 @@ def _join(rank: int, frontend: Channel, standby: Standby | None) -> tuple[Join, 
 
 
 @contextmanager
-def _kept(model: _Model, frontend: Channel) -> Iterator[_Model]:
+def _kept(model: LoadedModel, frontend: Channel) -> Iterator[LoadedModel]:
     with stage("weight_load"):
         frontend.expect(Load)
         yield model
 
 
-def _loaded(job: Join, device_config: DeviceConfig, rank: int, frontend: Channel) -> AbstractContextManager[_Model]:
+def _loaded(
+    job: Join, device_config: DeviceConfig, rank: int, frontend: Channel
+) -> AbstractContextManager[LoadedModel]:
     """The stage `weight_load` lasts until the block ends."""
     if isinstance(job.spec, TransformersSpec) and job.spec.pooler:
-        return _load_transformers_encoder(job.config, job.spec, job.spec.pooler, device_config, frontend)
+        return load_transformers_encoder(job.config, job.spec, job.spec.pooler, device_config, frontend)
     if isinstance(job.spec, TransformersSpec):
-        return _load_with_transformers(job.config, job.spec, device_config, frontend)
+        return load_with_transformers(job.config, job.spec, device_config, frontend)
     group = distributed.Group(rank, job.config.tensor_parallel_size)
     return _load(job.config, job.spec, device_config, group, frontend)
 
@@ -176,7 +162,7 @@ def _loaded(job: Join, device_config: DeviceConfig, rank: int, frontend: Channel
 @contextmanager
 def _load(
     config: EngineConfig, spec: ModelSpec, device_config: DeviceConfig, group: distributed.Group, frontend: Channel
-) -> Iterator[_Model]:
+) -> Iterator[LoadedModel]:
     max_len = choose_max_len(config.max_model_len, spec.max_len)
     shard = shard_for(spec, group.rank, group.size)
     table = weight_table(spec, shard)
@@ -214,7 +200,7 @@ def _load(
             body = EncoderBody(Encoder(spec, shard, group, weights), device_config.kernels, device_config.device)
             del reader, weights
             pooling = PoolingRunner(body, spec.pooler, classifier, device_config.max_num_seqs)
-            yield _Model(pooling, memory, max_len, spec.vocab_size, CacheCosts(page_bytes=0))
+            yield LoadedModel(pooling, memory, max_len, spec.vocab_size, CacheCosts(page_bytes=0))
             return
         decoder = Decoder(spec, shard, group, weights)
         del reader, weights  # unmaps the files
@@ -225,60 +211,22 @@ def _load(
         all_costs = (costs_of(specs, max_len, device_config.dtype, kv_dtype) for specs in all_specs)
         costs = functools.reduce(CacheCosts.at_least, all_costs)
         served = PoolingRunner(runner, spec.pooler, classifier, device_config.max_num_seqs) if spec.pooler else runner
-        yield _Model(served, memory, max_len, spec.vocab_size, costs, spec.rope_switch_len, vision)
-
-
-@contextmanager
-def _load_with_transformers(
-    config: EngineConfig, spec: TransformersSpec, device_config: DeviceConfig, frontend: Channel
-) -> Iterator[_Model]:
-    with importing():
-        backend = TransformersModel(spec, config)
-    itemsize = device_config.dtype.itemsize
-    memory = plan_memory(config, device_config, backend.num_parameters * itemsize)
-    with stage("download"):
-        frontend.expect(Load)
-    with stage("weight_load", unit="modules") as loading:
-        loaded = backend.load(device_config.dtype, device_config.device, loading.advance)
-        runner = TransformersRunner(
-            loaded,
-            device_config.kernels.sample,
-            device_config.max_num_seqs,
-            lambda: loading.advance(0),
-            backend.rope_switch_len,
-        )
-        costs = CacheCosts(page_bytes=backend.cached_values_per_token * PAGE_SIZE * itemsize)
-        yield _Model(runner, memory, backend.max_len, runner.vocab_size, costs, backend.rope_switch_len)
-
-
-@contextmanager
-def _load_transformers_encoder(
-    config: EngineConfig, spec: TransformersSpec, pooler: PoolerSpec, device_config: DeviceConfig, frontend: Channel
-) -> Iterator[_Model]:
-    with importing():
-        model = TransformersEncoder(spec, config)
-    memory = plan_memory(config, device_config, model.num_parameters * device_config.dtype.itemsize)
-    with stage("download"):
-        frontend.expect(Load)
-    with stage("weight_load", unit="modules") as loading:
-        model.load(device_config.dtype, device_config.device, loading.advance)
-        runner = PoolingRunner(TransformersBody(model, device_config.device), pooler, [], device_config.max_num_seqs)
-        yield _Model(runner, memory, model.max_len, model.vocab_size, CacheCosts(page_bytes=0))
+        yield LoadedModel(served, memory, max_len, spec.vocab_size, costs, spec.rope_switch_len, vision)
 
 
 def _warm_up(
-    model: _Model, device_config: DeviceConfig, frontend: Channel, known_size: CacheSize | None = None
+    model: LoadedModel, device_config: DeviceConfig, frontend: Channel, known_size: CacheSize | None = None
 ) -> CacheSize:
     """Returns the size of the cache, which is the same on all ranks."""
     runner, max_len = model.runner, model.max_len
-    body = runner.body if isinstance(runner, PoolingRunner) else runner
+    paged = model.paged_runner
     steps = DummySteps(runner, device_config.max_num_seqs, model.vocab_size)
     decode_and_chunk = [1, min(2, max_len)]  # between them they use every kernel
     largest = largest_step(device_config.token_budget, device_config.max_num_seqs, max_len)
     if device_config.on_gpu:
         with stage("compile", unit="layers") as compiling:
             steps.run_checked(decode_and_chunk, compiling)
-            if isinstance(body, ModelRunner):
+            if paged:
                 for num_tokens in smaller_steps(sum(largest)):
                     steps.run(largest_step(num_tokens, device_config.max_num_seqs, max_len), compiling)
             steps.run_with_every_option(decode_and_chunk[-device_config.max_num_seqs :], compiling)
@@ -287,8 +235,8 @@ def _warm_up(
             steps.run_with_every_option(largest, profiling)
         frontend.send(known_size or model.memory.size_cache(model.cache_costs, max_len))
         size = frontend.expect(CacheSize)
-        if isinstance(body, ModelRunner):
-            body.cache.allocate(size)
+        if paged:
+            paged.cache.allocate(size)
     if device_config.records_graphs and isinstance(runner, ModelRunner) and not device_config.on_gpu:
         runner.use_cpu_graphs()
     elif device_config.records_graphs and isinstance(runner, ModelRunner):
