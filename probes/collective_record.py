@@ -59,6 +59,19 @@ class Stream:
 
 
 @dataclass(frozen=True)
+class Rpcs:
+    """How far a worker has come with the calls that its engine makes to all of them."""
+
+    workers: list[int]
+    num_begun: int
+    num_returned: int
+
+    def has_left_behind(self, other: Rpcs) -> bool:
+        """Return whether this worker has returned from the RPC that the other is still in."""
+        return self.workers == other.workers and self.num_returned >= other.num_begun > other.num_returned
+
+
+@dataclass(frozen=True)
 class RankRecord:
     rank: int
     streams: list[Stream]
@@ -70,6 +83,11 @@ class RankRecord:
     """It holds the rank's latest call. Otherwise the rank may have gone on."""
     ending: Literal["finished", "failed"] | None = None
     """How the rank has left its default group, if it has."""
+    rpcs: Rpcs | None = None
+
+    def will_not_come_for(self, waiter: RankRecord) -> bool:
+        """Return whether this rank is done with the work in which the other still waits for it."""
+        return self.ending == "finished" or bool(self.rpcs and waiter.rpcs and self.rpcs.has_left_behind(waiter.rpcs))
 
     @property
     def last_call_us(self) -> int:
@@ -91,6 +109,7 @@ class RecordBuilder:
         self._calls: dict[tuple[str, str, str, int, int], int] = {}
         self._stacks: dict[tuple[int, ...], int] = {}
         self._frames: dict[tuple[str, str, int], int] = {}
+        self._rpcs: Rpcs | None = None
 
     def add_dump(self, dump: Mapping[str, Any], groups: Mapping[str, Sequence[int]], with_channels: bool) -> None:
         """Add a dump's entries. A group whose ranks are stated nowhere gets none."""
@@ -130,6 +149,10 @@ class RecordBuilder:
         for stream, count, operation, shape, dtype, stack, time_ns in calls:
             self._add(key_of(*stream), count, call_of(operation, shape, dtype, stack), time_ns)
 
+    def add_rpcs(self, workers: Sequence[int], num_begun: int, num_returned: int) -> None:
+        if workers:
+            self._rpcs = Rpcs(list(_shifted(tuple(workers), self._first_rank)), int(num_begun), int(num_returned))
+
     def build(self, is_current: bool = True, ending: Literal["finished", "failed"] | None = None) -> RankRecord:
         streams = [
             Stream(own.kind, own.group, own.members, own.first, own.calls, own.times_us, self._num_finished.get(key, 0))
@@ -137,7 +160,8 @@ class RecordBuilder:
         ]
         calls = [Call(*fields) for fields in self._calls]
         frames = [Frame(*fields) for fields in self._frames]
-        return RankRecord(self._rank, streams, calls, list(map(list, self._stacks)), frames, is_current, ending)
+        stacks = list(map(list, self._stacks))
+        return RankRecord(self._rank, streams, calls, stacks, frames, is_current, ending, self._rpcs)
 
     def _key(self, kind: str, group: str, members: Sequence[int]) -> tuple[str, str, tuple[int, ...]]:
         """A job may name a group as it likes, so an unusual name is replaced by its checksum."""

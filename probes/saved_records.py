@@ -151,6 +151,7 @@ def _record_in(file: _File, is_confirmed: bool) -> RankRecord:
     for dump in content["dumps"]:
         builder.add_dump(load_plain_data(dump), content["groups"], with_channels=False)
     builder.add_own(content["calls"], content["stacks"])
+    builder.add_rpcs(*content["rpcs"])
     ending = content["ending"] if content["ending"] in ("finished", "failed") else None
     record = builder.build(ending=ending)
     # A rank that was killed had stopped calling if it saved the same record for a while.

@@ -41,6 +41,8 @@ class Recorder:
         self.rank = int(group.rank())
         self.captured: list[tuple[Any, ...]] | None = None
         """The calls in the CUDA graph that is being captured, if one is."""
+        self.rpcs: tuple[tuple[int, ...], int, int] = ((), 0, 0)
+        """The workers that get the same RPCs as this one, how many it has begun, and how many have returned."""
         self._folder = folder
         self._identity = {"rank": self.rank, "world": _name_of_world(group), "started_at": time.time()}
         self._calls: deque[tuple[Any, ...]] = deque(maxlen=_MAX_CALLS)
@@ -147,7 +149,7 @@ class Recorder:
 
     def _mark(self) -> object:
         """Return a value that changes with each call, for next to nothing."""
-        return self._dumps(with_entries=False), self._counts.copy(), self._may_be_capturing
+        return self._dumps(with_entries=False), self._counts.copy(), self.rpcs, self._may_be_capturing
 
     def _dumps(self, with_entries: bool) -> list[bytes]:
         c10d = sys.modules["torch._C._distributed_c10d"]
@@ -157,6 +159,7 @@ class Recorder:
     def _save(self, ending: str | None) -> None:
         self._groups.update(_groups())
         is_partial = self._may_be_capturing
+        rpcs = self.rpcs  # before the calls, so that none is missing from an RPC that has returned
         with _without_lazy_imports():
             dumps = self._dumps(with_entries=True)
         calls = list(self._calls)  # before the stacks, which it refers to
@@ -165,6 +168,7 @@ class Recorder:
             "ending": ending,
             "is_partial": is_partial,
             "groups": self._groups,
+            "rpcs": rpcs,
             "dumps": dumps,
             "calls": calls,
             "stacks": [[(code.co_name, code.co_filename, line) for code, line in own] for own in self._stacks.copy()],
@@ -214,6 +218,19 @@ def note_step(num_tokens: int, ranks: tuple[int, ...] = ()) -> None:
     """Note the start of an engine's step. `ranks` are those that must all have this batch."""
     if recorder := current:
         recorder.note(("collective", "steps", ranks or (recorder.rank,)), "step", (num_tokens,), "tokens")
+
+
+def note_rpc(workers: tuple[int, ...]) -> None:
+    """Note that a worker begins an RPC, which the engine sends to all of these."""
+    if recorder := current:
+        _, num_begun, _ = recorder.rpcs
+        recorder.rpcs = workers, num_begun + 1, num_begun
+
+
+def note_rpc_returned() -> None:
+    if recorder := current:
+        workers, num_begun, _ = recorder.rpcs
+        recorder.rpcs = workers, num_begun, num_begun
 
 
 def _name_of_world(group: Any) -> str:

@@ -75,6 +75,10 @@ def _on_batch(scheduler_output: Any) -> None:
         recorder.note_step(int(num_tokens), reporter.state.tp_ranks)
 
 
+def _on_rpc() -> None:
+    recorder.note_rpc(reporter.state.tp_ranks)
+
+
 def _on_core_created(self: Any) -> None:
     if not _is_counted(inspect.unwrap(self.step_fn, stop=_is_counted)):  # Ray wraps every method of an actor
         raise TypeError("a subclass has steps of its own, which are not counted")
@@ -197,6 +201,7 @@ _STEP_CODE = _core_step(print, "").__code__
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _CPU_WORKER = "vllm.v1.worker.cpu_worker:CPUWorker"
 _WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
+_RPC = "vllm.v1.executor.multiproc_executor:WorkerProc._execute_worker_rpc"
 _CORE = "vllm.v1.engine.core:EngineCore"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 
@@ -228,6 +233,8 @@ HOOKS = [
     Hook("vllm.entrypoints.llm:LLM.__init__", "warmup", starts_serving),
     Hook(f"{_WRAPPER}.execute_model", "serving", is_step(lambda args, _: args[1].total_num_scheduled_tokens)),
     Hook(f"{_WRAPPER}.execute_model", RECORD, before(_on_batch)),
+    Hook(_RPC, RECORD, before(_on_rpc), is_optional=True),
+    Hook(_RPC, RECORD, after(recorder.note_rpc_returned), is_optional=True),
     Hook(f"{_CORE}.__init__", "serving", after(_on_core_created)),
     Hook(f"{_CORE}.step", "serving", _core_step),
     Hook(f"{_CORE}.step_with_batch_queue", "serving", _core_step),

@@ -73,6 +73,8 @@ class Split:
     """The calls can't work together. Otherwise they fit, and only come from other lines."""
     is_from_own_past: bool = False
     """`expected` is what it used to do."""
+    is_in_an_rpc: bool = False
+    """The ranks are an engine's workers, so one without a call has only returned from its RPC."""
     is_a_tie: bool = False
     """Nothing shows which side is the odd one."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -54,13 +55,16 @@ def _has_a_channel(difference: Difference) -> bool:
 
 def _impasse(histories: Mapping[int, History], calls: Mapping[int, OpenCall]) -> Difference | None:
     """Return the ranks that wait for each other in different groups, or for some that have finished."""
-    finished = {rank for rank, history in histories.items() if history.record.ending == "finished"}
-    left_waiting = [rank for rank, call in calls.items() if not finished.isdisjoint(call.awaited)]
+
+    def finished_for(rank: int) -> list[int]:
+        awaited = (histories[other].record for other in calls[rank].awaited if other in histories)
+        return [other.rank for other in awaited if other.will_not_come_for(histories[rank].record)]
+
     sides: dict[int | None, _Side] = {}
-    for rank in deadlocked(calls) or left_waiting:
+    for rank in deadlocked(calls) or filter(finished_for, calls):
         entry = calls[rank].entry
         sides.setdefault(histories[rank].site_of_call[entry.call], {})[rank] = entry
-        for gone in finished.intersection(calls[rank].awaited):
+        for gone in finished_for(rank):
             sides.setdefault(None, {})[gone] = None
     if len(sides) == 1:  # they have come to the same line for different groups or peers
         sides = {rank: {rank: entry} for side in sides.values() for rank, entry in side.items()}
@@ -75,10 +79,11 @@ def _between(difference: Difference, histories: Mapping[int, History]) -> Split:
 
     def usualness(side: _Side) -> tuple[int, int]:
         rank, entry = min(side.items(), key=lambda item: item[0])
+        history = histories[rank]
+        opposite = max((other for other in difference.sides if other is not side), key=len)
         if entry is None:
-            return 0, 0
-        history, others = histories[rank], [other for other in difference.sides if other is not side]
-        taken = _taken(history.frames_of(entry), _frames_of(max(others, key=len), histories))
+            return (sys.maxsize if _was_right_to_return(history, opposite, histories) else 0), 0
+        taken = _taken(history.frames_of(entry), _frames_of(opposite, histories))
         return history.familiarity(history.index_of(entry)), -sum(branch.guard.kind != "loop" for branch in taken)
 
     scored = sorted(((usualness(side), place) for place, side in enumerate(candidates[:16])))
@@ -95,6 +100,15 @@ def _between(difference: Difference, histories: Mapping[int, History]) -> Split:
     peers = sorted(rank for side in difference.sides if side is not odd for rank in side)
     is_a_tie = len(scored) > 1 and scored[0][0] == scored[1][0]
     return replace(split, ranks=sorted(odd), peers=peers, is_certain=difference.is_certain, is_a_tie=is_a_tie)
+
+
+def _was_right_to_return(history: History, opposite: _Side, histories: Mapping[int, History]) -> bool:
+    """Return whether a worker that returned from an RPC knows its peers' call, and didn't use to make it here."""
+    entry, usual = opposite[min(opposite)], history.usual_at(len(history.entries))
+    if history.record.ending or entry is None or usual is None:
+        return False
+    site = histories[min(opposite)].site_of_call[entry.call]
+    return site in history.sites and site != history.site_of_call[usual.call]
 
 
 def _frames_of(side: _Side, histories: Mapping[int, History]) -> list[Frame]:
@@ -128,7 +142,10 @@ def _split(history: History, entry: Entry | None, source: History, expected: Ent
         taken=_taken(frames, expected_frames),
         missed=_missed(frames, expected_frames, previous),
         is_from_own_past=source is history,
+        is_in_an_rpc=not (history.record.ending or source.record.ending) and history.record.rpcs is not None,
     )
+    if split.is_in_an_rpc and expected is None:  # any way around the call may be the one that its peers took
+        split = replace(split, taken=_missed([], frames, previous=[]))
     if split.missed and is_routine(history, entry) and is_routine(source, expected):
         split = replace(split, taken=[])  # it takes those in every step
     has_left_the_loop = not split.is_extra and any(branch.guard.kind in _OF_A_LOOP for branch in split.missed[:1])

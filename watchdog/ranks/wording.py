@@ -56,8 +56,11 @@ def describe_branch(branch: Branch) -> str:
 def describe_split(split: Split) -> str:
     """Return a sentence such as "Rank 2 split from ranks 0, 1 at step 3: it called ..., under ..."."""
     # Any call may be in a loop and under conditions, so only one side's are told, unless it is a tie.
-    did = _what_it_did(split.call, split.expected, split.taken if split.is_extra or split.is_a_tie else [])
-    usual = _what_it_did(split.expected, split.call, split.missed if not split.is_extra or split.is_a_tie else [])
+    taken = split.taken if split.is_extra or split.is_a_tie else []
+    missed = split.missed if not split.is_extra or split.is_a_tie else []
+    ended = "returned from the engine's RPC" if split.is_in_an_rpc else "ended"
+    did = _what_it_did(split.call, split.expected, taken) if split.call else ended
+    usual = _what_it_did(split.expected, split.call, missed) if split.expected else ended
     ranks, peers, when = name_ranks(split.ranks), name_ranks(split.peers), _when(split)
     if split.is_a_tie:
         return f"The ranks split{when}: {ranks} {did}, and {peers} {usual}."
@@ -75,10 +78,8 @@ def _when(split: Split) -> str:
     return f" by {step}" if split.may_be_earlier else f" at {step}"
 
 
-def _what_it_did(call: MadeCall | None, other: MadeCall | None, branches: list[Branch]) -> str:
+def _what_it_did(call: MadeCall, other: MadeCall | None, branches: list[Branch]) -> str:
     """Describe a call in as much detail as it takes to tell it from the other."""
-    if call is None:
-        return "ended"
     text = describe_call(call)
     if other and text == describe_call(other):
         callers, _ = parting(call.frames, other.frames)

@@ -13,7 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 from stallwatch.cli.main import app
-from stallwatch.probes.collective_record import RankRecord
+from stallwatch.probes.collective_record import RankRecord, Rpcs
 from stallwatch.probes.records import load
 from stallwatch.probes.saved_records import read_records
 from stallwatch.watchdog.collect.disclosure.gate import disclose
@@ -99,6 +99,30 @@ def test_a_whole_step_that_was_left_out_is_dated_by_the_delay_that_it_caused():
     for rank, (operation, line) in enumerate([("all_reduce", 10), ("barrier", 20), ("all_reduce", 10)]):
         job.call(rank, ("collective", "0", (0, 1, 2)), operation, line)
     assert "Rank 1 split from ranks 0, 2 by step 29, probably at step 17:" in diagnose(hung(job.records())).summary
+
+
+def workers_in_a_weight_sync(steps_since_the_last, rpcs_of_the_idle_one):
+    """Both have synced after every four steps. Now rank 1 does so alone, in RPC 50."""
+    job = TimedRanks(2)
+    for num_steps in (4, 4, 4, steps_since_the_last):
+        job.all_reduce(line=30)
+        for _ in range(num_steps):
+            job.all_reduce(line=10)
+    job.call(1, ("collective", "0", (0, 1)), "all_reduce", line=30)
+    rpcs = Rpcs([0, 1], rpcs_of_the_idle_one, rpcs_of_the_idle_one), Rpcs([0, 1], 50, 49)
+    return hung([replace(record, rpcs=own) for record, own in zip(job.records(), rpcs, strict=True)], elsewhere=[0])
+
+
+@pytest.mark.parametrize(("steps_since_the_last", "odd_rank"), [(4, 0), (2, 1)])
+def test_of_two_workers_in_one_rpc_the_odd_one_has_left_its_pattern(steps_since_the_last, odd_rank):
+    report = diagnose(workers_in_a_weight_sync(steps_since_the_last, rpcs_of_the_idle_one=50))
+    assert (report.findings[0].cause, culprits_of(report)) == ("collective-mismatch", [odd_rank])
+    assert "all_reduce at train.py:30" in report.summary and "returned from the engine's RPC" in report.summary
+
+
+def test_a_worker_that_never_got_the_rpc_is_behind_and_has_not_split():
+    evidence = workers_in_a_weight_sync(steps_since_the_last=4, rpcs_of_the_idle_one=49)
+    assert (evidence.split, evidence.lineup.laggards) == (None, [0])
 
 
 def test_shapes_are_shown_where_only_they_differ(runs):
