@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stallwatch.engine.models.decoder import Decoder
+from stallwatch.engine.models.causal_model import CausalModel
 from stallwatch.engine.models.image_inputs import StepImages
 from stallwatch.engine.scheduler.plan import StepPlan
 from stallwatch.engine.worker.transfer import staged, upload
 
 
-def step_images(plan: StepPlan, model: Decoder) -> StepImages | None:
+def step_images(plan: StepPlan, model: CausalModel) -> StepImages | None:
     if not (plan.image_runs and model.spec.vision):
         return None
     indices = [index for run in plan.image_runs for index in range(run.offset, run.offset + run.num_tokens)]

@@ -22,6 +22,8 @@ class LoadedModel:
     """All ranks get a cache of the same size, so the one with the most heads decides what fits."""
     rope_switch_len: int | None = None
     vision: VisionSpec | None = None
+    description: str | None = None
+    """For the start-up summary, in place of the device's."""
 
     @property
     def paged_runner(self) -> ModelRunner | None:

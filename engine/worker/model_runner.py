@@ -11,8 +11,8 @@ from torch import Tensor
 
 from stallwatch.engine.kernels.backend import Kernels
 from stallwatch.engine.kernels.layout import BatchLayout
+from stallwatch.engine.models.causal_model import CausalModel
 from stallwatch.engine.models.context import Chunk
-from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.scheduler.plan import LAST_SAMPLED, StepPlan
 from stallwatch.engine.worker.adapter_rows import AdapterRows
 from stallwatch.engine.worker.cache import Cache
@@ -30,7 +30,7 @@ class ModelRunner:
     """Keeps a row of device tables for each running request, and one more row for padding."""
 
     def __init__(
-        self, model: Decoder, kernels: Kernels, max_num_seqs: int, max_len: int, kv_dtype: torch.dtype | None = None
+        self, model: CausalModel, kernels: Kernels, max_num_seqs: int, max_len: int, kv_dtype: torch.dtype | None = None
     ) -> None:
         self.model = model
         self.padding_row = max_num_seqs

@@ -84,7 +84,8 @@ def start_and_serve(
         caches_prefixes = job.config.enable_prefix_caching and model.can_cache_prefixes
         pooler, token_budget = job.spec.pooler, device_config.token_budget
         caches_prefixes &= pooler is None or pooler.reuses_prefixes
-        frontend.send(Ready(device_config.description, caches_prefixes, device_config.max_num_seqs, token_budget))
+        description = model.description or device_config.description
+        frontend.send(Ready(description, caches_prefixes, device_config.max_num_seqs, token_budget))
         if rank > 0:
             run_follower(peers[0], model.runner, steps)
         window = model.cache_costs.window
