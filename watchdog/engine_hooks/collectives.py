@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _C10D = "torch.distributed.distributed_c10d"
 _GRAPHS = "torch.cuda.graphs"
 _FULL_DEPTH = 40
-_ENGINE_DEPTH = 12  # enough for the layer that calls, and a step has hundreds of these
+_ENGINE_DEPTH = 9  # enough for the module that calls, and a step has hundreds of these
 _MAX_GRAPHS = 4096
 _ENGINE_METHODS = {
     "_all_reduce_out_place": "all_reduce",
@@ -149,7 +149,7 @@ def _on_engine_send(group: Any, tensor: Any, dst: int | None = None) -> None:
 def _on_engine_receive(group: Any, size: Any, dtype: Any, src: int | None = None) -> None:
     if record := recorder.current:
         peer = group.prev_rank if src is None else group.ranks[src]
-        record.note(("channel", group.unique_name, (peer, record.rank)), "recv", size, dtype, _ENGINE_DEPTH)
+        record.note(("channel", group.unique_name, (peer, record.rank)), "recv", tuple(size), dtype, _ENGINE_DEPTH)
 
 
 def _on_capture_begun(*_: object, **__: object) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import _thread
 import atexit
 import contextlib
+import itertools
 import os
 import pickle
 import signal
@@ -27,6 +28,8 @@ ANY_RANK = -1
 _MAX_CALLS = 2000
 _MAX_STACKS = 1000
 _MAX_STREAMS = 1000
+_OWN_FRAMES = 3
+"""`note`, the observer that calls it, and the hook."""
 _TICK_S = 0.5
 _MIN_INTERVAL_S = 2
 _CPU_SHARE = 1 / 400
@@ -46,7 +49,7 @@ class Recorder:
         self._folder = folder
         self._identity = {"rank": self.rank, "world": _name_of_world(group), "started_at": time.time()}
         self._calls: deque[tuple[Any, ...]] = deque(maxlen=_MAX_CALLS)
-        self._counts: dict[tuple[Any, ...], int] = {}
+        self._counters: dict[tuple[Any, ...], Iterator[int]] = {}
         self._stack_numbers: dict[tuple[int, ...], int] = {}
         self._stacks: list[list[tuple[CodeType, int]]] = [[]]
         self._groups: dict[str, list[int]] = {}
@@ -55,15 +58,17 @@ class Recorder:
         self._captured_at = float("-inf")
 
     def note(self, stream: tuple[Any, ...], operation: str, shape: Any = (), dtype: Any = "", depth: int = 0) -> None:
-        """Add a call, with `depth` frames of its stack. This is the hot path."""
+        """Add a call, with `depth` frames of its stack. This is the hot path: what can wait is left to a save."""
         if self.captured is not None:  # it will run only when the graph is replayed
             self.captured.append((stream, shape))
             return
-        count = self._counts.get(stream, 0)
-        if count or len(self._counts) < _MAX_STREAMS:
-            self._counts[stream] = count + 1
-            stack = self._number_of(sys._getframe(2), depth) if depth else 0
-            self._calls.append((stream, count, operation, tuple(shape), str(dtype), stack, time.time_ns()))
+        counter = self._counters.get(stream)
+        if counter is None:
+            if len(self._counters) >= _MAX_STREAMS:
+                return
+            counter = self._counters[stream] = itertools.count()
+        stack = self._number_of(sys._getframe(_OWN_FRAMES), depth) if depth else 0
+        self._calls.append((stream, next(counter), operation, shape, dtype, stack, time.time_ns()))
 
     def begin_capture(self) -> None:
         """A dump of NCCL's record queries CUDA events, which would void a capture. So one in progress must end."""
@@ -149,7 +154,8 @@ class Recorder:
 
     def _mark(self) -> object:
         """Return a value that changes with each call, for next to nothing."""
-        return self._dumps(with_entries=False), self._counts.copy(), self.rpcs, self._may_be_capturing
+        latest = self._calls[-1] if self._calls else None
+        return self._dumps(with_entries=False), latest, self.rpcs, self._may_be_capturing
 
     def _dumps(self, with_entries: bool) -> list[bytes]:
         c10d = sys.modules["torch._C._distributed_c10d"]
@@ -162,7 +168,7 @@ class Recorder:
         rpcs = self.rpcs  # before the calls, so that none is missing from an RPC that has returned
         with _without_lazy_imports():
             dumps = self._dumps(with_entries=True)
-        calls = list(self._calls)  # before the stacks, which it refers to
+        calls = list(map(_as_plain_data, list(self._calls)))  # before the stacks, which it refers to
         record = {
             **self._identity,
             "ending": ending,
@@ -176,6 +182,11 @@ class Recorder:
         with open(f"{self._path}.new", "wb") as file:
             file.write(zlib.compress(pickle.dumps(record, 4), 1))  # a larger write would pass for progress
         os.replace(f"{self._path}.new", self._path)
+
+
+def _as_plain_data(call: tuple[Any, ...]) -> tuple[Any, ...]:
+    stream, count, operation, shape, dtype, stack, time_ns = call
+    return stream, count, operation, tuple(shape), str(dtype), stack, time_ns
 
 
 def _until_the_next_save(cost_s: float) -> float:
