@@ -22,6 +22,23 @@ from stallwatch.engine.kernels.cpu import launch
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty.memory_format, _aten.new_empty.default, _aten.empty_like.default}
 _HOST_READS = {Tensor.tolist, Tensor.numpy, Tensor.item, Tensor.__bool__, Tensor.__int__, Tensor.__index__}
+_SHAPED_BY_VALUES = {
+    _aten.where.default,
+    _aten.nonzero_numpy.default,
+    _aten.repeat_interleave.self_Tensor,
+    _aten.tensor_split.tensor_indices_or_sections,
+}
+"""torch tags only the operators that these are made of."""
+_WITH_OUT: dict[Any, Callable[..., Tensor]] = {
+    _aten.add.Tensor: torch.add,
+    _aten.sub.Tensor: torch.sub,
+    _aten.mul.Tensor: torch.mul,
+    _aten.div.Tensor: torch.div,
+    _aten.neg.default: torch.neg,
+    _aten.cat.default: torch.cat,
+    _aten.silu.default: _aten.silu.out,
+}
+"""The most common ones. They write straight into their first result, which saves a copy."""
 _PROGRESS_EVERY_S = 0.25
 
 
@@ -87,7 +104,11 @@ class _Recorder(TorchDispatchMode):
         outputs = [(index, each) for index, each in enumerate(_tensors([result])) if _memory_of(each) not in inputs]
         if outputs or func._schema.is_mutable:  # else it made a view, which stays valid
             self.end_kernel_run()
-            self.calls.append(functools.partial(_run_operator, functools.partial(func, *args, **kwargs), outputs))
+            if func in _WITH_OUT:
+                operator, outputs = functools.partial(_WITH_OUT[func], *args, **kwargs, out=result), []
+            else:
+                operator = functools.partial(func, *args, **kwargs)
+            self.calls.append(functools.partial(_run_operator, operator, outputs))
         return result
 
     def _allocate_like(self, tensor: Tensor) -> Tensor:
@@ -118,7 +139,7 @@ def _depends_on_host(operator: Any, args: Any) -> bool:
     if operator is _aten.index.Tensor:
         return any(index.dtype == torch.bool for index in _tensors(args[1]))
     tags = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    return operator.namespace != "aten" or not tags.isdisjoint(operator.tags)
+    return operator in _SHAPED_BY_VALUES or operator.namespace != "aten" or not tags.isdisjoint(operator.tags)
 
 
 def _run_kernels(calls: bytes) -> bool:
@@ -127,7 +148,8 @@ def _run_kernels(calls: bytes) -> bool:
 
 
 def _run_operator(operator: Callable[[], Any], outputs: list[tuple[int, Tensor]]) -> bool:
-    results = list(_tensors([operator()]))
+    result = operator()
+    results = list(_tensors([result])) if outputs else []
     for index, output in outputs:
         output.copy_(results[index])
     return False
