@@ -75,7 +75,7 @@ def configure_device(
 def wants_c_kernels(config: EngineConfig, spec: Spec) -> bool:
     """Returns whether a rank on the CPU should try to build them."""
     computes_in_float32 = DTYPE_NAMES[config.dtype] in ("auto", "float32")
-    return isinstance(spec, ModelSpec) and computes_in_float32 and config.attention_backend != "TORCH_SDPA"
+    return _uses_our_layers(spec) and computes_in_float32 and config.attention_backend != "TORCH_SDPA"
 
 
 def _on_gpu(
@@ -128,9 +128,9 @@ def _on_gpu(
 
 def _on_cpu(config: EngineConfig, spec: Spec, common: Capabilities) -> DeviceConfig:
     has_bfloat16 = common.has_bfloat16
-    dtype_name, is_native = DTYPE_NAMES[config.dtype], isinstance(spec, ModelSpec)
+    dtype_name = DTYPE_NAMES[config.dtype]
     is_auto = dtype_name == "auto"
-    is_narrow = is_auto and is_native and spec.checkpoint_dtype in ("bfloat16", "float16")
+    is_narrow = is_auto and _uses_our_layers(spec) and spec.checkpoint_dtype in ("bfloat16", "float16")
     obstacle = common.c_obstacle
     uses_c = wants_c_kernels(config, spec) and not obstacle
     kernels = float32_cpu_kernels()[0] if uses_c else torch_kernels()
@@ -153,7 +153,7 @@ def _on_cpu(config: EngineConfig, spec: Spec, common: Capabilities) -> DeviceCon
         description += f" on {'float16' if make_linear is packed_linear else spec.checkpoint_dtype} weights"
     description += _note(config, spec, multiplies_fp8=False)
     # Beside 4-bit layers, a 16-bit head is up to half of what a step reads. Quantised checkpoints run as stored.
-    is_unquantised = isinstance(spec, ModelSpec) and not spec.quantization
+    is_unquantised = isinstance(spec, TransformersSpec) or not spec.quantization
     rounds_head = config.quantization == "int4" and is_unquantised and uses_c
     description += ", 8-bit LM head" * rounds_head
     description += f", torch's kernels ({obstacle})" if obstacle else ""
@@ -175,16 +175,21 @@ def _on_cpu(config: EngineConfig, spec: Spec, common: Capabilities) -> DeviceCon
     )
 
 
+def _uses_our_layers(spec: Spec) -> bool:
+    """transformers gets our linear layers and attention, unless the model is for embeddings or scores."""
+    return isinstance(spec, ModelSpec) or spec.pooler is None
+
+
 def _overflows_float16(spec: Spec) -> bool:
     return isinstance(spec, ModelSpec) and spec.overflows_float16
 
 
 def _quantised_to(config: EngineConfig, spec: Spec) -> Rounding | None:
-    return rounding_for(config.quantization, spec.quantization, False) if isinstance(spec, ModelSpec) else None
+    return rounding_for(config.quantization, spec.quantization if isinstance(spec, ModelSpec) else None, False)
 
 
 def _note(config: EngineConfig, spec: Spec, multiplies_fp8: bool) -> str:
-    if isinstance(spec, TransformersSpec):
+    if not _uses_our_layers(spec):
         return ", through transformers (slower)"
     if _quantised_to(config, spec) == "int4":
         return ", 4-bit weights"
