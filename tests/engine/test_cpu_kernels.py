@@ -3,6 +3,7 @@
 import platform
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,12 +17,16 @@ from stallwatch.engine.kernels.cpu.attention import CpuAttention
 from stallwatch.engine.kernels.cpu.encoder import CpuWholeAttention
 from stallwatch.engine.kernels.cpu.graph import CpuGraph
 from stallwatch.engine.kernels.cpu.linear import Int8Linear, PackedLinear, has_bfloat16_dot
+from stallwatch.engine.kernels.cpu.products import CpuProducts
+from stallwatch.engine.kernels.four_bit import FourBitMatrix, round_to_4_bits
+from stallwatch.engine.kernels.fp8 import FP8
 from stallwatch.engine.kernels.whole_attention import TorchWholeAttention
 from support.batches import random_batch
 from support.marks import slow
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="no GCC")
 MIXED = [(0, 1), (15, 1), (16, 1), (140, 1), (300, 1), (0, 70), (37, 2), (100, 65)]
+KV_DTYPES = [torch.float32, torch.bfloat16, FP8]
 EMULATED_DOT = Path(__file__).parents[1] / "support/bfloat16_dot.h"
 
 
@@ -84,16 +89,30 @@ def test_every_finite_float16_weight_is_widened_exactly(any_width):
 def test_the_bfloat16_dot_product_only_rounds_the_inputs(any_width, threads, depth, atol):
     weight, bias = torch.randn(45, depth).bfloat16().float(), torch.randn(45)
     linear = PackedLinear(weight, bias, torch.bfloat16, rounds_inputs=True)
-    for rows in (4, 5, 6, 7, 8, 9, 101, 141):
+    for rows in (*range(1, 14), 101, 141):
         x = torch.randn(rows, depth)
         seen = x.bfloat16().float() if has_bfloat16_dot() else x
         exact = F.linear(seen.double(), weight.double(), bias.double())
         torch.testing.assert_close(linear(x), exact.float(), atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("shape", [(6, 2, 64), (3, 3, 22), (4, 1, 128), (2, 1, 256)])
+@pytest.mark.parametrize("kind", ["bfloat16 dot", "bfloat16", "float16", "float32", "int8", "int4"])
+def test_a_rows_product_does_not_depend_on_the_other_rows(any_width, threads, kind):
+    weight, bias, x = torch.randn(70, 3200), torch.randn(70), torch.randn(141, 3200)
+    if kind == "int4":
+        linear = CpuProducts().four_bit_linear(FourBitMatrix(*round_to_4_bits(weight)), bias)
+    elif kind == "int8":
+        linear = Int8Linear(weight, bias)
+    else:
+        linear = PackedLinear(weight, bias, getattr(torch, kind.split()[0]), rounds_inputs="dot" in kind)
+    expected = linear(x)
+    for rows in (*range(1, 18), 32):
+        assert torch.equal(linear(x[-rows:]), expected[-rows:])
+
+
+@pytest.mark.parametrize("shape", [(6, 2, 64), (3, 3, 22), (4, 1, 128), (2, 1, 256), (5, 5, 80)])
 @pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (1, False), (24, True), (100, False)])
-@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kv_dtype", KV_DTYPES)
 def test_attention_matches_the_reference(any_width, threads, shape, window, has_sinks, kv_dtype):
     for sequences in (MIXED, MIXED[4:5]):
         layout, queries, *cache = random_batch(sequences, *shape, torch.float32, "cpu")
@@ -101,15 +120,36 @@ def test_attention_matches_the_reference(any_width, threads, shape, window, has_
         arguments = queries, *(each.to(kv_dtype) for each in cache), window, sinks
         expected = reference.attention(layout, *arguments)
         errors = (CpuAttention(layout)(*arguments) - expected).abs()
-        assert errors[: layout.num_decodes].max() < 2e-5
-        if kv_dtype == torch.bfloat16 and has_bfloat16_dot():  # chunks round their queries and weights to 8 bits
+        if kv_dtype != torch.float32 and has_bfloat16_dot():  # queries and weights are rounded to 8 bits
             assert errors.max() < 2**-6
             assert errors.mean() < 2**-10
         else:
             assert errors.max() < 2e-5
 
 
-@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "window"), [((6, 2, 64), None), ((3, 3, 22), 100)])
+@pytest.mark.parametrize("kv_dtype", KV_DTYPES)
+def test_a_tokens_attention_does_not_depend_on_its_step(any_width, threads, shape, window, kv_dtype):
+    layout, queries, *cache = random_batch([(0, 300)], *shape, torch.float32, "cpu")
+    others = *(each.to(kv_dtype) for each in cache), window, torch.randn(shape[0])
+    expected = CpuAttention(layout)(queries, *others)
+    chunks = [[(start, count)] for start in (0, 60, 128, 250) for count in (1, 2, 7, 16, 40)]
+    drafts = [(start, 1) for start in range(185, 201)]
+    for sequences in (*chunks, drafts, [(290, 1), *drafts, (5, 3)], [(start, 1) for start in range(0, 300, 13)]):
+        starts, counts = torch.tensor(sequences).T.contiguous()
+        step = replace(layout, rows=0 * starts, offsets=counts.cumsum(0) - counts, starts=starts, counts=counts)
+        tokens = torch.cat([torch.arange(start, start + count) for start, count in sequences])
+        assert torch.equal(CpuAttention(step)(queries[tokens], *others), expected[tokens])
+
+
+def test_every_fp8_value_is_read_exactly(any_width):
+    layout, queries, *_ = random_batch([(0, 1)], 1, 1, 256, torch.float32, "cpu")
+    values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num(0).expand(2, 16, 1, 256)
+    result = CpuAttention(layout)(0 * queries, values.to(FP8), values.to(FP8), None)
+    assert torch.equal(result[0], values[0, 0])
+
+
+@pytest.mark.parametrize("kv_dtype", KV_DTYPES)
 def test_attention_ignores_what_a_former_owner_left_in_the_last_page(any_width, kv_dtype):
     layout, queries, *cache = random_batch([(20, 1), (3, 6), (16, 6)], 4, 2, 64, torch.float32, "cpu")
     keys, values = (each.to(kv_dtype) for each in cache)
@@ -121,14 +161,16 @@ def test_attention_ignores_what_a_former_owner_left_in_the_last_page(any_width, 
 
 
 @pytest.mark.parametrize("dim", [20, 64])
-def test_a_bfloat16_cache_is_rounded_as_torch_does(any_width, threads, dim):
-    heads, slots = torch.randn(30, 8, dim), torch.randperm(64)[:30]
+@pytest.mark.parametrize("kv_dtype", KV_DTYPES[1:])
+def test_a_narrow_cache_is_rounded_as_torch_does(any_width, threads, dim, kv_dtype):
+    heads, slots = torch.randn(30, 8, dim) * 2.0 ** torch.randint(-12, 11, (30, 8, dim)), torch.randperm(64)[:30]
+    heads[:15] = heads[:15].bfloat16()  # many of these are ties
     rotation = torch.randint(-1, 2, (30, 2, dim)).float()  # exact products, so a fused multiply-add changes nothing
-    caches = torch.zeros(2, 2, 4, 16, 2, dim, dtype=torch.bfloat16)
+    caches = torch.zeros(2, 2, 4, 16, 2, dim, dtype=kv_dtype)
     for each, cache in zip((cpu_fused, fused), caches, strict=True):
         each.rotate_and_store(heads, rotation, slots, *cache)
-    assert caches[0].any()
-    assert torch.equal(*caches)
+    assert caches[0].float().any()
+    assert torch.equal(*caches.float())
 
 
 @pytest.mark.parametrize("tokens", [3, 13])

@@ -1,42 +1,32 @@
-"""Calls `attend_decodes.c` and `attend_chunks.c`, which read pages of float32 or bfloat16 where they lie."""
+"""Calls `attention.c`, which reads pages of float32, bfloat16 or FP8 where they lie."""
 
 from __future__ import annotations
-
-import functools
 
 import torch
 from torch import Tensor
 
 from stallwatch.engine.kernels.cpu.launch import launch
 from stallwatch.engine.kernels.layout import BatchLayout
-from stallwatch.engine.kernels.torch_attention import TorchAttention
+
+_DIM_STEP = 32  # `launch` checks that attention_block.h has the same
+_MAX_SPLITS = 16
+_MAX_SPREAD_TOKENS = 32
 
 
 class CpuAttention:
     def __init__(self, layout: BatchLayout) -> None:
-        self._layout = layout
         self._tables = layout.page_table, layout.rows, layout.offsets, layout.starts, layout.counts
-        self._num_decodes, self._num_sequences = layout.num_decodes, len(layout.rows)
-        threads = torch.get_num_threads()
-        self._num_splits = min(threads, -(-4 * threads // max(layout.num_decodes, 1)))  # four tasks a thread will do
-        self._sizes = layout.page_table.shape[1], self._num_decodes, self._num_sequences, self._num_splits
-
-    @functools.cached_property
-    def _torch_attention(self) -> TorchAttention:
-        return TorchAttention(self._layout)
+        self._num_splits = min(torch.get_num_threads(), _MAX_SPLITS)  # in every step, as it decides how sums round
+        self._sizes = layout.page_table.shape[1], len(layout.rows), self._num_splits
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None, sinks: Tensor | None = None
     ) -> Tensor:
-        if keys.dtype == torch.float8_e4m3fn:
-            return self._torch_attention(queries, keys, values, window, sinks)
-        (_, num_heads, dim), num_kv_heads = queries.shape, keys.shape[2]
-        result = queries.new_empty(queries.shape)
-        partials = queries.new_empty((self._num_decodes, self._num_splits, num_heads, dim + 2))
+        (num_tokens, num_heads, dim), num_kv_heads = queries.shape, keys.shape[2]
+        result, partials = queries.new_empty(queries.shape), None
+        if self._num_splits > 1 and num_tokens <= _MAX_SPREAD_TOKENS:
+            partials = queries.new_empty((num_tokens, num_heads, self._num_splits, dim + -dim % _DIM_STEP + _DIM_STEP))
         tensors = queries, keys, values, sinks, result, partials, *self._tables
-        arguments = *tensors, *self._sizes, num_heads, num_kv_heads, dim, window or 0, keys.itemsize, dim**-0.5
-        if self._num_decodes:
-            launch("attend_decodes", *arguments)
-        if self._num_decodes < self._num_sequences:
-            launch("attend_chunks", *arguments)
+        sizes = num_tokens, *self._sizes, num_heads, num_kv_heads, dim
+        launch("attend", *tensors, *sizes, window or 0, keys.itemsize, dim**-0.5)
         return result

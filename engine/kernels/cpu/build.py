@@ -22,6 +22,7 @@ _FLAGS = (
     "-march=native",
     "-fopenmp",
     "-ffp-contract=fast",
+    "--param=avoid-fma-max-bits=0",  # or a sum would be rounded differently in tiles of different sizes
     "-fno-trapping-math",
     "-fno-math-errno",
     "-fPIC",

@@ -1,6 +1,6 @@
 /* An encoder's attention, in which each token sees its whole sequence. ../whole_attention.py has the same in torch. */
 
-#include "attention.h"
+#include "kernel.h"
 #include "query_tile.h"
 
 struct attend_whole_args {
@@ -32,9 +32,9 @@ static void attend_whole_tile(const struct attend_whole_args *a, struct range se
                 store_some(values[key] + i, load_some(token + 2 * width + i, dim - i), padded_dim - i);
             }
         }
-        for (int64_t key = 0; key < count; key += 4) multiply_four(scores + key, 0, keys[key], padded_dim, 1, queries, dim, 0);
+        for (int64_t key = 0; key < count; key += 4) multiply_four(scores + key, 0, keys[key], padded_dim, 1, queries, dim);
         per_query fade = update_softmax(scores, count, &peak, &total);
-        for (int64_t i = 0; i < padded_dim; i += 4) multiply_four(weighted + i, &fade, &values[0][i], 1, padded_dim, scores, count, 0);
+        for (int64_t i = 0; i < padded_dim; i += 4) multiply_four(weighted + i, &fade, &values[0][i], 1, padded_dim, scores, count);
     }
     for (int64_t i = 0; i < dim; i++)
         for (int v = 0; v < VECTORS; v++) weighted[i].part[v] /= total.part[v];

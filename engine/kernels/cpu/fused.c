@@ -1,6 +1,6 @@
 /* The steps between a layer's matrix products. ../fused.py has the same in torch. */
 
-#include "half.h"
+#include "kv_cache.h"
 
 struct add_and_norm_args {
     float *x;            /* [tokens, width] */
@@ -39,11 +39,6 @@ static void rotate(const float *restrict head, const float *restrict cos, float 
     for (int64_t i = half; i < dim; i++) to[i] = head[i] * cos[i] + head[i - half] * sin[i];
 }
 
-static void store_cached(void *cache, int64_t at, const float *restrict from, int64_t count, int64_t itemsize) {
-    if (itemsize == sizeof(float)) memcpy((float *)cache + at, from, count * sizeof(float));
-    else for (int64_t i = 0; i < count; i++) ((uint16_t *)cache)[at + i] = to_bfloat16(from[i]);
-}
-
 struct rotate_and_store_args {
     const float *heads;    /* [tokens, num_heads + 2 * kv_heads, dim] */
     const float *rotation; /* [tokens, 2, dim] or null */
@@ -51,7 +46,7 @@ struct rotate_and_store_args {
     float *queries;        /* [tokens, num_heads, dim] */
     void *keys, *values;   /* [_, PAGE_SIZE, kv_heads, dim * itemsize] */
     int64_t tokens, num_heads, kv_heads, dim;
-    int64_t itemsize;      /* of the cache, as in attention.h */
+    int64_t itemsize;      /* of the cache, as in kv_cache.h */
 };
 
 void rotate_and_store(const struct rotate_and_store_args *a, struct worker *w) {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from stallwatch.engine.kernels import fused
@@ -25,8 +24,6 @@ def rotate_and_store(
 ) -> Tensor:
     if norm:
         heads = fused.normalise_heads(heads, keys.shape[2], norm)
-    if keys.dtype == torch.float8_e4m3fn:
-        return fused.rotate_and_store(heads, rotation, slots, keys, values)
     (num_tokens, num_all_heads, dim), num_kv_heads = heads.shape, keys.shape[2]
     num_heads = num_all_heads - 2 * num_kv_heads
     queries = heads.new_empty((num_tokens, num_heads, dim))

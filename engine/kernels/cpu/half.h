@@ -2,13 +2,11 @@
 
 #include "kernel.h"
 
-#if defined __SSE2__
-#include <immintrin.h>
-#endif
-
 #if defined __AVX512BF16__ && LANES == 16 && !defined DOT_BFLOAT16
 #define DOT_BFLOAT16(sums, a, b) (floats) _mm512_dpbf16_ps((__m512)(sums), (__m512bh)(a), (__m512bh)(b))
 #endif
+
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
 INLINE floats widen_float16(const char *from) {
 #if defined __AVX512F__ && LANES == 16
@@ -16,9 +14,8 @@ INLINE floats widen_float16(const char *from) {
 #elif defined __F16C__ && LANES == 8
     return (floats)_mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
 #else
-    typedef int16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    words bits = (words) __builtin_convertvector(*(const halves *)from, ints) << 13;
-    return (floats)(bits & 0x8fffe000) * 0x1p112f; /* the product corrects the exponent's bias */
+    ints bits = (ints)(__builtin_convertvector(*(const halves *)from, words) << 16) >> 3;
+    return (floats)((words)bits & 0x8fffe000) * 0x1p112f; /* the product corrects the exponent's bias */
 #endif
 }
 
@@ -28,7 +25,6 @@ INLINE floats widen_bfloat16(const char *from) {
 #elif defined __AVX2__ && LANES == 8
     words bits = (words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from));
 #else
-    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     words bits = __builtin_convertvector(*(const halves *)from, words);
 #endif
     return (floats)(bits << 16);
@@ -39,7 +35,5 @@ INLINE uint32_t to_bfloat16(float value) {
     return value != value ? 0x7fc0 : (x.bits + 0x7fff + (x.bits >> 16 & 1)) >> 16;
 }
 
-/* Two values in each lane, as DOT_BFLOAT16 takes them. Ties round away from zero. */
-INLINE floats pair_bfloat16(floats low, floats high) {
-    return (floats)(((words)low + 0x8000) >> 16 | (((words)high + 0x8000) & 0xffff0000));
-}
+/* Ties round away from zero. */
+INLINE void store_bfloat16(void *to, floats value) { *(halves *)to = __builtin_convertvector(((words)value + 0x8000) >> 16, halves); }

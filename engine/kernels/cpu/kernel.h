@@ -7,9 +7,14 @@
  * and then `or null` if it may be absent. `_` is any size, a leading `...` is any further dimensions, and the last size
  * of a `char *` or `void *` is in bytes. */
 
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
+
+#if defined __SSE2__
+#include <immintrin.h>
+#endif
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
@@ -60,13 +65,23 @@ INLINE struct range share(const struct worker *w, int64_t total) { return even_p
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t word __attribute__((may_alias));
 
 INLINE floats load(const float *from) { return *(const floats *)from; }
 INLINE void store(float *to, floats value) { *(floats *)to = value; }
 INLINE floats splat(float value) { return value - (floats){0}; }
 INLINE floats where(ints mask, floats a, floats b) { return (floats)((mask & (ints)a) | (~mask & (ints)b)); }
-INLINE floats larger(floats a, floats b) { return where(a > b, a, b); }
 INLINE floats negative_abs(floats x) { return (floats)((words)x | 0x80000000); }
+
+INLINE floats larger(floats a, floats b) {
+#if defined __AVX512F__ && LANES == 16 /* GCC would compare and blend */
+    return (floats)_mm512_max_ps((__m512)a, (__m512)b);
+#elif defined __AVX__ && LANES == 8
+    return (floats)_mm256_max_ps((__m256)a, (__m256)b);
+#else
+    return where(a > b, a, b);
+#endif
+}
 
 INLINE ints lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -115,6 +130,9 @@ INLINE float sum_lanes(floats value) {
     quad sum = fold(value);
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
+
+/* A softmax's peak before any key. It is finite, so that a masked score less the peak is no NaN. */
+#define NO_PEAK (-FLT_MAX)
 
 /* e^x for x <= 0, good to float32's last digits. It is 0 below -60, which keeps slow subnormals out of later products.
  * NaN stays NaN. Unlike libm's it needs no -ffast-math, which would change the whole process's rounding. */

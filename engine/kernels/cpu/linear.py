@@ -11,7 +11,6 @@ from stallwatch.engine.kernels.cpu.memory import huge_page_empty
 
 _FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 4}
 _BFLOAT16_DOT = 3
-_MIN_DOT_ROWS = 4  # memory bounds fewer, so rounding them would gain nothing
 _ROUNDED_ROWS = 1024  # at a time, since a whole LM head in float32 can be gigabytes
 
 
@@ -36,7 +35,7 @@ class PackedLinear:
 
     def format_for(self, x: Tensor) -> tuple[int, Tensor | None]:
         """The kernel's format, and room for `x` as pairs of bfloat16 if it needs that."""
-        if self._can_dot and x.shape[0] >= _MIN_DOT_ROWS:
+        if self._can_dot:  # for one row too, or a token's result would depend on its batch
             return _BFLOAT16_DOT, x.new_empty((x.shape[0], x.shape[1] // 2), dtype=torch.int32)
         return self._format, None
 

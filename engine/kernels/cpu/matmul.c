@@ -1,10 +1,13 @@
 /* y = x W^T + bias, with float32 sums. linear.py packs W into panels of PANEL columns of y, each of which is read from
- * start to end, two inputs a step. One kernel serves a single row, which memory bounds, and a prefill. */
+ * start to end, two inputs a step. One kernel serves a single row, which memory bounds, and a prefill.
+ *
+ * Each sum is one chain, from the bias through the inputs in order. So a row's result doesn't depend on the other rows. */
 
 #include "matmul.h"
 
 #define PANEL (2 * LANES)
 #define TILE_ROWS (LANES == 16 ? 8 : 6) /* two registers of sums for each */
+#define MAX_TILE_ROWS 12 /* of a lone BFLOAT16_DOT tile: two smaller ones would wait for their sums */
 #define BLOCK_ROWS (LANES == 16 ? 128 : 96) /* with BLOCK_PAIRS, a part of x that stays in the L2 cache */
 #define BLOCK_PAIRS 384
 #define DOT_BLOCK_PAIRS 1536 /* x has half the bytes, and no panel is widened */
@@ -26,7 +29,7 @@ const int64_t has_bfloat16_dot = 1;
 const int64_t has_bfloat16_dot = 0;
 #endif
 
-/* Up to TILE_ROWS rows by one panel of each stream. */
+/* Some rows by one panel of each stream. */
 struct tile {
     const void *x;
     const char *weights[MAX_STREAMS];
@@ -42,6 +45,8 @@ struct tile {
 /* A core may read memory a third faster from several distant places at once. Few rows leave the registers for that.
  * The tiles of a larger block are at least half full, so they have one stream. */
 INLINE int num_streams(int64_t rows) { return rows < (TILE_ROWS + 1) / 2 ? min(TILE_ROWS / rows, MAX_STREAMS) : 1; }
+
+INLINE int most_rows(enum format format) { return format == BFLOAT16_DOT ? MAX_TILE_ROWS : TILE_ROWS; }
 
 INLINE int64_t step_bytes(enum format format) { return (format == FLOAT32 ? 8 : format == INT8 ? 2 : 4) * PANEL; }
 
@@ -91,21 +96,33 @@ INLINE void multiply_step(floats sums[][2], enum format format, int rows, const 
     }
 }
 
+static __attribute__((noinline)) void read_sums(const struct tile *t, float sums[][PANEL], int rows, int streams) {
+    for (int stream = 0; stream < streams; stream++)
+        for (int row = 0; row < rows; row++, sums++)
+            UNROLL for (int at = 0; at < PANEL; at += LANES) {
+                int64_t column = t->columns[stream] + at;
+                store(*sums + at, load_some(t->start + row * t->start_stride + column, t->width - column));
+            }
+}
+
 static __attribute__((noinline)) void write_sums(const struct tile *t, float sums[][PANEL], int rows, int streams) {
     for (int stream = 0; stream < streams; stream++)
         for (int row = 0; row < rows; row++, sums++)
             UNROLL for (int at = 0; at < PANEL; at += LANES) {
                 int64_t column = t->columns[stream] + at;
-                floats sum = load(*sums + at);
-                if (t->start) sum += load_some(t->start + row * t->start_stride + column, t->width - column);
-                store_some(t->y + row * t->width + column, sum, t->width - column);
+                store_some(t->y + row * t->width + column, load(*sums + at), t->width - column);
             }
 }
 
 INLINE void multiply_tile(const struct tile *t, enum format format, int rows, int widens) {
     const int streams = num_streams(rows);
-    floats sums[TILE_ROWS][2];
+    float staged[MAX_TILE_ROWS][PANEL];
+    floats sums[MAX_TILE_ROWS][2];
     UNROLL for (int i = 0; i < streams * rows; i++) sums[i][0] = sums[i][1] = splat(0);
+    if (t->start) {
+        read_sums(t, staged, rows, streams);
+        UNROLL for (int i = 0; i < streams * rows; i++) sums[i][0] = load(staged[i]), sums[i][1] = load(staged[i] + LANES);
+    }
     UNROLL for (int row = 0; row < rows; row++) __builtin_prefetch(t->y + row * t->width + t->columns[0], 1);
     const char *ahead = t->ahead, *x = t->x;
     const struct tile own = *t; /* the stores may alias it */
@@ -120,18 +137,18 @@ INLINE void multiply_tile(const struct tile *t, enum format format, int rows, in
             float *widened = widens ? own.widened + pair * 2 * PANEL : 0;
             multiply_step(sums + stream * rows, format, rows, step, x, own.x_stride, widens, widened);
         }
-    float result[TILE_ROWS][PANEL];
-    UNROLL for (int i = 0; i < streams * rows; i++) store(result[i], sums[i][0]), store(result[i] + LANES, sums[i][1]);
-    write_sums(t, result, rows, streams);
+    UNROLL for (int i = 0; i < streams * rows; i++) store(staged[i], sums[i][0]), store(staged[i] + LANES, sums[i][1]);
+    write_sums(t, staged, rows, streams);
 }
 
 /* With constant rows and format, the sums stay in registers. */
-#define ROWS(format, count) case count: if (count <= TILE_ROWS) multiply_tile(t, format, count, 0); break;
+#define ROWS(format, count) case count: if (count <= most_rows(format)) multiply_tile(t, format, count, 0); break;
 #define TILES(name, format) \
     static void name(const struct tile *t, int rows) { \
         switch (rows) { \
             ROWS(format, 1) ROWS(format, 2) ROWS(format, 3) ROWS(format, 4) \
             ROWS(format, 5) ROWS(format, 6) ROWS(format, 7) ROWS(format, 8) \
+            ROWS(format, 9) ROWS(format, 10) ROWS(format, 11) ROWS(format, 12) \
         } \
     }
 TILES(bfloat16_tile, BFLOAT16)
@@ -239,7 +256,7 @@ void matmul(const struct matmul_args *a, struct worker *w) {
         for (int64_t i = own.first; i < own.end; i++) a->rounded[i] = to_bfloat16(a->x[2 * i]) | to_bfloat16(a->x[2 * i + 1]) << 16;
         barrier(w);
     }
-    if (a->rows > TILE_ROWS) return multiply_blocks(a, w);
+    if (a->rows > most_rows(a->format)) return multiply_blocks(a, w);
     /* Long work is cut finer, so that other threads take over from one that has lost its core for a while. */
     int64_t num_panels = ceil_div(a->columns, PANEL);
     int64_t products = num_panels * a->pairs * PANEL * (a->rows + 8); /* reading costs about 8 rows */

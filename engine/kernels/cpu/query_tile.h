@@ -1,4 +1,4 @@
-/* The steps of flash attention on a tile of queries, one in each lane. Include it after attention.h. */
+/* The steps of flash attention on a tile of queries, one in each lane. Include it after kernel.h. */
 
 #define VECTORS 3 /* of queries, times four keys: twelve registers of sums */
 #define TILE_QUERIES (VECTORS * LANES)
@@ -6,16 +6,9 @@
 
 typedef struct { floats part[VECTORS]; } per_query;
 
-INLINE floats multiply_add(floats sums, floats a, floats b, __attribute__((unused)) int is_paired) {
-#ifdef DOT_BFLOAT16
-    if (is_paired) return DOT_BFLOAT16(sums, (words)a, (words)b);
-#endif
-    return sums + a * b;
-}
-
 /* out[i] += the sum over j of scalars[i * i_stride + j * j_stride] * in[j], for four values of i */
 INLINE void multiply_four(per_query *out, const per_query *fade, const float *scalars, int64_t i_stride, int64_t j_stride,
-                          const per_query *in, int64_t count, int is_paired) {
+                          const per_query *in, int64_t count) {
     floats sums[4][VECTORS];
     UNROLL for (int i = 0; i < 4; i++)
         UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -27,7 +20,7 @@ INLINE void multiply_four(per_query *out, const per_query *fade, const float *sc
         UNROLL for (int v = 0; v < VECTORS; v++) parts[v] = in_register(in[j].part[v]);
         UNROLL for (int i = 0; i < 4; i++) {
             floats scalar = splat(scalars[i * i_stride + j * j_stride]);
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = multiply_add(sums[i][v], scalar, parts[v], is_paired);
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] += scalar * parts[v];
         }
     }
     UNROLL for (int i = 0; i < 4; i++)
