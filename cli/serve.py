@@ -25,6 +25,7 @@ _JSON_OPTIONS = (
     "hf_overrides",
     "limit_mm_per_prompt",
     "mm_processor_kwargs",
+    "speculative_config",
 )
 _LIST_OPTIONS = ("allowed_origins", "allowed_methods", "allowed_headers", "lora_modules", "allowed_media_domains")
 _server, _engine = partial(option, "Server"), partial(option, "Engine")
@@ -192,6 +193,16 @@ def serve(
         _engine(
             "--async-scheduling/--no-async-scheduling", "Plan a step while the last one runs. On by default on GPUs."
         ),
+    ] = None,
+    enable_speculative_decoding: Annotated[
+        bool,
+        _engine(
+            "--enable-speculative-decoding/--no-enable-speculative-decoding",
+            "Verify several drafted tokens in one step. On by default.",
+        ),
+    ] = True,
+    speculative_config: Annotated[
+        str | None, _engine("--speculative-config JSON", "Where drafts come from: ngram, a draft model, or mtp.")
     ] = None,
     enforce_eager: Annotated[bool, _engine("--enforce-eager", "Use no CUDA graphs.")] = False,
     load_format: Annotated[

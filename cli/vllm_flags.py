@@ -14,7 +14,7 @@ from stallwatch.cli.help import Command
 from stallwatch.cli.requirements import require_engine
 
 _TAKE_SEVERAL = ("--served-model-name", "--api-key", "--lora-modules", "--allowed-media-domains")
-_TAKE_KEYS = ("--limit-mm-per-prompt", "--mm-processor-kwargs")
+_TAKE_KEYS = ("--limit-mm-per-prompt", "--mm-processor-kwargs", "--speculative-config")
 """They take JSON, `key=value,...`, or one value as `--flag.key value`."""
 
 

@@ -110,6 +110,8 @@ class EngineConfig:
     language_model_only: bool = False
     limit_mm_per_prompt: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    enable_speculative_decoding: bool = True
+    speculative_config: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.quantization not in (None, *CHOICES["quantization"]):

@@ -220,7 +220,7 @@ class LLM(PoolingMethods):
                             bar.update(generation in unfinished)
                             unfinished.discard(generation)
                         elif matcher := matchers.get(generation):
-                            engine.allow(generation, self._mask(matcher, generation.token_ids[-1]))
+                            engine.allow(generation, self._next_masks(matcher, generation))
         except EngineCrashed:
             self.close()
             raise
@@ -236,14 +236,15 @@ class LLM(PoolingMethods):
             assert self._engine.grammars
             compile_it = functools.partial(self._engine.grammars.compile, grammar, len(choices))
             start = submit_deep(self._grammar_thread, compile_it).result()
-            first_mask = self._mask(start.fresh(), None)
+            first_mask = submit_deep(self._grammar_thread, lambda: start.fresh().mask_after(None)).result()
             for choice in choices:
                 matchers[choice], choice.request = start.fresh(), replace(choice.request, first_mask=first_mask)
         self._engine.submit(choices)
         return matchers
 
-    def _mask(self, matcher: GrammarMatcher, token_id: int | None) -> bytes:
-        return submit_deep(self._grammar_thread, lambda: matcher.mask_after(token_id)).result()
+    def _next_masks(self, matcher: GrammarMatcher, generation: Generation) -> list[bytes]:
+        new_ids = generation.token_ids[matcher.num_tokens :]
+        return submit_deep(self._grammar_thread, lambda: matcher.masks_after(new_ids, generation.draft)).result()
 
 
 def _images_in(media: Mapping[str, Any]) -> Sequence[object]:

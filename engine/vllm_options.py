@@ -55,14 +55,13 @@ UNIMPLEMENTED = (
         "--compilation-config -cc -O --max-seq-len-to-capture --max-cudagraph-capture-size",
         "Nothing is compiled by torch, and graph sizes follow --max-num-seqs.",
     ),
-    Unimplemented("--speculative-config", "There is no speculative decoding, which changes only speed."),
     Unimplemented("--guided-decoding-backend", "Structured output runs on llguidance."),
     Unimplemented(
         "--mm-processor-cache-gb --mm-processor-cache-type --mm-encoder-tp-mode",
         "Rank 0 runs the vision tower, and keeps its latest results.",
     ),
     Unimplemented("--media-io-kwargs --allowed-local-media-path", "Video, audio and `file:` URLs are refused."),
-    Unimplemented("--stream-interval --api-server-count", "One API server streams each token as it comes."),
+    Unimplemented("--stream-interval --api-server-count", "One API server streams each step's tokens as they come."),
     Unimplemented(
         "--moe-backend --all2all-backend --model-loader-extra-config",
         "It tunes a part of vLLM, and changes only speed.",

@@ -166,7 +166,8 @@ class Dispatcher:
 
     def _deliver(self, outputs: list[Output]) -> None:
         changed = self.engine.apply(outputs)
-        self.metrics.generated(sum(bool(generation.token_ids) for generation in changed))
+        self.metrics.generated(sum(changed.values()))
+        self.metrics.count_drafts(outputs)
         for generation in changed:
             if stream := self._unfinished.get(generation):
                 self._follow(stream, generation)
@@ -184,11 +185,11 @@ class Dispatcher:
             stream.matchers.pop(generation, None)
             self._submit(stream, 1)
         elif matcher := stream.matchers.get(generation):
-            mask = self._grammars.advance(matcher, generation.token_ids[-1])
-            mask.add_done_callback(functools.partial(self._allow, stream, generation))
+            masks = self._grammars.advance(matcher, generation.token_ids[matcher.num_tokens :], generation.draft)
+            masks.add_done_callback(functools.partial(self._allow, stream, generation))
 
-    def _allow(self, stream: RequestStream, generation: Generation, mask: asyncio.Future[bytes]) -> None:
-        if error := mask.exception():
+    def _allow(self, stream: RequestStream, generation: Generation, masks: asyncio.Future[list[bytes]]) -> None:
+        if error := masks.exception():
             self._abort(stream, as_api_error(error))
         else:
-            self.engine.allow(generation, mask.result())
+            self.engine.allow(generation, masks.result())

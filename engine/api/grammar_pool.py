@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import os
 import signal
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -69,8 +70,10 @@ class GrammarPool:
     def release(self, compiled: Compiled) -> None:
         self._bytes_in_use -= compiled.num_bytes
 
-    def advance(self, matcher: GrammarMatcher, token_id: int) -> asyncio.Future[bytes]:
-        return asyncio.wrap_future(submit_deep(self._masking, lambda: matcher.mask_after(token_id)))
+    def advance(
+        self, matcher: GrammarMatcher, token_ids: Sequence[int], draft: Sequence[int]
+    ) -> asyncio.Future[list[bytes]]:
+        return asyncio.wrap_future(submit_deep(self._masking, lambda: matcher.masks_after(token_ids, draft)))
 
     async def _compile(self, grammar: Grammar, count: int) -> Compiled:
         field, compiler = grammar.field, self._compiler

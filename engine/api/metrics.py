@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 from stallwatch.engine.frontend.engine import Engine
 from stallwatch.engine.frontend.generation import Generation
+from stallwatch.engine.scheduler.plan import Output
 
 _OURS = "stallwatch_"  # for what vLLM lacks
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
@@ -39,6 +40,15 @@ class Metrics:
         ended = Counter("vllm:request_success", "Requests that have ended.", labels, registry=self._registry)
         self._ended = {reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort")}
         self._num_preemptions = 0
+        self._drafts = self._add(Counter, "spec_decode_num_drafts", "Drafts that a step has verified.")
+        self._draft_tokens = self._add(Counter, "spec_decode_num_draft_tokens", "Tokens in those drafts.")
+        self._accepted = self._add(Counter, "spec_decode_num_accepted_tokens", "Draft tokens that were right.")
+        self._accepted_by_position = Counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens that were right, by their position in the draft.",
+            ["model_name", "position"],
+            registry=self._registry,
+        )
         self._pauses = self._add(
             Histogram, "pause_seconds", "Time without a token around a restart.", _OURS, buckets=_SECONDS
         )
@@ -54,6 +64,15 @@ class Metrics:
 
     def generated(self, num_tokens: int) -> None:
         self._generated_tokens.inc(num_tokens)
+
+    def count_drafts(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if output.num_draft_tokens:
+                self._drafts.inc()
+                self._draft_tokens.inc(output.num_draft_tokens)
+                self._accepted.inc(output.num_accepted_tokens)
+                for position in range(output.num_accepted_tokens):
+                    self._accepted_by_position.labels(self._model_name, position).inc()
 
     def began(self, generation: Generation, arrived_at: float) -> None:
         generation.first_token_at = time.monotonic()

@@ -31,6 +31,7 @@ from stallwatch.engine.loading.pipeline import find_spec
 from stallwatch.engine.loading.source import ModelSource, find_source
 from stallwatch.engine.model_config.parsing import choose_max_len
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
+from stallwatch.engine.model_config.speculation import choose_speculation
 from stallwatch.engine.process_setup import importing
 from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, Output, SchedulerStats
 from stallwatch.engine.structured_output.matcher import GrammarCompiler
@@ -89,7 +90,7 @@ class Engine:
         self.adapters = Adapters(self.config, self._spec)
         self.images = ImageInputs(self._spec.vision if isinstance(self._spec, ModelSpec) else None, folder, self.config)
         self._cleanup.callback(self.images.close)
-        self.ranks = Ranks(self.config, self._spec, keeps_standbys=self.replaces_ranks)
+        self.ranks = Ranks(self.config, self._spec, choose_speculation(self.config), keeps_standbys=self.replaces_ranks)
         self._cleanup.callback(self.ranks.close)
         executor = self.ranks.launch(0, self.ranks.settings)
         files = self._files = in_background(lambda: self._fetch(source, folder))
@@ -153,10 +154,11 @@ class Engine:
         if not self._holds_requests:
             self._send([generation.request for generation in siblings])
 
-    def allow(self, generation: Generation, mask: bytes) -> None:
-        generation.next_mask = mask
+    def allow(self, generation: Generation, masks: list[bytes]) -> None:
+        """Takes the mask for its next token, and then those along its draft."""
+        generation.next_mask, *draft_masks = masks
         if self.is_running(generation):
-            self._outbox.put(messages.GrammarMask(generation.request.request_id, mask))
+            self._outbox.put(messages.GrammarMask(generation.request.request_id, masks[0], draft_masks))
 
     def abort(self, generation: Generation) -> None:
         if generation.finish_reason is None:
@@ -177,20 +179,21 @@ class Engine:
             heartbeat.stage("serving").advance(0)
         return items
 
-    def apply(self, outputs: list[Output]) -> list[Generation]:
-        """Returns the generations that have a new token or have ended."""
+    def apply(self, outputs: list[Output]) -> dict[Generation, int]:
+        """Return the generations that have new tokens or have ended, each with the number of its new tokens."""
         if outputs:
             self.due_since = time.monotonic()
-        changed = []
+        changed: dict[Generation, int] = {}
         for output in outputs:
             generation = self._open[output.request_id]
             # Open until the ranks say otherwise: a hang must not look like idleness once its clients give up.
             if output.finish_reason:
                 self._running.remove(output.request_id)
             if generation.finish_reason is None:
+                num_tokens = len(generation.token_ids)
                 generation.accept(output)
                 if not output.prompt_logprobs:
-                    changed.append(generation)
+                    changed[generation] = changed.get(generation, 0) + len(generation.token_ids) - num_tokens
                 if generation.finish_reason:
                     self._withdraw(generation)
             elif output.finish_reason:

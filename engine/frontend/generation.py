@@ -29,6 +29,8 @@ class Generation:
         self.first_token_at: float | None = None
         self.next_mask: bytes | None = None
         """From its second token on, once the grammar's matcher has given it."""
+        self.draft: list[int] = []
+        """The ranks' guess at its next tokens, for which its grammar is to give masks too."""
         self._stream = stream
         self._params = params
         self._stop_strings = params.stop_strings
@@ -64,6 +66,7 @@ class Generation:
         is_interrupted = output.finish_reason == "length" and len(self.token_ids) + 1 < self.request.max_tokens
         self.finish_reason = None if is_interrupted else output.finish_reason
         self.num_preemptions, self.next_mask = output.num_preemptions, None
+        self.draft = output.draft or []
         if not self.token_ids:  # later ranks would count its own output too
             self.num_cached_tokens = output.num_cached_tokens
         if self._params.max_tokens == 0:  # the ranks always sample once

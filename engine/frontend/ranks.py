@@ -15,6 +15,7 @@ from stallwatch.engine.executor.executor import Executor, launcher_for
 from stallwatch.engine.executor.multiproc import Variables
 from stallwatch.engine.loading.checkpoint import TensorLocation
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
+from stallwatch.engine.model_config.speculation import Speculation
 from stallwatch.engine.worker import messages
 
 Files = Future[dict[str, TensorLocation] | None]
@@ -42,9 +43,11 @@ class Started:
 class Ranks:
     """Every method blocks. Ending a generation makes its `start` raise, on whichever thread that runs."""
 
-    def __init__(self, config: EngineConfig, spec: ModelSpec | TransformersSpec, keeps_standbys: bool) -> None:
+    def __init__(
+        self, config: EngineConfig, spec: ModelSpec | TransformersSpec, speculation: Speculation, keeps_standbys: bool
+    ) -> None:
         self.settings = RankSettings(config)
-        self._spec = spec
+        self._spec, self._speculation = spec, speculation
         self._launcher = launcher_for(config, keeps_standbys)
         self._generations: dict[int, Executor] = {}
         self._cache_size: messages.CacheSize | None = None
@@ -62,7 +65,7 @@ class Ranks:
     def start(self, executor: Executor, files: Files, beside: Sequence[Future[Any]] = ()) -> Started:
         """Take the ranks through their start-up. They import torch and find each other while the files arrive."""
         host = executor.gather(messages.Hello, [files, *beside])[0]
-        executor.broadcast(messages.Join(self.settings.config, self._spec, host))
+        executor.broadcast(messages.Join(self.settings.config, self._spec, host, self._speculation))
         capabilities = executor.gather(messages.Capabilities, [files, *beside])
         executor.broadcast(messages.AllCapabilities(capabilities))
         executor.broadcast(messages.Load(executor.await_work(files)))

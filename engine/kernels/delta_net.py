@@ -32,15 +32,28 @@ class DeltaNetWeights(NamedTuple):
     """[heads]"""
 
 
+class Chunk(NamedTuple):
+    """A sequence with several new tokens, as the host knows it."""
+
+    offset: int
+    num_tokens: int
+    start: int
+    state_slot: int
+
+
 class RecurrentBatch(NamedTuple):
     layout: BatchLayout
     slots: Tensor
     """[sequences]: each one's index in the two state tensors."""
-    chunks: Sequence[tuple[int, int, int, int]]
-    """The offset, count, start and slot of each sequence after the decodes."""
+    chunks: Sequence[Chunk]
+    """The sequences after the decodes. Empty in a CUDA graph, where only `layout` knows them."""
+    by_token: bool = False
+    """The chunks are drafts, which are to be rounded as decodes are."""
 
 
 DeltaNetKernel = Callable[[DeltaNetWeights, RecurrentBatch, Tensor, Tensor, Tensor, Tensor], Tensor]
+Recurrence = Callable[[RecurrentBatch, Tensor, Tensor], Tensor]
+"""A layer's kernel with its weights and the step's tokens, which still takes the batch and the two state tensors."""
 
 
 def delta_net(

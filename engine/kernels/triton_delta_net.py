@@ -271,7 +271,7 @@ def delta_net(
         _conv_kernel[triton.cdiv(layout.max_count, tile), channel_tiles, num_chunks](
             qkv, weights.conv, conv, mixed, *chunks, TILE_T=tile, **conv_sizes
         )
-        if uses_tensor_cores:
+        if uses_tensor_cores and not batch.by_token:
             _advance_chunks(rule_tensors, chunks, layout.max_count, rule_sizes)
         else:
             _delta_token_kernel[num_chunks, num_heads, value_tiles](*rule_tensors, *chunks, **token_options)

@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
+from stallwatch.engine.kernels.delta_net import Recurrence
 from stallwatch.engine.kernels.fused import HeadNorm
-from stallwatch.engine.kernels.layout import BatchLayout
 from stallwatch.engine.models.image_inputs import StepImages
-
-
-class Chunk(NamedTuple):
-    """A sequence with several new tokens, as the host knows it."""
-
-    offset: int
-    num_tokens: int
-    start: int
-    state_slot: int
 
 
 class ForwardContext(Protocol):
@@ -41,17 +31,6 @@ class ForwardContext(Protocol):
     @property
     def images(self) -> StepImages | None: ...
 
-    @property
-    def layout(self) -> BatchLayout: ...
-
-    @property
-    def chunks(self) -> Sequence[Chunk]:
-        """The sequences after `layout.num_decodes`. Empty in a CUDA graph, where only `layout` knows them."""
-
-    @property
-    def state_slots(self) -> Tensor:
-        """[sequences]: each one's index in `state`. Padding sequences all share one slot."""
-
     def attend(
         self,
         layer: int,
@@ -66,8 +45,5 @@ class ForwardContext(Protocol):
         cache passes only its queries, already rotated. sinks: [query heads] in float32.
         """
 
-    def state(self, layer: int) -> tuple[Tensor, Tensor]:
-        """A recurrent layer's convolution inputs and state, each [slots, ...], to be updated in place.
-
-        A slot holds its former owner's values, so a sequence that starts at position 0 must not read it.
-        """
+    def recur(self, layer: int, recurrence: Recurrence) -> Tensor:
+        """Run a recurrent layer's kernel on its states, and return what it reads from them."""

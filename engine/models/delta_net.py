@@ -24,9 +24,11 @@ class GatedDeltaNet:
         self._norm = weights.tensor(f"{index}.output_norm")
 
     def __call__(self, x: Tensor, _rotation: Tensor | None, context: ForwardContext) -> Tensor:
-        conv, state = context.state(self._index)
-        projected, channels = self._qkvz(x), conv.shape[2]
-        batch = RecurrentBatch(context.layout, context.state_slots, context.chunks)
-        read = self._kernel(self._weights, batch, projected[:, :channels], self._ba(x), conv, state)
+        projected, gates, channels = self._qkvz(x), self._ba(x), self._weights.conv.shape[1]
+
+        def recurrence(batch: RecurrentBatch, conv: Tensor, state: Tensor) -> Tensor:
+            return self._kernel(self._weights, batch, projected[:, :channels], gates, conv, state)
+
+        read = context.recur(self._index, recurrence)
         normed = torch.rms_norm(read, self._norm.shape, self._norm, self._eps)
         return self._output(normed.flatten(1) * F.silu(projected[:, channels:]))

@@ -104,6 +104,11 @@ class PageList:
         first = pool.first_visible(len(hashes) * PAGE_SIZE)
         return cls(pool, first, pool.find_prefix(hashes[first:]), len(hashes))
 
+    @property
+    def room(self) -> int:
+        """How long the sequence can get with all of the pool's free pages."""
+        return (self.first + len(self.pages) + self.pool.num_free) * PAGE_SIZE
+
     def num_missing(self, length: int) -> int:
         return pages_for(length) - self.first - len(self.pages)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -122,7 +123,7 @@ class Logprobs(Struct, frozen=True, array_like=True):
 
 
 class Output(Struct, frozen=True, array_like=True):
-    """One step's output for one request. Exactly one output of each request has a finish reason, and it is the last."""
+    """One token of one request. Exactly one output of each request has a finish reason, and it is the last."""
 
     request_id: int
     token_id: int | None
@@ -136,6 +137,11 @@ class Output(Struct, frozen=True, array_like=True):
     """An embedding or a classifier's logits, in float32."""
     error: str | None = None
     """Why the ranks gave the request up."""
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+    """Of the draft that the step verified. Only the request's first output of the step has these two."""
+    draft: list[int] | None = None
+    """Under a grammar, a guess at the next tokens. It is verified as far as masks come back for it."""
 
 
 class SchedulerStats(Struct, frozen=True, array_like=True):
@@ -174,6 +180,7 @@ class StepPlan(Struct, tag=True, omit_defaults=True):
     """One step, as every rank runs it. A running request owns one row of the ranks' tables.
 
     `rows`, `starts` and `counts` have an entry for each request in the step, single tokens first.
+    A draft token is one more such entry: a decode in its request's row, at the next position.
     """
 
     rows: list[int] = []
@@ -182,6 +189,8 @@ class StepPlan(Struct, tag=True, omit_defaults=True):
     token_ids: list[int] = []
     sampled: list[int] = []
     """Indices into `rows` of the requests that get a new token."""
+    drafts: dict[int, int] = {}
+    """By index into `rows`: how many draft tokens follow. In such a step, every entry is a sampled decode."""
     freed_rows: list[int] = []
     """Since the last step. Some may be among `new_rows` again."""
     new_rows: list[tuple[int, Sampling]] = []
@@ -211,6 +220,26 @@ class StepPlan(Struct, tag=True, omit_defaults=True):
 
     def last_position(self, sequence: int) -> int:
         return self.starts[sequence] + self.counts[sequence] - 1
+
+    def add_draft(self, token_ids: Sequence[int], masks: Sequence[bytes]) -> None:
+        """Let draft tokens follow the last entry."""
+        first, count = len(self.rows), len(token_ids)
+        self.drafts[first - 1] = count
+        self.masks.update(enumerate(masks[:count], first))
+        self.sampled += range(first, first + count)
+        self.token_ids += token_ids
+        self.rows += [self.rows[-1]] * count
+        self.starts += range(self.starts[-1] + 1, self.starts[-1] + 1 + count)
+        self.counts += [1] * count
+
+    def count_accepted(self, sequence: int, sampled_ids: Sequence[int]) -> int:
+        """A draft token is accepted if it is the token that was sampled in its place, and so were those before it.
+
+        The sampler's noise depends only on the seed and the position, so the text is the same as without drafts.
+        """
+        count = self.drafts.get(sequence, 0)
+        rejected = (n for n in range(count) if sampled_ids[sequence + n] != self.token_ids[sequence + n + 1])
+        return next(rejected, count)
 
 
 class StepResult(Struct, frozen=True):

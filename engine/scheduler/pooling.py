@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from stallwatch.engine.scheduler.plan import Output, StepPlan, StepResult
-from stallwatch.engine.scheduler.scheduler import Scheduler, Step, _Request
+from stallwatch.engine.scheduler.request import Request
+from stallwatch.engine.scheduler.scheduler import Scheduler, Step
 
 
 class PoolingScheduler(Scheduler):
@@ -29,7 +30,7 @@ class WholePromptScheduler(PoolingScheduler):
         self._num_admitted_tokens = 0
         return super().schedule()
 
-    def _admit(self, plan: StepPlan) -> _Request | None:
+    def _admit(self, plan: StepPlan) -> Request | None:
         if request := next(iter(self._waiting.values()), None):
             self._num_admitted_tokens += request.length
         is_full = plan.new_rows and self._num_admitted_tokens > self._usual_budget

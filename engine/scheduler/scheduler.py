@@ -9,6 +9,9 @@ while a step is in flight can go to the next step at once.
 
 Layers with a window have a pool of their own. A request takes its pages there chunk by chunk, and gives each back
 once the window has passed it.
+
+A step of decodes may also verify draft tokens. They count as computed only once they are accepted, so rejecting one
+undoes nothing: its keys lie past the request's end, where the next token overwrites them.
 """
 
 from __future__ import annotations
@@ -16,21 +19,19 @@ from __future__ import annotations
 import itertools
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from stallwatch.engine.scheduler.adapters import AdapterSlots
 from stallwatch.engine.scheduler.images import ImageSupport, RequestImages
-from stallwatch.engine.scheduler.pages import PageList, PagePool, chain_hash, most_window_pages
+from stallwatch.engine.scheduler.pages import PageList, PagePool, most_window_pages
 from stallwatch.engine.scheduler.plan import (
     LAST_SAMPLED,
     PAGE_SIZE,
     EngineRequest,
-    FinishReason,
     History,
-    LogitsParams,
-    Logprobs,
     Output,
     Resumption,
     SchedulerStats,
@@ -38,89 +39,10 @@ from stallwatch.engine.scheduler.plan import (
     StepPlan,
     StepResult,
 )
+from stallwatch.engine.scheduler.request import Request
+from stallwatch.engine.scheduler.speculator import Speculator
 
 _MOST_STEPS_FOR_A_MASK = 10
-
-
-@dataclass(eq=False)
-class _Request:
-    inputs: EngineRequest
-    token_ids: list[int]
-    num_pending: int = 0
-    num_computed: int = 0  # includes the steps in flight
-    num_cached: int | None = None  # at its first admission
-    num_preemptions: int = 0
-    row: int = 0
-    page_lists: list[PageList] = field(default_factory=list)  # one for each pool
-    page_hashes: list[bytes] = field(default_factory=list)
-    is_long: bool = False
-    num_scored: int = 0
-    mask: bytes | None = None
-    mask_used: tuple[int, float] = (0, 0)  # in which step, and when
-    images: RequestImages | None = None
-    arrived_at: float = field(default_factory=time.monotonic)
-
-    @property
-    def id(self) -> int:
-        return self.inputs.request_id
-
-    @property
-    def length(self) -> int:
-        return len(self.token_ids) + self.num_pending
-
-    @property
-    def max_length(self) -> int:
-        return len(self.inputs.prompt) + self.inputs.max_tokens
-
-    @property
-    def awaits_mask(self) -> bool:
-        return self.mask is None and self.inputs.first_mask is not None
-
-    @property
-    def num_unscored(self) -> int:
-        """Prompt tokens whose logprobs are wanted and not yet planned."""
-        return 0 if self.inputs.num_prompt_logprobs is None else len(self.inputs.prompt) - 1 - self.num_scored
-
-    def length_to_hold(self, pool: PagePool, budget: int) -> int:
-        """The tokens that need a page in `pool` for the next step."""
-        return min(self.length, self.num_computed + budget) if pool.window else self.length
-
-    def usable_budget(self, budget: int) -> int:
-        return self.images.usable_budget(self.num_computed, budget) if self.images else budget
-
-    def output(self, token_id: int | None, reason: FinishReason | None, logprobs: Logprobs | None = None) -> Output:
-        return Output(self.id, token_id, reason, self.num_cached or 0, self.num_preemptions, logprobs)
-
-    def describe(self) -> dict[str, object]:
-        inputs, params = self.inputs, self.inputs.sampling.logits_params or LogitsParams()
-        features = {
-            "prefill": self.num_computed <= len(inputs.prompt),
-            "grammar": inputs.first_mask is not None,
-            "logprobs": inputs.sampling.num_logprobs is not None,
-            "prompt_logprobs": inputs.num_prompt_logprobs is not None,
-            "penalties": params.has_penalties,
-            "logit_bias": params.logit_bias,
-            "lora": inputs.adapter,
-            "images": inputs.images,
-            "preempted": self.num_preemptions,
-        }
-        return {
-            "id": inputs.reply_id or str(self.id),
-            "num_prompt_tokens": len(inputs.prompt),
-            "num_output_tokens": len(self.token_ids) - len(inputs.prompt),
-            "features": [name for name, applies in features.items() if applies],
-        }
-
-    def hash_full_pages(self) -> list[bytes]:
-        hashes, salt = self.page_hashes, self.inputs.cache_salt
-        if self.inputs.adapter:
-            salt += self.inputs.adapter.digest
-        for start in range(len(hashes) * PAGE_SIZE, len(self.token_ids) - PAGE_SIZE + 1, PAGE_SIZE):
-            previous = hashes[-1] if hashes else chain_hash(salt, [self.is_long])
-            if self.images:
-                previous += self.images.digests_in_page(start)
-            hashes.append(chain_hash(previous, self.token_ids[start : start + PAGE_SIZE]))
-        return hashes
 
 
 @dataclass(frozen=True)
@@ -143,6 +65,7 @@ class Scheduler:
         rope_switch_len: int | None = None,
         max_loras: int = 0,
         image_support: ImageSupport | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         """Under LongRoPE, a sequence longer than `rope_switch_len` has other keys for all its tokens."""
         self.pool = PagePool(num_pages)
@@ -150,11 +73,13 @@ class Scheduler:
         self._pools = [self.pool, window_pool] if window_pool else [self.pool]
         self._rope_switch_len = rope_switch_len
         self._image_support = image_support
+        self._speculator = speculator
+        self._is_verifying = False
         self._token_budget = token_budget
         self._cache_prefixes = cache_prefixes
         self._free_rows = list(reversed(range(max_num_seqs)))
-        self._waiting: OrderedDict[int, _Request] = OrderedDict()
-        self._running: dict[int, _Request] = {}  # oldest first
+        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._running: dict[int, Request] = {}  # oldest first
         self._freed_rows: list[int] = []
         self._num_preemptions = 0
         self._num_steps = 0
@@ -210,14 +135,14 @@ class Scheduler:
         if inputs.adapter:
             inputs = replace(inputs, adapter=self.adapters.with_weights(inputs.adapter))
         start = inputs.resumption or Resumption([], 0, inputs.first_mask)
-        request = _Request(inputs, inputs.prompt + start.generated, num_scored=start.num_scored, mask=start.mask)
+        request = Request(inputs, inputs.prompt + start.generated, num_scored=start.num_scored, mask=start.mask)
         if inputs.images and self._image_support:
             request.images = RequestImages(inputs, self._image_support)
         self._waiting[inputs.request_id] = request
 
-    def allow(self, request_id: int, mask: bytes) -> None:
+    def allow(self, request_id: int, mask: bytes, draft_masks: Sequence[bytes] = ()) -> None:
         if request := self._find(request_id):
-            request.mask = mask
+            request.mask, request.draft_masks = mask, list(draft_masks)
 
     def abort(self, request_id: int) -> Output | None:
         request = self._find(request_id)
@@ -227,8 +152,9 @@ class Scheduler:
         return request.output(None, "abort")
 
     def schedule(self) -> Step | None:
+        """Complete a step that has drafts before you ask for the next: its result says where its requests go on."""
         plan = StepPlan()
-        chosen: list[tuple[_Request, int]] = []
+        chosen: list[tuple[Request, int]] = []
         budget = self._token_budget
         self._release_outdated_pages()
         num_running = len(self._running)
@@ -250,8 +176,12 @@ class Scheduler:
             if budget := admitted.usable_budget(budget):
                 chosen.append((admitted, self._claim(admitted, budget, plan)))
                 budget -= chosen[-1][1]
-        self._num_steps += bool(chosen)
-        return self._write_step(plan, chosen) if chosen else None
+        if not chosen:
+            return None
+        self._num_steps += 1
+        drafts = self._claim_drafts(chosen, budget, plan) if self._speculator else {}
+        self._is_verifying = bool(drafts)
+        return self._write_step(plan, chosen, drafts)
 
     def complete(self, step: Step, result: StepResult) -> list[Output]:
         outputs = [
@@ -259,26 +189,48 @@ class Scheduler:
             for request_id, logprobs in zip(step.scored_request_ids, result.prompt_logprobs, strict=True)
             if self._find(request_id)
         ]
-        for index, (request_id, token_id) in enumerate(zip(step.sampled_request_ids, result.token_ids, strict=True)):
-            request = self._find(request_id)
-            if request is None:
-                continue  # it ended while this step was in flight
-            request.num_pending -= 1
-            request.token_ids.append(token_id)
-            reason: FinishReason | None = None
-            if token_id in request.inputs.stop_token_ids:
-                reason = "stop"
-            elif len(request.token_ids) == request.max_length:
-                reason = "length"
-            if reason:
-                self._remove(request)
-            outputs.append(request.output(token_id, reason, result.logprobs.get(index)))
+        last_outputs: dict[Request, int] = {}
+        index = 0
+        for request_id in step.sampled_request_ids:
+            if request := self._find(request_id):  # otherwise it ended while this step was in flight
+                outputs += self._accept(request, step.plan, result, index)
+                last_outputs[request] = len(outputs) - 1
+            index += 1 + step.plan.drafts.get(index, 0)
+        self._is_verifying &= not step.plan.drafts
+        if self._speculator:
+            self._speculator.observe(step.plan, result, self._running.values())
+        if self._speculator and not self._is_verifying:
+            decoding = [request for request in last_outputs if request.id in self._running]
+            for request in self._speculator.draft(decoding, self._running.values()):
+                if request.awaits_mask:  # the API server, which has the grammar, is to add the draft's masks
+                    outputs[last_outputs[request]] = replace(outputs[last_outputs[request]], draft=request.draft)
         return outputs
 
-    def _find(self, request_id: int) -> _Request | None:
+    def _accept(self, request: Request, plan: StepPlan, result: StepResult, first: int) -> list[Output]:
+        """Append the token at `first` in the result, and one more for each draft token that was right."""
+        num_drafted = plan.drafts.get(first, 0)
+        num_accepted = plan.count_accepted(first, result.token_ids) if num_drafted else 0
+        request.num_pending -= 1
+        request.draft, request.draft_masks = [], []
+        outputs = []
+        for index in range(first, first + num_accepted + 1):
+            token_id = result.token_ids[index]
+            reason = request.append(token_id)
+            outputs.append(request.output(token_id, reason, result.logprobs.get(index)))
+            if reason:
+                break
+        if num_drafted:
+            outputs[0] = replace(outputs[0], num_draft_tokens=num_drafted, num_accepted_tokens=len(outputs) - 1)
+            request.num_computed += len(outputs) - 1
+            self._remember_full_pages(request)
+        if reason:
+            self._remove(request)
+        return outputs
+
+    def _find(self, request_id: int) -> Request | None:
         return self._running.get(request_id) or self._waiting.get(request_id)
 
-    def _is_long(self, request: _Request) -> bool:
+    def _is_long(self, request: Request) -> bool:
         return self._rope_switch_len is not None and request.length > self._rope_switch_len
 
     def _release_outdated_pages(self) -> None:
@@ -290,7 +242,7 @@ class Scheduler:
             for request in self._running.values():
                 request.page_lists[1].release_before(request.num_computed)
 
-    def _make_room(self, request: _Request, budget: int) -> bool:
+    def _make_room(self, request: Request, budget: int) -> bool:
         """Free the pages that the request's next tokens need. The newest requests yield theirs, and it may be one."""
         for held in request.page_lists:
             while held.num_missing(request.length_to_hold(held.pool, budget)) > held.pool.num_free:
@@ -300,7 +252,7 @@ class Scheduler:
                     return False
         return True
 
-    def _cached_prefix(self, request: _Request) -> list[bytes]:
+    def _cached_prefix(self, request: Request) -> list[bytes]:
         """The hashes of the pages that the request needn't compute."""
         if not self._cache_prefixes:
             return []
@@ -318,7 +270,7 @@ class Scheduler:
         room_to_grow = pool.capacity // 100 if self._running else 0
         return needed - pool.count_in_use(cached.pages) + room_to_grow <= pool.num_free
 
-    def _admit(self, plan: StepPlan) -> _Request | None:
+    def _admit(self, plan: StepPlan) -> Request | None:
         request = next(iter(self._waiting.values()), None)
         if request is None or request.num_pending or request.awaits_mask or not self._free_rows:
             return None
@@ -353,22 +305,44 @@ class Scheduler:
             plan.histories.append(History(request.row, inputs.prompt, request.token_ids[len(inputs.prompt) :]))
         return request
 
-    def _claim(self, request: _Request, budget: int, plan: StepPlan) -> int:
+    def _claim(self, request: Request, budget: int, plan: StepPlan) -> int:
         """Give tokens their pages, and count them as computed from this step on.
 
         Their pages can be shared at once, even within the step: a layer writes all its keys before it
         attends, and a request that is in the step is never preempted in it.
         """
-        count = min(request.length - request.num_computed, budget)
-        num_full = min(request.num_computed + count, len(request.token_ids)) // PAGE_SIZE
+        count = min(request.num_uncomputed, budget)
         for held in request.page_lists:
             held.extend(request.length_to_hold(held.pool, budget), request.row, _updates(plan, held))
-            if self._cache_prefixes and num_full > held.num_remembered:
-                held.remember(request.hash_full_pages(), num_full)
         request.num_computed += count
+        self._remember_full_pages(request)
         return count
 
-    def _write_step(self, plan: StepPlan, chosen: list[tuple[_Request, int]]) -> Step:
+    def _remember_full_pages(self, request: Request) -> None:
+        num_full = min(request.num_computed, len(request.token_ids)) // PAGE_SIZE
+        for held in request.page_lists:
+            if self._cache_prefixes and num_full > held.num_remembered:
+                held.remember(request.hash_full_pages(), num_full)
+
+    def _claim_drafts(self, chosen: list[tuple[Request, int]], budget: int, plan: StepPlan) -> dict[Request, list[int]]:
+        """Give pages to the draft tokens that the step can verify. No request is preempted for them."""
+        drafts: dict[Request, list[int]] = {}
+        drafting = [request for request, _ in chosen if request.draft]
+        decodes = (count == 1 and request.is_decoding and not request.num_uncomputed for request, count in chosen)
+        if not drafting or not all(decodes):
+            return drafts
+        for request in drafting:
+            room = min(held.room for held in request.page_lists)
+            if self._rope_switch_len is not None and not request.is_long:
+                room = min(room, self._rope_switch_len)
+            if draft := request.verifiable_draft()[: min(room - request.length, budget)]:
+                for held in request.page_lists:
+                    held.extend(request.length + len(draft), request.row, _updates(plan, held))
+                drafts[request] = draft
+                budget -= len(draft)
+        return drafts
+
+    def _write_step(self, plan: StepPlan, chosen: list[tuple[Request, int]], drafts: dict[Request, list[int]]) -> Step:
         step = Step(plan)
         plan.freed_rows, self._freed_rows = self._freed_rows, []
         for request, count in sorted(chosen, key=lambda choice: choice[1] > 1):
@@ -388,9 +362,11 @@ class Scheduler:
             plan.rows.append(request.row)
             plan.starts.append(start)
             plan.counts.append(count)
+            if request in drafts:
+                plan.add_draft(drafts[request], request.draft_masks)
         return step
 
-    def _write_scoring(self, step: Step, request: _Request, start: int) -> None:
+    def _write_scoring(self, step: Step, request: Request, start: int) -> None:
         """After a preemption, the chunk may begin with tokens that were scored already."""
         inputs = request.inputs
         if targets := inputs.prompt[request.num_scored + 1 : request.num_computed + 1]:
@@ -399,27 +375,29 @@ class Scheduler:
             step.scored_request_ids.append(request.id)
             request.num_scored += len(targets)
 
-    def _preempt(self, request: _Request) -> None:
+    def _preempt(self, request: Request) -> None:
         request.num_preemptions += 1
         self._num_preemptions += 1
         self._requeue(request)
 
-    def _requeue(self, request: _Request) -> None:
+    def _requeue(self, request: Request) -> None:
         self._evict(request)
         self._waiting[request.id] = request
         self._waiting.move_to_end(request.id, last=False)
 
-    def _remove(self, request: _Request) -> None:
+    def _remove(self, request: Request) -> None:
         if self._waiting.pop(request.id, None) is None:
             self._evict(request)
 
-    def _evict(self, request: _Request) -> None:
+    def _evict(self, request: Request) -> None:
         del self._running[request.id]
         self._free_rows.append(request.row)
         self._freed_rows.append(request.row)
         for held in request.page_lists:
             held.pool.release(held.pages)
-        request.page_lists = []
+        request.page_lists, request.draft = [], []
+        if self._speculator:
+            self._speculator.release(request)
 
 
 def _updates(plan: StepPlan, held: PageList) -> list[tuple[int, int, int]]:

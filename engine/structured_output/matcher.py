@@ -6,6 +6,7 @@ a request whose mask isn't there sits out the step, so a slow grammar slows nobo
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import re
@@ -38,9 +39,11 @@ class _LargeMatcher:
         self._lock = threading.Lock()
         self._followed: Sequence[int] | None = None
         self._num_consumed = 0
+        self.can_roll_back = True
+        """llguidance can't in a few grammars, such as those with `stop=`."""
 
     def mask_after(self, token_ids: Sequence[int]) -> tuple[bytes, str]:
-        """Returns the mask and any error. `token_ids` is one choice's own list, which only grows."""
+        """Returns the mask and any error. `token_ids` is one choice's own list. If it shrinks, call `roll_back`."""
         with self._lock:
             matcher = self._compiled()
             if token_ids is not self._followed and self._num_consumed:
@@ -48,7 +51,25 @@ class _LargeMatcher:
                 self._num_consumed = 0
             matcher.consume_tokens(list(token_ids[self._num_consumed :]))
             self._followed, self._num_consumed = token_ids, len(token_ids)
-            return matcher.compute_bitmask(), matcher.get_error()
+            mask = matcher.compute_bitmask()
+            return mask, self._discard_if_failed(matcher)
+
+    def roll_back(self, token_ids: Sequence[int]) -> None:
+        """Forget the tokens that were taken off the end of this list."""
+        with self._lock:
+            if token_ids is self._followed and self._num_consumed > len(token_ids):
+                matcher = self._compiled()
+                matcher.rollback(self._num_consumed - len(token_ids))
+                self._num_consumed = len(token_ids)
+                if self._discard_if_failed(matcher):
+                    self.can_roll_back = False
+
+    def _discard_if_failed(self, matcher: LLMatcher) -> str:
+        """Return its error, which it would keep for good. A draft may be to blame, so the next mask starts anew."""
+        if error := matcher.get_error():
+            self._compiled.cache_clear()
+            self._num_consumed = 0
+        return error
 
 
 class GrammarMatcher:
@@ -75,10 +96,8 @@ class GrammarMatcher:
 
     def mask_after(self, token_id: int | None) -> bytes:
         """None stands for the start."""
-        new_ids = [] if token_id is None else [token_id]
-        self._token_ids.extend(new_ids)
+        self._consume([] if token_id is None else [token_id])
         if self._small:
-            self._small.consume_tokens(new_ids)
             mask = self._small.compute_bitmask()
         if not self._small or self._small.is_error():
             self._small = None
@@ -87,6 +106,36 @@ class GrammarMatcher:
                 message = f"`{self._field}` can't be enforced ({_reason(error)}). Correct or simplify it."
                 raise RequestError(message, self._field)
         return self._budget.mask_after(token_id, mask) if self._budget else mask
+
+    def masks_after(self, token_ids: Sequence[int], draft: Sequence[int]) -> list[bytes]:
+        """Follow a step's tokens. Return the next mask, and one after each draft token until one is not allowed."""
+        for token_id in token_ids[:-1]:
+            if self._budget:  # it must see every mask
+                self.mask_after(token_id)
+            else:
+                self._consume([token_id])
+        masks = [self.mask_after(token_ids[-1])]
+        if draft and self._large.can_roll_back:
+            length, budget = self.num_tokens, copy.copy(self._budget)
+            with contextlib.suppress(RequestError):  # it counts only if the reply really goes there
+                for token_id in draft:
+                    if not _allows(masks[-1], token_id):
+                        break
+                    masks.append(self.mask_after(token_id))
+            self._roll_back(length)
+            self._budget = budget
+        return masks
+
+    def _consume(self, token_ids: list[int]) -> None:
+        self._token_ids.extend(token_ids)
+        if self._small:
+            self._small.consume_tokens(token_ids)
+
+    def _roll_back(self, length: int) -> None:
+        if self._small and self.num_tokens > length:
+            self._small.rollback(self.num_tokens - length)
+        del self._token_ids[length:]
+        self._large.roll_back(self._token_ids)
 
 
 class GrammarCompiler:
@@ -146,6 +195,11 @@ def submit_deep(pool: ThreadPoolExecutor, work: Callable[[], Result]) -> Future[
         return pool.submit(work)
     finally:
         threading.stack_size(usual)
+
+
+def _allows(mask: bytes, token_id: int) -> bool:
+    byte, bit = divmod(token_id, 8)
+    return byte < len(mask) and bool(mask[byte] >> bit & 1)
 
 
 def _reason(error: str) -> str:

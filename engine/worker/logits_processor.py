@@ -81,9 +81,9 @@ class LogitsProcessor:
         return list(dict.fromkeys([*plan.masks, *others]))
 
     def apply(self, logits: Tensor, plan: StepPlan, edited: list[int]) -> None:
-        """In place. logits: [edited, vocabulary] in float32."""
-        if plan.masks:
-            _apply_masks(logits[: len(plan.masks)], list(plan.masks.values()))
+        """In place. logits: [edited, vocabulary] in float32, those with a mask first."""
+        if masks := [plan.masks[index] for index in edited if index in plan.masks]:
+            _apply_masks(logits[: len(masks)], masks)
         for own_logits, index in zip(logits, edited, strict=True):
             sequence = plan.sampled[index]
             if row := self._rows.get(plan.rows[sequence]):

@@ -30,7 +30,7 @@ def run_driver(
     steps: Stage,
     encoder: ImageEncoder | None = None,
 ) -> NoReturn:
-    """Rank 0. With overlap, step N+1 is launched before step N's tokens are read."""
+    """Rank 0. With overlap, step N+1 is launched before step N's tokens are read, unless step N has drafts."""
     describe_periodically(
         lambda: {"replica": scheduler.describe(MAX_DESCRIBED_REQUESTS), "open_work": scheduler.stuck_requests()}
     )
@@ -50,7 +50,7 @@ def run_driver(
             elif isinstance(message, Sibling):
                 scheduler.add(latest := message.after(latest))
             elif isinstance(message, GrammarMask):
-                scheduler.allow(message.request_id, message.mask)
+                scheduler.allow(message.request_id, message.mask, message.draft_masks)
             elif isinstance(message, ForgetAdapter):
                 scheduler.adapters.forget(message.adapter_id)
             elif isinstance(message, Abort) and (aborted := scheduler.abort(message.request_id)):
@@ -62,15 +62,17 @@ def run_driver(
                 follower.send(step.plan)
             launched = step, _launch(runner, step.plan, steps)
 
-        due, in_flight = (in_flight, launched) if overlaps else (launched, None)
-        if due:
-            outputs += scheduler.complete(due[0], due[1].wait())
+        due, in_flight = [in_flight], launched
+        if not overlaps or (step and step.plan.drafts):
+            due, in_flight = [*due, launched], None
+        for due_step, pending in filter(None, due):
+            outputs += scheduler.complete(due_step, pending.wait())
             steps.advance()
         # Only now are aborts confirmed, so a hung step keeps its requests open and the watchdog alert.
         if outputs or scheduler.stats != reported:
             reported = scheduler.stats
             frontend.send(Outputs(outputs, reported))
-        is_idle = not (launched or due)  # any requests that are left wait for a mask or an image
+        is_idle = not (launched or any(due))  # any requests that are left wait for a mask or an image
 
 
 def run_follower(leader: Channel, runner: AnyRunner, steps: Stage) -> NoReturn:

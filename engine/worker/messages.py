@@ -25,6 +25,7 @@ from msgspec.structs import replace
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.loading.checkpoint import TensorLocation
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
+from stallwatch.engine.model_config.speculation import Speculation
 from stallwatch.engine.scheduler.plan import EngineRequest, Output, Resumption, SchedulerStats, StepPlan
 
 
@@ -50,6 +51,7 @@ class Join(Struct, tag=True):
     config: EngineConfig
     spec: ModelSpec | TransformersSpec
     host: Hello
+    speculation: Speculation = Speculation()
 
 
 class Capabilities(Struct, tag=True):
@@ -141,6 +143,8 @@ class GrammarMask(Struct, tag=True):
 
     request_id: int
     mask: bytes
+    draft_masks: list[bytes] = []
+    """Those after each token of its last output's draft, as far as the grammar allows that."""
 
 
 class ForgetAdapter(Struct, tag=True):

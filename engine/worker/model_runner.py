@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from stallwatch.engine.kernels.backend import Kernels
+from stallwatch.engine.kernels.delta_net import Chunk
 from stallwatch.engine.kernels.layout import BatchLayout
 from stallwatch.engine.models.causal_model import CausalModel
-from stallwatch.engine.models.context import Chunk
 from stallwatch.engine.scheduler.plan import LAST_SAMPLED, StepPlan
 from stallwatch.engine.worker.adapter_rows import AdapterRows
 from stallwatch.engine.worker.cache import Cache
 from stallwatch.engine.worker.cpu_graphs import CpuGraphs
 from stallwatch.engine.worker.cuda_graphs import Capture, StepGraph, decode_shapes, mixed_shapes
+from stallwatch.engine.worker.draft_states import DraftStates
 from stallwatch.engine.worker.image_steps import GridPositions, step_images
 from stallwatch.engine.worker.results import PendingResult, score_prompts
 from stallwatch.engine.worker.sampler import Sampler
@@ -45,9 +46,11 @@ class ModelRunner:
         self._graphs: dict[StepShape, StepGraph] = {}  # decodes alone first, then by size
         self._cpu_graphs: CpuGraphs | None = None
 
-    def graph_shapes(self, token_budget: int) -> list[StepShape]:
+    def graph_shapes(self, token_budget: int, most_verified: int = 0) -> list[StepShape]:
+        """`most_verified`: the tokens of the largest step with drafts."""
         max_num_seqs, records_chunks = self.cache.size.max_num_seqs, self._kernels.records_chunks
-        return decode_shapes(max_num_seqs) + (mixed_shapes(max_num_seqs, token_budget) if records_chunks else [])
+        decodes = decode_shapes(max_num_seqs if self.cache.states else max(max_num_seqs, most_verified))
+        return decodes + (mixed_shapes(max_num_seqs, token_budget) if records_chunks else [])
 
     def capture_graphs(self, shapes: list[StepShape], capture: Capture, on_graph: Callable[[], None]) -> None:
         """Call this after `cache.allocate`: the graphs hold on to the cache's address."""
@@ -69,7 +72,7 @@ class ModelRunner:
         self._update_tables(plan)
         if self._adapters:
             self._adapters.update(plan, on_layer)
-        if plan.has_images:
+        if plan.has_images or (plan.drafts and self.cache.states):
             return self._run_eagerly(plan, on_layer)
         decodes_only = len(plan.token_ids) == len(plan.rows) == len(plan.sampled) and not plan.scorings
         if decodes_only and self._cpu_graphs and self._cpu_graphs.serves(len(plan.rows)):
@@ -129,13 +132,17 @@ class ModelRunner:
         shape = StepShape.of(plan)
         columns = mixed_columns(plan, self._sampler.rows_to_sample(plan), shape, self.padding_row)
         *inputs, last_tokens, sampled_rows, positions = upload(columns, torch.int64, self.model.device)
-        hidden = self._forward_mixed(inputs, shape.num_decodes, max(plan.counts), self._chunks_of(plan), on_layer, plan)
+        draft_states = DraftStates(plan, self.model.device) if plan.drafts and self.cache.states else None
+        chunks = self._chunks_of(plan)
+        hidden = self._forward_mixed(inputs, shape.num_decodes, max(plan.counts), chunks, on_layer, plan, draft_states)
         prompt_scores = score_prompts(plan.scorings, lambda span: self.model.logits(hidden[span]), on_layer)
         if not plan.sampled:
             return PendingResult(last_tokens, None, prompt_scores)
         logits = self.model.logits(hidden[last_tokens])
-        tokens = self._sampler.sample(logits, sampled_rows, positions)
-        return PendingResult(*self._sampler.finish(plan, logits, tokens), prompt_scores)
+        tokens, scores = self._sampler.finish(plan, logits, self._sampler.sample(logits, sampled_rows, positions))
+        if draft_states:
+            draft_states.commit(tokens.tolist())
+        return PendingResult(tokens, scores, prompt_scores)
 
     def _chunks_of(self, plan: StepPlan) -> list[Chunk]:
         sequences = zip(itertools.accumulate(plan.counts), plan.counts, plan.starts, plan.rows, strict=True)
@@ -162,6 +169,7 @@ class ModelRunner:
         chunks: Sequence[Chunk] = (),
         on_layer: Callable[[], None] = lambda: None,
         plan: StepPlan | None = None,
+        draft_states: DraftStates | None = None,
     ) -> Tensor:
         """`inputs`: the columns by token and by sequence. A step that is recorded has no `plan`."""
         token_ids, token_rows, positions, rows, offsets, starts, counts = inputs
@@ -172,6 +180,7 @@ class ModelRunner:
             self._adapters.begin_pass(token_rows)
         context = StepContext(self.cache, self._kernels, layout, token_rows, positions, is_long, chunks, on_layer)
         context.images = step_images(plan, self.model) if plan else None
+        context.draft_states = draft_states
         if self._grid_positions:
             context.grid_positions = self._grid_positions.of(positions, token_rows, plan)
         return self.model.forward(token_ids, context)

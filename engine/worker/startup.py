@@ -53,6 +53,7 @@ from stallwatch.engine.worker.messages import (
 from stallwatch.engine.worker.model_runner import ModelRunner
 from stallwatch.engine.worker.pooling_runner import EncoderBody, PoolingRunner, read_classifier
 from stallwatch.engine.worker.rendezvous import Rendezvous
+from stallwatch.engine.worker.speculation import make_speculator, most_verified_tokens
 from stallwatch.engine.worker.standby import Standby
 from stallwatch.watchdog.heartbeat import add_facts, stage
 
@@ -74,7 +75,8 @@ def start_and_serve(
             known_size = frontend.expect(Proceed).cache_size
         if keeps_model:  # only now, because a fork would copy gloo without its threads
             connect()
-        size = _warm_up(model, device_config, frontend, known_size)
+        speculates = job.config.enable_speculative_decoding and isinstance(model.runner, ModelRunner)
+        size = _warm_up(model, device_config, frontend, known_size, speculates)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise SetupError(
             f"Rank {rank} ran out of memory while starting ({str(error).split('. If ')[0]}). "
@@ -104,6 +106,7 @@ def start_and_serve(
             model.rope_switch_len,
             job.config.max_loras,
             encoder.support if encoder else None,
+            make_speculator(job.speculation, device_config) if speculates else None,
         )
         run_driver(frontend, peers, scheduler, model.runner, device_config.overlaps, steps, encoder)
 
@@ -216,7 +219,11 @@ def _load(
 
 
 def _warm_up(
-    model: LoadedModel, device_config: DeviceConfig, frontend: Channel, known_size: CacheSize | None = None
+    model: LoadedModel,
+    device_config: DeviceConfig,
+    frontend: Channel,
+    known_size: CacheSize | None = None,
+    speculates: bool = False,
 ) -> CacheSize:
     """Returns the size of the cache, which is the same on all ranks."""
     runner, max_len = model.runner, model.max_len
@@ -241,7 +248,9 @@ def _warm_up(
     if device_config.records_graphs and isinstance(runner, ModelRunner) and not device_config.on_gpu:
         runner.use_cpu_graphs()
     elif device_config.records_graphs and isinstance(runner, ModelRunner):
-        shapes = runner.graph_shapes(device_config.token_budget)
+        shapes = runner.graph_shapes(
+            device_config.token_budget, most_verified_tokens(device_config) if speculates else 0
+        )
         with stage("graph_capture", total=len(shapes), unit="graphs") as capturing:
             runner.capture_graphs(shapes, CudaCapture(), capturing.advance)
     with stage("warmup", unit="layers") as warming:

@@ -9,13 +9,14 @@ from functools import cached_property
 from torch import Tensor
 
 from stallwatch.engine.kernels.backend import Kernels
+from stallwatch.engine.kernels.delta_net import Chunk, Recurrence, RecurrentBatch
 from stallwatch.engine.kernels.fused import HeadNorm
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.torch_attention import attend_both_ways
-from stallwatch.engine.models.context import Chunk
 from stallwatch.engine.models.image_inputs import StepImages
 from stallwatch.engine.scheduler.plan import PAGE_SIZE
 from stallwatch.engine.worker.cache import Cache
+from stallwatch.engine.worker.draft_states import DraftStates
 
 
 @dataclass
@@ -30,11 +31,13 @@ class StepContext:
     on_layer: Callable[[], None]
     images: StepImages | None = None
     grid_positions: Tensor | None = None
+    draft_states: DraftStates | None = None
     _by_table: dict[int, tuple[Tensor, PagedAttention]] = field(default_factory=dict, init=False)
 
     @cached_property
-    def state_slots(self) -> Tensor:
-        return self.layout.rows.clamp(max=self.cache.size.max_num_seqs)
+    def _recurrent_batch(self) -> RecurrentBatch:
+        """Padding sequences all share one slot."""
+        return RecurrentBatch(self.layout, self.layout.rows.clamp(max=self.cache.size.max_num_seqs), self.chunks)
 
     def attend(
         self,
@@ -58,9 +61,11 @@ class StepContext:
             result[own] = attend_both_ways(heads[own], run.start, pages, paged.keys, paged.values, paged.window)
         return result
 
-    def state(self, layer: int) -> tuple[Tensor, Tensor]:
+    def recur(self, layer: int, recurrence: Recurrence) -> Tensor:
         self.on_layer()
-        return self.cache.states[layer]
+        if self.draft_states:
+            return self.draft_states.run_on_copies(recurrence, *self.cache.states[layer])
+        return recurrence(self._recurrent_batch, *self.cache.states[layer])
 
     def _prepare(self, table: int) -> tuple[Tensor, PagedAttention]:
         """Each token's slot in the cache, and the attention, for all layers that use this page table."""

@@ -18,6 +18,7 @@ from stallwatch.engine.scheduler.plan import (
     pages_for,
 )
 from stallwatch.engine.scheduler.scheduler import Scheduler
+from support.drafts import Oracle, always
 
 STOP = 0
 
@@ -85,16 +86,18 @@ class Device:
         for row, start in zip(plan.rows, plan.starts, strict=True):  # a chunk's first token sees furthest back
             tokens, *_ = seen = self.seen(row, start + 1)
             assert seen == as_seen(tokens, self.window, self.is_long[row])
+        sampled = []
         for place, sequence in enumerate(plan.sampled):
             row, length = plan.rows[sequence], plan.starts[sequence] + plan.counts[sequence]
             self.last[row] = next_token(self.seen(row, length), plan.masks.get(place))
+            sampled.append(self.last[row])
         sequences = zip(plan.rows, plan.starts, plan.counts, strict=True)
         ends = [(row, start + done + 1) for row, start, count in sequences for done in range(count)]
         scores = [
             [[*self.context(*ends[offset]), target] for offset, target in enumerate(each.targets, each.offset)]
             for each in plan.scorings
         ]
-        return StepResult([self.last[plan.rows[sequence]] for sequence in plan.sampled], {}, scores)
+        return StepResult(sampled, {}, scores)
 
     def context(self, row, length):
         return [self.slots[self.slot(row, position)] for position in range(length)]
@@ -122,12 +125,19 @@ def simulate(scheduler, arrivals, aborts=(), overlap=False, mask_delay=1):
         step = scheduler.schedule()
         launched = step and (step, device.run(step.plan))
         plans += [step.plan] if step else []
-        due, in_flight = (in_flight, launched) if overlap else (launched, None)
-        for output in filter(None, news + (scheduler.complete(*due) if due else [])):
+        due, in_flight = [in_flight], launched
+        if not overlap or (step and step.plan.drafts):
+            due, in_flight = [*due, launched], None
+        due = list(filter(None, due))
+        news = [*filter(None, news), *(output for each in due for output in scheduler.complete(*each))]
+        for output in news:
             outputs[output.request_id].append(output)
-            if output.token_id is not None and arrivals[output.request_id][1].first_mask:
-                tokens = [each.token_id for each in outputs[output.request_id] if each.token_id is not None]
-                masks.append((number + mask_delay, output.request_id, mask_after(tokens)))
+        for request_id, last in {output.request_id: output for output in news}.items():
+            if last.token_id is not None and arrivals[request_id][1].first_mask:
+                tokens = [each.token_id for each in outputs[request_id] if each.token_id is not None]
+                allowed = (last.draft or [])[: number % 7]
+                draft_masks = [mask_after(tokens + allowed[: place + 1]) for place in range(len(allowed))]
+                masks.append((number + mask_delay, request_id, mask_after(tokens), draft_masks))
         assert_pages_add_up(scheduler)
         assert step or due or masks or not scheduler.has_requests, "the serving loop would go to sleep"
         if not (scheduler.has_requests or in_flight or any(when > number for when, _ in arrivals)):
@@ -158,15 +168,18 @@ def workloads(draw):
 @given(
     workloads(),
     *(st.integers(0, 6), st.integers(1, 6), st.integers(1, 80), st.booleans(), st.booleans()),
-    *(st.none() | st.integers(1, 40), st.none() | st.integers(1, 80)),
+    *(st.none() | st.integers(1, 40), st.none() | st.integers(1, 80), st.none() | st.integers(1, 20)),
 )
 def test_every_request_gets_the_tokens_it_would_get_alone(
-    workload, spare_pages, rows, budget, cache, overlap, window, switch_len
+    workload, spare_pages, rows, budget, cache, overlap, window, switch_len, draft_len
 ):
     arrivals, aborts, mask_delay = workload
     num_pages = 1 + spare_pages + max(pages_for(len(order.prompt) + order.max_tokens) for _, order in arrivals)
     window_pool = window and PagePool(min(num_pages, 1 + spare_pages + most_window_pages(window, budget)), window)
-    scheduler = Scheduler(num_pages, rows, budget, cache, window_pool, switch_len)
+    drafter = Oracle(lambda order: alone(order, window, switch_len))
+    scheduler = Scheduler(
+        num_pages, rows, budget, cache, window_pool, switch_len, speculator=draft_len and always(drafter, draft_len)
+    )
     outputs, plans = simulate(scheduler, arrivals, aborts, overlap, mask_delay)
     for _, order in arrivals:
         *early, last = outputs[order.request_id]
@@ -180,7 +193,9 @@ def test_every_request_gets_the_tokens_it_would_get_alone(
             prefixes = [order.prompt[:length] for length in range(2, len(order.prompt) + 1)]
             assert scored == ([] if order.num_prompt_logprobs is None else prefixes)
             assert (last.finish_reason == "stop") == (last.token_id in order.stop_token_ids)
-    assert all(len(plan.token_ids) <= budget and len(set(plan.rows)) == len(plan.rows) <= rows for plan in plans)
+    for plan in plans:
+        assert len(plan.token_ids) <= budget
+        assert len(set(plan.rows)) == len(plan.rows) - sum(plan.drafts.values()) <= rows
     assert scheduler.stats == SchedulerStats(0, 0, sum(each[-1].num_preemptions for each in outputs.values()))
 
 

@@ -17,6 +17,7 @@ from stallwatch.engine.errors import RequestError
 from stallwatch.engine.parsers import harmony
 from stallwatch.engine.parsers.parts import Reasoning, ToolCall, merged
 from stallwatch.engine.parsers.tool_formats import TOOL_FORMATS
+from stallwatch.engine.structured_output.grammar import lark_grammar
 from stallwatch.engine.structured_output.matcher import GrammarCompiler
 from stallwatch.engine.tokenizer import Tokenizer
 from support.models import save_byte_tokenizer
@@ -231,3 +232,25 @@ def test_choices_that_outgrow_their_own_matchers_get_the_same_masks_from_a_share
         for token, (sharing, alone) in zip(tokens, pairs, strict=True):
             assert sharing.mask_after(token) == alone.mask_after(token)
     assert all(sharing._small is None for sharing, _ in pairs)
+
+
+@pytest.mark.parametrize("num_at_once", [1, 2, 2000])
+@pytest.mark.parametrize("budget", [None, 3])
+def test_masks_along_a_draft_are_those_of_its_tokens_and_leave_no_trace(tokenizer, num_at_once, budget):
+    rules = grammar("hermes", TURN, tool_choice={"function": {"name": "turn"}}, budget=budget)
+    tokens = tokenizer.encode(f"<think>Hm.</think><tool_call>{call('turn', LEFT)}</tool_call>")
+    plain, drafting = (compiler_for(tokenizer).compile(rules, count).fresh() for count in (1, num_at_once))
+    expected = [plain.mask_after(token) for token in tokens]
+    for end in range(3, len(tokens) - 5, 3):
+        right = tokens[end : end + 5]
+        forbidden = next(token for token in range(tokenizer.vocab_size) if token not in allowed_by(expected[end + 4]))
+        assert drafting.masks_after(tokens[end - 3 : end], [*right, forbidden, *right]) == expected[end - 1 : end + 5]
+
+
+def test_a_grammar_that_cannot_roll_back_goes_on_without_drafts(tokenizer):
+    rules = lark_grammar('start: word "!"\nword[stop="."]: /[a-z]*/', "field")
+    plain, drafting = (compiler_for(tokenizer).compile(rules) for _ in range(2))
+    tokens = tokenizer.encode("abcd")
+    expected = [plain.mask_after(token) for token in tokens]
+    assert drafting.masks_after(tokens[:1], tokens[1:]) == expected
+    assert drafting.masks_after(tokens[1:2], tokens[2:]) == expected[1:2]

@@ -231,3 +231,23 @@ def test_only_the_ranks_load_torch_and_every_listener_is_on_loopback(server):
     everyone = [psutil.Process(server.process.pid), server.member(None), *ranks]
     assert [each for each in everyone if any("libtorch" in part.path for part in each.memory_maps())] == ranks
     assert {each.laddr.ip for process in everyone for each in process.net_connections("inet")} == {"127.0.0.1"}
+
+
+def test_drafts_are_accepted_under_a_grammar_and_past_a_stop_string_and_are_counted(server):
+    def counter(name):
+        connection = server.connect()
+        connection.request("GET", "/metrics")
+        found = re.findall(rf"^vllm:{name}_total\S* (\S+)", connection.getresponse().read().decode(), re.M)
+        connection.close()
+        return sum(map(float, found))
+
+    line = " one two three four five six seven eight nine ten."
+    in_a_grammar = {"max_tokens": 50, "extra_body": {"structured_outputs": {"regex": r"( [a-z]+){10}\."}}}
+    for options, expected in ((in_a_grammar, line), ({"max_tokens": 50, "stop": " six"}, line[: line.index(" six")])):
+        accepted, generated = counter("spec_decode_num_accepted_tokens"), counter("generation_tokens")
+        reply = server.complete(line * 3, **options)
+        assert reply.choices[0].text == expected
+        assert counter("generation_tokens") == generated + reply.usage.completion_tokens
+        assert counter("spec_decode_num_accepted_tokens") > accepted
+    assert counter("spec_decode_num_accepted_tokens_per_pos") == counter("spec_decode_num_accepted_tokens")
+    assert counter("spec_decode_num_draft_tokens") > counter("spec_decode_num_drafts") > 0

@@ -83,13 +83,23 @@ def load_as_a_rank(folder, **options):
     return model.runner
 
 
-def scheduler_for(runner, token_budget=32, max_num_seqs=8, num_pages=64, cache_prefixes=False, image_support=None):
+def scheduler_for(
+    runner, token_budget=32, max_num_seqs=8, num_pages=64, cache_prefixes=False, image_support=None, speculator=None
+):
     window = switch_len = None
     if isinstance(runner, ModelRunner):
         window, switch_len = runner.cache.costs.window, runner.model.spec.rope_switch_len
     window_pool = window and PagePool(min(num_pages, runner.cache.size.num_window_pages), window)
     return Scheduler(
-        num_pages, max_num_seqs, token_budget, cache_prefixes, window_pool, switch_len, MAX_LORAS, image_support
+        num_pages,
+        max_num_seqs,
+        token_budget,
+        cache_prefixes,
+        window_pool,
+        switch_len,
+        MAX_LORAS,
+        image_support,
+        speculator,
     )
 
 
