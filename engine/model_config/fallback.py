@@ -6,6 +6,7 @@ from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.model_config.families import FAMILIES
 from stallwatch.engine.model_config.family import RawConfig
+from stallwatch.engine.model_config.quantization import check_flag
 
 
 def check_fallback(raw: RawConfig, config: EngineConfig, reason: str | None) -> None:
@@ -14,12 +15,11 @@ def check_fallback(raw: RawConfig, config: EngineConfig, reason: str | None) -> 
     method = stored.get("quant_method", "unknown method") if isinstance(stored, dict) else stored
     checks = [
         (config.tensor_parallel_size > 1, "has only one rank", "--tensor-parallel-size 1"),
-        (stored, f"takes no quantisation ({method})", "an unquantised checkpoint"),
-        (config.quantization, "takes no --quantization", "no --quantization"),
-        (config.has_fp8_cache, "takes no --kv-cache-dtype", "no --kv-cache-dtype"),
+        (stored, f"takes no quantised checkpoint ({method})", "an unquantised checkpoint"),
         (config.model_impl == "vllm", "--model-impl vllm forbids", "--model-impl auto"),
     ]
     if not (found := [(obstacle, remedy) for applies, obstacle, remedy in checks if applies]):
+        check_flag(config.quantization, None)
         return
     obstacles, remedies = (" and ".join(column) for column in zip(*found, strict=True))
     if reason is None:

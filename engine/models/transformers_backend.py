@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from stallwatch.engine.config import AUTO_MAX_LEN, EngineConfig
 from stallwatch.engine.errors import SetupError
@@ -20,6 +22,8 @@ from stallwatch.engine.models.transformers_longrope import rope_switch_len_of
 
 _LEN_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 _LEN_IF_UNLIMITED = 8192
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+PROBE_TOKEN_IDS = list(range(3, 11))
 
 
 class TransformersModel:
@@ -69,6 +73,18 @@ class TransformersModel:
     def _read(self, dtype: torch.dtype) -> Any:
         refuse_quantised(Path(self._folder))
         return read_model(self._auto, self._folder, self._config, dtype, self._implementations)
+
+
+def cache_name_of(module: Any) -> str | None:
+    """Return the name under which it takes its cache, if it takes one."""
+    parameters = inspect.signature(module.forward).parameters
+    return next((name for name in CACHE_NAMES if name in parameters), None)
+
+
+def logits_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Return whether each token's logits differ by no more than rounding in `dtype` explains."""
+    tolerance = expected.float().std() * (1e-3 if dtype == torch.float32 else 0.1)
+    return bool((found.float() - expected.float()).abs().mean(-1).max() <= tolerance)
 
 
 def read_model(kind: Any, folder: str, config: Any, dtype: torch.dtype, implementations: dict[str, str]) -> Any:

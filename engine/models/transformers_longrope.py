@@ -26,19 +26,24 @@ def rope_switch_len_of(rope: dict[str, Any], model: Any) -> int | None:
 
 
 class LongRopeSwitch:
-    """Set `is_long` before each call of the model."""
+    """Set `is_long` before each call of the model: for all its sequences, or as a tensor with a value for each."""
 
     def __init__(self, model: Any, switch_len: int | None) -> None:
-        self.is_long = False
+        self.is_long: bool | Tensor = False
         if switch_len:
             for rotary in _rotaries(model):
                 rotary.forward = self._switched(rotary.forward, switch_len)
 
     def _switched(self, rotate: _Rotate, switch_len: int) -> _Rotate:
-        def forward(x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-            if not self.is_long:
-                return rotate(x, position_ids)
+        def rotate_long(x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
             return tuple(table[:, :-1] for table in rotate(x, F.pad(position_ids, (0, 1), value=switch_len)))
+
+        def forward(x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+            if isinstance(self.is_long, bool):
+                return (rotate_long if self.is_long else rotate)(x, position_ids)
+            is_long = self.is_long[:, None]
+            tables = zip(rotate_long(x, position_ids), rotate(x, position_ids.masked_fill(is_long, 0)), strict=True)
+            return tuple(long.where(is_long[..., None], short) for long, short in tables)
 
         return forward
 

@@ -1,4 +1,4 @@
-"""Runs step plans through a transformers model, one sequence at a time, each with a cache of the model's own."""
+"""Runs a transformers model that our attention doesn't fit: one sequence at a time, each with its own cache."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.sampling_state import Sample
+from stallwatch.engine.models.transformers_backend import CACHE_NAMES, PROBE_TOKEN_IDS, cache_name_of, logits_agree
 from stallwatch.engine.models.transformers_longrope import LongRopeSwitch
 from stallwatch.engine.scheduler.plan import StepPlan
 from stallwatch.engine.worker.results import NOT_FINITE, PendingResult, score_prompts
 from stallwatch.engine.worker.sampler import Sampler
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CACHE_MODES = ("chunks", "tokens", "no_cache")
 """How a sequence goes on: its cache takes many tokens at once, or one at a time, or there is no cache."""
 _MAX_TOKENS_AT_ONCE = 512  # eager attention and Mamba's scan in torch take memory by the square of it
@@ -49,7 +49,7 @@ class TransformersRunner:
             for layer in stack:
                 layer.register_forward_pre_hook(lambda *_: self._on_layer())
         parameters = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
+        self._cache_name = cache_name_of(model)
         self._can_skip_logits = "logits_to_keep" in parameters
         self._takes_positions = "position_ids" in parameters
         self._longrope = LongRopeSwitch(model, rope_switch_len)
@@ -100,22 +100,23 @@ class TransformersRunner:
         inputs = torch.tensor([token_ids], device=self._model.device)
         output = self._model(input_ids=inputs, use_cache=mode != "no_cache", **options)
         if mode != "no_cache":
-            sequence.cache = next(output[name] for name in _CACHE_NAMES if name in output)
+            sequence.cache = next(output[name] for name in CACHE_NAMES if name in output)
         logits: Tensor = output.logits[0, -num_logits:]
         return logits
 
     def _find_cache_mode(self) -> tuple[str, int]:
         """Models differ in what their caches can do, and some fail silently, so each mode is tried."""
-        token_ids = list(range(3, 11))
+        token_ids = PROBE_TOKEN_IDS
         expected = self._extend(_Sequence(), token_ids, "no_cache", 8).float()
         if not expected.isfinite().all():
             raise SetupError(NOT_FINITE)
-        tolerance = float(expected.std()) * (1e-3 if self._model.dtype == torch.float32 else 0.1)
+
+        chunks = token_ids[:3], token_ids[3:-1], token_ids[-1:]
 
         def agrees(mode: str) -> bool:
             sequence = _Sequence()
-            parts = [self._extend(sequence, part, mode, len(part)) for part in (token_ids[:3], token_ids[3:7], [10])]
-            return bool((torch.cat(parts) - expected).abs().mean(-1).max() <= tolerance)
+            parts = [self._extend(sequence, part, mode, len(part)) for part in chunks]
+            return logits_agree(torch.cat(parts), expected, self._model.dtype)
 
         for mode in _CACHE_MODES:
             try:

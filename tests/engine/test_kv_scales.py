@@ -77,11 +77,6 @@ def test_a_scale_that_cannot_be_used_is_refused(tiny_model, tmp_path, scale, mes
         logprobs(calibrated_copy(tiny_model, tmp_path / "model", {"k_scale": scale}))
 
 
-def test_the_fallback_refuses_an_fp8_cache(tiny_model):
-    with pytest.raises(SetupError, match="takes no --kv-cache-dtype"):
-        LLM(tiny_model, model_impl="transformers", kv_cache_dtype="fp8")
-
-
 @pytest.mark.slow
 def test_two_ranks_use_each_heads_own_scales(tiny_model, tmp_path):
     scales = {"k_scale": [GROWTH, GROWTH / 3, GROWTH / 5], "v_scale": [GROWTH / 7, GROWTH, GROWTH / 3]}

@@ -31,12 +31,12 @@ def least_crowd(model):
     return CROWD if "longrope" in (Path(model) / "config.json").read_text() else SMALL_CROWD
 
 
-def run_crowded(runner, crowd=CROWD, scheduler=None, adapters=None):
+def run_crowded(runner, crowd=CROWD, scheduler=None, adapters=None, vocab_size=VOCAB_SIZE):
     """For each request its tokens, and the logprobs [steps, vocabulary] that the last ones were sampled from."""
     scheduler = scheduler or scheduler_for(runner, TOKEN_BUDGET, num_pages=crowd.num_pages)
     outputs = [[] for _ in crowd.prompts]
     for number, prompt in enumerate(crowd.prompts):
-        sampling = Sampling(2.0, 1.0, number, num_logprobs=VOCAB_SIZE)
+        sampling = Sampling(2.0, 1.0, number, num_logprobs=vocab_size)
         scheduler.add(
             EngineRequest(number, prompt, crowd.num_sampled, sampling=sampling, adapter=adapters and adapters[number])
         )

@@ -141,6 +141,7 @@ RARE_VARIANTS = {
         ]
     },
 }
+_LLAMA4 = {"head_dim": 8, "intermediate_size_mlp": 32, "moe_layers": []}
 FOREIGN_VARIANTS = {
     "neox": ("gpt_neox", {}),
     "mamba": ("mamba", {}),
@@ -152,6 +153,15 @@ FOREIGN_VARIANTS = {
     ),
     "capped-attention": ("gemma2", {"head_dim": 8, "sliding_window": 7, "attn_logit_softcapping": 1.0}),
     "experts-longrope": ("phimoe", {"num_local_experts": 3, "rope_parameters": _PHIMOE_ROPE}),
+    "scaled-with-experts": (
+        "granitemoeshared",
+        {"intermediate_size": 32, "shared_intermediate_size": 32, "attention_multiplier": 0.1, "logits_scaling": 4.0},
+    ),
+    "learned-positions": ("opt", {"ffn_dim": 32, "word_embed_proj_dim": 16}),
+    "alibi": ("falcon", {"alibi": True}),
+    "chunked-attention": ("llama4_text", _LLAMA4 | {"attention_chunk_size": 16}),
+    "positions-from-the-cache": ("llama4_text", _LLAMA4 | {"no_rope_layers": [1, 0], "floor_scale": 20}),
+    "latent-attention": ("minicpm3", {"num_key_value_heads": 6, "kv_lora_rank": 8, "q_lora_rank": 8, "v_head_dim": 8}),
     "only-with-vision": ("aya_vision", _with_vision({"model_type": "cohere2", "sliding_window": 7})),
 }
 _ALL = 10**6

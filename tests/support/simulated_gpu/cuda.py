@@ -105,6 +105,9 @@ class Cuda:
 
     max_memory_allocated = max_memory_reserved
 
+    def empty_cache(self):
+        """Freed memory is never held back."""
+
     def synchronize(self, device=None):
         self._state.synchronize("device", _DEVICE_WAIT)
 
