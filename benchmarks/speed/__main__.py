@@ -1,6 +1,9 @@
 """Our engine beside its peers and the hardware's ceiling, in one run. See docs/performance.md.
 
+python benchmarks/speed real --llama-cpp LLAMA_CPP_SOURCE --ik-llama-server PROGRAM
 python benchmarks/speed cpu --vllm OTHER_ENV/bin/python --llama-cpp LLAMA_CPP_SOURCE
+python benchmarks/speed launch --llama-cpp LLAMA_CPP_SOURCE
+python benchmarks/speed cliffs
 python benchmarks/speed gpu
 """
 
@@ -8,26 +11,45 @@ import argparse
 import tempfile
 from pathlib import Path
 
+import cliffs
+import launch
 import on_cpu
 import on_gpu
+import real_work
 from offline import SHAPES
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    devices = parser.add_subparsers(required=True)
-    cpu, gpu = devices.add_parser("cpu", help="real small models"), devices.add_parser("gpu", help="random weights")
-    for each, main in (cpu, on_cpu.main), (gpu, on_gpu.main):
-        each.set_defaults(main=main)
-        each.add_argument("--server", action="append", default=[], metavar="NAME=COMMAND", help="with {model}, {port}")
-        each.add_argument("--url", action="append", default=[], metavar="MODEL=URL", help="a server that runs already")
+    commands = parser.add_subparsers(required=True)
+    modules = {"real": real_work, "cpu": on_cpu, "launch": launch, "cliffs": cliffs, "gpu": on_gpu}
+    parsers = {
+        name: commands.add_parser(name, help=module.__doc__.partition(".")[0]) for name, module in modules.items()
+    }
+    for name, each in parsers.items():
+        each.set_defaults(main=modules[name].main)
         each.add_argument("--runs", type=int, default=3, help="turns of each server")
+    real, cpu, starts, features, gpu = parsers.values()
+    for each in real, cpu, starts, gpu:
+        each.add_argument("--server", action="append", default=[], metavar="NAME=COMMAND", help="with {model}, {port}")
+    for each in cpu, gpu:
+        each.add_argument("--url", action="append", default=[], metavar="MODEL=URL", help="a server that runs already")
+    for each in real, cpu, starts:
+        each.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="its source, with the programs in build/bin")
+        each.add_argument("--ik-llama-server", type=Path, metavar="PROGRAM", help="built; --llama-cpp converts for it")
+        each.add_argument("--vllm", "--peers", metavar="PYTHON", help="with a CPU build of vLLM; it also converts")
+    for each in real, cpu:
+        each.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="such as 'vLLM bfloat16'")
+    for each in real, starts:
+        each.add_argument("--model", default=real_work.MODEL, metavar="HUB_ID", help="one that takes ChatML")
+        each.add_argument("--precisions", nargs="+", default=["bf16"], metavar="TYPE", help="of the peers' GGUF files")
+    real.add_argument("--draft", default=real_work.DRAFT, metavar="HUB_ID")
+    real.add_argument("--seed", type=int, default=0, help="picks the texts")
     cpu.add_argument("--models", nargs="+", default=on_cpu.MODELS, metavar="HUB_ID", help="of Llama's architecture")
-    cpu.add_argument("--vllm", "--peers", metavar="PYTHON", help="an interpreter with a CPU build of vLLM")
     cpu.add_argument("--vllm-compiled", nargs="+", default=[], metavar="DTYPE", help="also without --enforce-eager")
-    cpu.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="its source, with the programs in build/bin")
     cpu.add_argument("--avx2", action="store_true", help="no wider instructions; give a llama.cpp that is built so")
-    cpu.add_argument("--skip", nargs="+", default=[], metavar="ROW", help="such as 'vLLM bfloat16'")
+    features.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the rows that have one of these")
+    features.add_argument("--interfaces", nargs="+", choices=cliffs.INTERFACES, default=list(cliffs.INTERFACES))
     gpu.add_argument("--shape", choices=SHAPES, default="8b", help="toy is for a simulated GPU")
     return parser.parse_args()
 

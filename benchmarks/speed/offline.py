@@ -82,7 +82,7 @@ def stallwatch(folder: Path, device: str, *sizes: str) -> list:
         llm.generate(prompts, SamplingParams(temperature=0, max_tokens=num_tokens, ignore_eos=True))
 
     is_toy = json.loads((folder / "config.json").read_text())["hidden_size"] == TOY["hidden_size"]
-    with LLM(str(folder), device=device, **TOY_LIMITS if is_toy else {}) as llm:
+    with LLM(str(folder), device=device, enable_speculative_decoding=False, **TOY_LIMITS if is_toy else {}) as llm:
         return _rates(generate, *map(int, sizes))
 
 

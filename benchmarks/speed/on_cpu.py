@@ -6,20 +6,18 @@ import json
 import os
 import statistics
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import servers
 from figures import Figures, Row, new_figures, print_table
 from hardware import measure_hardware
-from huggingface_hub import snapshot_download
 from load import Prompts, ask_at_once, rates_of
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"]
 OUTPUT_LEN = 64
 DECODE = "1 client, decoding"
-OURS, OURS_4_BIT, Q4_0 = "stallwatch", "stallwatch int4", "llama.cpp Q4_0"
+OURS, OURS_4_BIT, Q4_0 = "stallwatch", "stallwatch int4", "Q4_0"
 AVX2_ONLY = {
     "CC": "gcc -march=x86-64-v3",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -47,7 +45,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     hardware, skipped = measure_hardware("cpu"), set(options.skip)
     print(f"{hardware}. Output tokens a second, prefill included, with {OUTPUT_LEN} out. Medians, with the range.")
     for name in options.models:
-        model = Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "merges.txt"]))
+        model = servers.downloaded(name)
         figures, config = new_figures(), json.loads((model / "config.json").read_text())
         for load in LOADS:
             note_rates(figures["ceiling"], load, *hardware.ceiling(config, load.clients, load.prompt_len, OUTPUT_LEN))
@@ -58,10 +56,10 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
 
 
 def recipes_for(options: argparse.Namespace) -> list[servers.Recipe]:
-    recipes = [servers.ours(OURS, "cpu", "--watch"), servers.ours(OURS_4_BIT, "cpu", "--watch", "--quantization=int4")]
-    if options.llama_cpp:
-        python = options.vllm or sys.executable
-        recipes += [servers.llama_cpp(options.llama_cpp, each, python) for each in ("f16", "bf16", "f32", "Q4_0")]
+    flags = "--watch", servers.NO_SPECULATION  # random prompts make a small model repeat itself
+    recipes = [servers.ours(OURS, "cpu", *flags), servers.ours(OURS_4_BIT, "cpu", *flags, "--quantization=int4")]
+    for peer, (program, _) in servers.llama_servers(options).items():
+        recipes += [servers.llama_cpp(peer, program, options, each, 16, 2304) for each in ("f16", "bf16", "f32", Q4_0)]
     if options.vllm:
         for compiles, dtypes in (False, ("float32", "bfloat16", "float16")), (True, options.vllm_compiled):
             recipes += [servers.vllm_on_cpu(options.vllm, dtype, compiles, options.avx2) for dtype in dtypes]
@@ -89,23 +87,11 @@ def measure(options: argparse.Namespace, model: Path, scratch: Path, figures: Fi
             for load in (*LOADS, LOADS[0]):  # the shortest is the noisiest
                 for name, (url, fields) in targets.items():
                     if name not in skipped:
-                        wait_until_idle(running)
+                        servers.wait_until_idle(running)
                         drive(name, url, fields, load, prompts, figures[name])
             skipped |= {name for name in running if loses_everywhere(name, figures)}
         for name, server in running.items():
             figures[name]["memory, GB"].append(server.resident_bytes() / 1e9)
-
-
-def wait_until_idle(running: dict[str, servers.Running]) -> None:
-    """vLLM's worker spins for a while after its last step, which would slow whichever server comes next."""
-    for _ in range(100):
-        before = {name: server.cpu_s() for name, server in running.items()}
-        time.sleep(0.2)
-        if not (busy := [name for name, server in running.items() if server.cpu_s() - before[name] > 0.025]):
-            return
-    sys.exit(
-        f"{' and '.join(busy)} keeps using the CPU without requests. Measure it alone, and leave it out by --skip."
-    )
 
 
 def drive(name: str, url: str, fields: dict, load: Load, prompts: Prompts, row: Row) -> None:
@@ -124,7 +110,7 @@ def note_rates(row: Row, load: Load, overall: float, decode: float) -> None:
 
 
 def peers_of_16_bits(figures: Figures) -> list[str]:
-    return [name for name in figures if name not in ("ceiling", Q4_0) and not name.startswith(OURS)]
+    return [name for name in figures if name != "ceiling" and not (name.startswith(OURS) or name.endswith(Q4_0))]
 
 
 def loses_everywhere(name: str, figures: Figures) -> bool:
@@ -145,6 +131,7 @@ def print_ratios(figures: Figures) -> None:
             ratios.append(f"{column} {medians[ours] / medians[best]:.2f} times {best}")
         print(f"\n{ours}: {'; '.join(ratios)}.", flush=True)
 
-    for ours, others in (OURS, peers_of_16_bits(figures)), (OURS_4_BIT, [OURS]), (OURS_4_BIT, [Q4_0]):
+    peers_of_4_bits = [name for name in figures if name.endswith(Q4_0)]
+    for ours, others in (OURS, peers_of_16_bits(figures)), (OURS_4_BIT, [OURS]), (OURS_4_BIT, peers_of_4_bits):
         if others and all(name in figures for name in (ours, *others)):
             compare(ours, others)

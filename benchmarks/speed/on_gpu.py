@@ -70,8 +70,8 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
 
     limits = [f"--{name.replace('_', '-')}={value}" for name, value in TOY_LIMITS.items() if is_toy]
     recipes = [
-        servers.ours("stallwatch", "cuda", *limits),
-        servers.ours("stallwatch --watch", "cuda", "--watch", *limits),
+        servers.ours("stallwatch", "cuda", servers.NO_SPECULATION, *limits),
+        servers.ours("stallwatch --watch", "cuda", "--watch", servers.NO_SPECULATION, *limits),
     ]
     env = {"XDG_CACHE_HOME": str(scratch), "TRITON_CACHE_DIR": str(scratch / "triton")}
     with servers.running(recipes[0], model, prompts.take(1, work.prompt_len)[0], env) as server:

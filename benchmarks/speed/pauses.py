@@ -23,7 +23,6 @@ import psutil
 import servers
 from figures import Row, new_figures, print_table
 from hardware import run_script
-from huggingface_hub import snapshot_download
 from load import Prompts
 from offline import SHAPES, TOY_LIMITS
 
@@ -133,7 +132,7 @@ def main(options: argparse.Namespace, scratch: Path) -> None:
     if options.shape:
         run_script("offline.py", "write_model", model := scratch / "model", "cuda", options.shape)
     else:
-        model = Path(snapshot_download(options.model, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
+        model = servers.downloaded(options.model)
     prompt_len, output_len = (6, 48) if options.shape == "toy" else (options.prompt_len, 128)
     prompts, figures = Prompts(model).take(options.clients, prompt_len), new_figures()
     for action, recipe in recipes_for(options, scratch).items():

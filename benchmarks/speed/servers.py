@@ -1,5 +1,6 @@
 """How each server is started, and what it costs to start and to keep."""
 
+import argparse
 import contextlib
 import ctypes.util
 import json
@@ -15,9 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+from huggingface_hub import snapshot_download
 from load import ask_at_once
 
 CPU_CACHE_GIB = 1
+NO_SPECULATION = "--no-enable-speculative-decoding"
 # By default the peers send usage statistics, look for updates, and look up an outside address.
 _QUIET = {
     "HF_HUB_OFFLINE": "1",
@@ -40,6 +43,10 @@ class Recipe:
     fields: dict = field(default_factory=lambda: {"ignore_eos": True})
     convert: Callable[[Path], Path] = Path
     """To what `{model}` stands for."""
+
+
+def downloaded(hub_id: str) -> Path:
+    return Path(snapshot_download(hub_id, allow_patterns=["*.json", "*.safetensors", "merges.txt"]))
 
 
 def ours(name: str, device: str, *flags: str) -> Recipe:
@@ -65,11 +72,25 @@ def vllm_on_cpu(python: str, dtype: str, compiles: bool = False, avx2: bool = Fa
     return Recipe(f"vLLM {dtype}{' compiled' if compiles else ''}", command, env)
 
 
-def llama_cpp(source: Path, precision: str, python: str) -> Recipe:
-    """With 16 slots, each of which holds the longest prompt. Converted models are kept in its build folder.
+def llama_servers(options: argparse.Namespace) -> dict[str, tuple[list[str], list[str]]]:
+    """Return each one's program, and the flags for the fastest speculation that we have found for it."""
+    found = {}
+    if options.llama_cpp:
+        drafting = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12"
+        found["llama.cpp"] = [str(options.llama_cpp / "build/bin/llama-server"), "--offline"], drafting.split()
+    if options.ik_llama_server:
+        if not options.llama_cpp:
+            sys.exit("Give --llama-cpp too, whose converter makes the GGUF files.")
+        drafting = "--spec-type ngram-simple:n_max=12,ngram_size_n=3,ngram_size_m=12"
+        found["ik_llama.cpp"] = [str(options.ik_llama_server)], drafting.split()
+    return found
 
-    `python` runs its converter, which needs torch, transformers and sentencepiece.
-    """
+
+def llama_cpp(
+    name: str, program: list[str], options: argparse.Namespace, precision: str, num_slots: int, context: int
+) -> Recipe:
+    """Converted models are kept in llama.cpp's build folder. Its converter needs transformers and sentencepiece."""
+    source, python = options.llama_cpp, options.vllm or sys.executable
     programs, threads = source / "build/bin", str(len(os.sched_getaffinity(0)))
 
     def convert(model: Path, precision: str = precision) -> Path:
@@ -87,9 +108,9 @@ def llama_cpp(source: Path, precision: str, python: str) -> Recipe:
             partial.rename(target)
         return target
 
-    command = [str(programs / "llama-server"), "-m", "{model}", "--host", "127.0.0.1", "--port", "{port}"]
-    command += ["--offline", "-t", threads, "-np", "16", "-c", str(16 * 2304)]
-    return Recipe(f"llama.cpp {precision}", command, convert=convert)
+    command = [*program, "-m", "{model}", "--host", "127.0.0.1", "--port", "{port}"]
+    command += ["-t", threads, "-np", str(num_slots), "-c", str(num_slots * context)]
+    return Recipe(f"{name} {precision}", command, convert=convert)
 
 
 def any_other(spelling: str) -> Recipe:
@@ -144,3 +165,15 @@ def running(recipe: Recipe, model: Path, prompt: str, env: dict[str, str]) -> It
                 process.terminate()
                 for each in psutil.wait_procs(tree, timeout=10)[1]:
                     each.kill()
+
+
+def wait_until_idle(running: dict[str, Running]) -> None:
+    """vLLM's worker spins for a while after its last step, which would slow whichever server comes next."""
+    for _ in range(100):
+        before = {name: server.cpu_s() for name, server in running.items()}
+        time.sleep(0.2)
+        if not (busy := [name for name, server in running.items() if server.cpu_s() - before[name] > 0.025]):
+            return
+    sys.exit(
+        f"{' and '.join(busy)} keeps using the CPU without requests. Measure it alone, and leave it out by --skip."
+    )
