@@ -123,6 +123,8 @@ class EngineProfile:
     """By feature, the likeliest first: the ways to do without it, written as for `reproduce --try`."""
     suspects_with_ranks: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """Like `usual_suspects`, for features that only a job with several ranks uses."""
+    batch_size_flag: str = ""
+    """Caps how many requests run together."""
 
     def __post_init__(self) -> None:
         """A mistake in a plugin's profile must show when it loads, not in the middle of a job."""

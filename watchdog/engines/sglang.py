@@ -81,6 +81,7 @@ PROFILE = EngineProfile(
         "graphs": ["--disable-cuda-graph"],
         "chunked prefill": ["--chunked-prefill-size -1"],
     },
+    batch_size_flag="--max-running-requests",
     suspects_with_ranks={"custom all-reduce": [_NCCL_ONLY["0"]]},
     remedies={
         "eager": {"0": "--disable-cuda-graph", "0.5.14": "--disable-decode-cuda-graph --disable-prefill-cuda-graph"},

@@ -176,6 +176,7 @@ PROFILE = EngineProfile(
         "this executor": ["--distributed-executor-backend mp", "--distributed-executor-backend uni"],
         "this start method": ["VLLM_WORKER_MULTIPROC_METHOD=spawn", "VLLM_WORKER_MULTIPROC_METHOD=fork"],
     },
+    batch_size_flag="--max-num-seqs",
     suspects_with_ranks={"custom all-reduce": [_NO_OTHER_KERNELS]},
     remedies={
         "eager": "--enforce-eager",

@@ -16,11 +16,12 @@ from stallwatch.watchdog.reproduce.batch import Request, parse_batch
 from stallwatch.watchdog.reproduce.bench import ONE_TOKEN, Bench
 from stallwatch.watchdog.reproduce.job import Job
 from stallwatch.watchdog.reproduce.journal import BUNDLE, Result
-from stallwatch.watchdog.reproduce.pacing import one_after_another, paces_of
+from stallwatch.watchdog.reproduce.pacing import one_after_another, paces_of, turns_of
 from stallwatch.watchdog.reproduce.server import OutOfTime
 from stallwatch.watchdog.reproduce.shrink import Shrinker, Tester
-from stallwatch.watchdog.reproduce.suspects import suspects_for
+from stallwatch.watchdog.reproduce.suspects import suspects_for, ways_to_serve_one_at_a_time
 from stallwatch.watchdog.reproduce.trim import Trimmer
+from stallwatch.watchdog.trials.candidates import distinct
 from stallwatch.watchdog.trials.proof import Rate
 from stallwatch.watchdog.trials.search import Effort, Search, search
 from stallwatch.watchdog.trials.trial import Outcome
@@ -143,7 +144,10 @@ class Hunt:
     def _find_cure(self, requests: list[Request], whole: list[Request]) -> None:
         case, found = self._case, self._found
         evidence = read_bundle(case.folder / BUNDLE)
-        found.suspects = suspects_for(case.job, conclude(evidence), evidence, case.good, case.tries)
+        suspects = suspects_for(case.job, conclude(evidence), evidence, case.good, case.tries)
+        do_overlap = any(turn.overlapped for turn in turns_of(requests))
+        last_resorts = ways_to_serve_one_at_a_time(case.job) if do_overlap else []
+        found.suspects = distinct([*suspects, *last_resorts])
         self._announce(f"Looking for a cure. Changes to try: {len(found.suspects)}.")
         num_passes: Counter[str] = Counter()
 
@@ -164,7 +168,8 @@ class Hunt:
             self._tester.fresh_results[tuple(requests)]
             or [each for each in self._bench.journal.results if each.has_hung][:1]
         )
-        found.search = search(run, lambda _: found.suspects, (), EFFORT, [_outcome_of(each, False) for each in known])
+        outcomes = [_outcome_of(each, False) for each in known]
+        found.search = search(run, lambda _: suspects, (), EFFORT, outcomes, last_resorts)
         found.rate = found.search.rate
         if found.search.runs[-1][1].passed is None:
             raise OutOfTime

@@ -24,6 +24,7 @@ from stallwatch.watchdog.trials.settings import ASSIGNMENT, split_at_flags
 
 _QUOTED_NAME = re.compile(r"""["'$]\{?([A-Z][A-Z\d_]{2,})\b""")
 _MAX_SOURCE_BYTES = 1 << 20
+_CAPS_A_BATCH = re.compile(r"(batch(.size)?|seqs|concurren\w+|requests|parallel|slots)$")
 _OPPOSITES = {"0": "1", "1": "0"}
 
 
@@ -63,6 +64,14 @@ def suspects_for(
     differences = _differences(job, good) if good else []
     own_flags = [Fix(f"Leave out {name}.", without=[name]) for name in _droppable_flags(job)]
     fixes = [*differences, *remedies, *usual, *tries, *own_flags, *_own_variables(job, evidence)]
+    return distinct(fix for fix in fixes if _changes(fix, job))
+
+
+def ways_to_serve_one_at_a_time(job: Job) -> list[Fix]:
+    """For a hang that takes requests which overlap."""
+    own = (name for name, words in _flags_in(job.command).items() if _CAPS_A_BATCH.search(name) and _is_a_count(words))
+    summary = "Serve one request at a time. That costs most of the throughput, so it is only a stopgap."
+    fixes = (Fix(summary, args=[name, "1"]) for name in (profile_of(job.engine).batch_size_flag, *own) if name)
     return distinct(fix for fix in fixes if _changes(fix, job))
 
 
@@ -125,6 +134,10 @@ def _flags_in(command: Sequence[str]) -> dict[str, list[str]]:
 
 def _is_a_switch(words: Sequence[str]) -> bool:
     return len(words) == 1 and "=" not in words[0]
+
+
+def _is_a_count(words: Sequence[str]) -> bool:
+    return words[-1].rpartition("=")[2].isdecimal()
 
 
 def _droppable_flags(job: Job) -> list[str]:

@@ -122,8 +122,12 @@ def search(
     also_try: Sequence[Fix] = (),
     effort: Effort | None = None,
     known: Sequence[Outcome] = (),
+    last_resorts: Sequence[Fix] = (),
 ) -> Search:
-    """Find a cure and prove it. `also_try` get their turn even after that. `known` are runs with nothing changed."""
+    """Find a cure and prove it. `also_try` get their turn even after that. `known` are runs with nothing changed.
+
+    `last_resorts` would hide a milder cure, so they wait until the others have failed together.
+    """
     found = Search()
     for outcome in known or [run([])]:
         found.add([], outcome)
@@ -132,7 +136,7 @@ def search(
         return found
     searcher = _Searcher(found, run, effort or Effort())
     with contextlib.suppress(_Stop):
-        if not any(map(searcher.prove_smallest_part, searcher.leads(failure, suggest))):
+        if not any(map(searcher.prove_smallest_part, searcher.leads(failure, suggest, last_resorts))):
             searcher.await_failures(2)  # or one that has gone by itself would be put down to the host
         for fix in also_try:
             if found.verdict_on(fix) is None:
@@ -151,7 +155,7 @@ class _Searcher:
         self._effort = effort
         self._num_refuted = 0
 
-    def leads(self, failure: Outcome, suggest: Suggest) -> Iterator[list[Fix]]:
+    def leads(self, failure: Outcome, suggest: Suggest, last_resorts: Sequence[Fix]) -> Iterator[list[Fix]]:
         """Yield the sets that pass: single changes on top of those that got further, then all together, then pairs."""
         found = self._found
         useless: list[Fix] = []
@@ -172,7 +176,8 @@ class _Searcher:
         for fix in useless:
             together += [fix] * _fits(fix, together)
         pairs = ([*found.kept, one, other] for one, other in _pairs_of(useless) if _fits(other, [one]))
-        for fixes in (together, *itertools.islice(pairs, self._effort.max_pairs)):
+        drastic = ([*found.kept, fix] for fix in last_resorts)
+        for fixes in (together, *drastic, *itertools.islice(pairs, self._effort.max_pairs)):
             if fixes and self._passes(fixes):
                 yield fixes
 

@@ -49,7 +49,9 @@ def seed(request):
 def hunt(tmp_path, monkeypatch):
     """`rule(server, request, others that are open)` returns a function to hang in, an ending, or None for an answer."""
 
-    def run(rule, lines=(), hangs_at_start=lambda server: False, max_starts=1000, wanted=None, works_for=1000):
+    def run(
+        rule, lines=(), hangs_at_start=lambda server: False, max_starts=1000, wanted=None, works_for=1000, flags=()
+    ):
         starts = []
 
         class Server:
@@ -91,7 +93,7 @@ def hunt(tmp_path, monkeypatch):
         clock = SimpleNamespace(monotonic=lambda: sum(60 + len(server.seen) for server in starts))
         monkeypatch.setattr(benches, "time", clock)
         monkeypatch.setattr(benches, "Server", Server)
-        case, found = Case(Job.parse(COMMAND, {}, []), tmp_path, requests=parse_batch(lines, "")), Findings()
+        case, found = Case(Job.parse([*COMMAND, *flags], {}, []), tmp_path, requests=parse_batch(lines, "")), Findings()
         with journals.opened(tmp_path, "the same") as journal:
             journal.faults += [fault_in(wanted)] if wanted else []
             context = TrialContext(Deadline(1000), StallTimeouts(1))
@@ -130,6 +132,15 @@ def test_two_requests_that_meet_need_two_flags_gone(hunt):
 
     found = hunt(rule, lines_of(40))
     assert (list(map(seed, found.fewest)), found.cure) == ([20, 22], "no --a no --c")
+
+
+@pytest.mark.parametrize(("causes", "cure"), [(["--port"], "--max-batch 1"), (["--a", "--c"], "no --a no --c")])
+def test_requests_that_meet_are_kept_apart_only_if_nothing_milder_cures(hunt, causes, cure):
+    def rule(server, request, others):
+        meets = seed(request) == 22 and 20 in map(seed, others) and server.flags[-2:] != ["--max-batch", "1"]
+        return "step" if meets and set(causes) & set(server.flags) else None
+
+    assert hunt(rule, lines_of(40), flags=["--max-batch", "8"]).cure == cure
 
 
 def test_a_request_that_poisons_a_much_later_one_is_cured_by_a_variable(hunt):
