@@ -10,6 +10,7 @@ import functools
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -40,23 +41,33 @@ _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
 }
 """The most common ones. They write straight into their first result, which saves a copy."""
 _PROGRESS_EVERY_S = 0.25
+_recording: ContextVar[_Recorder | None] = ContextVar("recording", default=None)
+
+
+def run_and_record(call: Callable[[], None]) -> None:
+    """Run a function that changes its tensors in place without torch. A graph that is being recorded repeats it."""
+    call()
+    if recorder := _recording.get():
+        recorder.end_kernel_run()
+        recorder.calls.append(functools.partial(_run_operator, call, []))
 
 
 class CpuGraph:
     def __init__(self, work: Callable[[], Tensor]) -> None:
         """Runs `work`. Replays read the same input tensors, and overwrite `result`."""
         self._recorder = recorder = _Recorder()
-        token = launch.observer.set(recorder.add_kernel)
+        token, recording = launch.observer.set(recorder.add_kernel), _recording.set(recorder)
         try:
             with _HostReadDetector(recorder), recorder:
                 self.result = work()
         finally:
             launch.observer.reset(token)
+            _recording.reset(recording)
         recorder.end_kernel_run()
 
     @property
     def can_replay(self) -> bool:
-        """False if the work read a tensor's values on the host, or called a collective."""
+        """False if the work read a tensor's values on the host, or called one of torch's collectives."""
         return self._recorder.can_replay
 
     def replay(self, on_progress: Callable[[], None] = lambda: None) -> Tensor:
