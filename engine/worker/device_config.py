@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,13 +12,7 @@ from stallwatch.engine.config import DTYPE_NAMES, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import Kernels, float32_cpu_kernels, torch_kernels, triton_kernels
 from stallwatch.engine.kernels.cpu.linear import Int8Linear, PackedLinear
-from stallwatch.engine.kernels.linear import (
-    LinearFactory,
-    can_pack,
-    packed_linear,
-    plain_linear,
-    widening_linear,
-)
+from stallwatch.engine.kernels.linear import LinearFactory, plain_linear, widening_linear
 from stallwatch.engine.model_config.quantization import Rounding, rounding_for
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
 from stallwatch.engine.worker.host_limits import usable_cores
@@ -74,8 +68,7 @@ def configure_device(
 
 def wants_c_kernels(config: EngineConfig, spec: Spec) -> bool:
     """Returns whether a rank on the CPU should try to build them."""
-    computes_in_float32 = DTYPE_NAMES[config.dtype] in ("auto", "float32")
-    return _uses_our_layers(spec) and computes_in_float32 and config.attention_backend != "TORCH_SDPA"
+    return _uses_our_layers(spec) and config.attention_backend != "TORCH_SDPA"
 
 
 def _on_gpu(
@@ -127,52 +120,66 @@ def _on_gpu(
 
 
 def _on_cpu(config: EngineConfig, spec: Spec, common: Capabilities) -> DeviceConfig:
-    has_bfloat16 = common.has_bfloat16
-    dtype_name = DTYPE_NAMES[config.dtype]
-    is_auto = dtype_name == "auto"
-    is_narrow = is_auto and _uses_our_layers(spec) and spec.checkpoint_dtype in ("bfloat16", "float16")
-    obstacle = common.c_obstacle
-    uses_c = wants_c_kernels(config, spec) and not obstacle
-    kernels = float32_cpu_kernels()[0] if uses_c else torch_kernels()
-    make_linear: LinearFactory = plain_linear
-    packed_dtype = kv_dtype = None
-    if uses_c:
-        dtype_name, packed_dtype = "float32", getattr(torch, str(spec.checkpoint_dtype) if is_narrow else "float32")
-        make_linear = functools.partial(PackedLinear, dtype=packed_dtype, rounds_inputs=has_bfloat16)
-        if has_bfloat16 and packed_dtype == torch.bfloat16:  # the products round as much already
-            kv_dtype = torch.bfloat16
-    elif is_auto:
-        dtype_name = "bfloat16" if has_bfloat16 and spec.checkpoint_dtype == "bfloat16" else "float32"
-        if dtype_name == "float32" and is_narrow and can_pack():
-            make_linear, packed_dtype = packed_linear, getattr(torch, str(spec.checkpoint_dtype))
-    elif dtype_name == "float16" or (dtype_name == "bfloat16" and not has_bfloat16):
-        make_linear = widening_linear
+    """With torch's kernels, which then give way to the C kernels if those can run."""
+    dtype_name = _cpu_weights_dtype(config, spec, common)
+    lacks_arithmetic = dtype_name == "float16" or (dtype_name == "bfloat16" and not common.has_bfloat16)
     threads = torch.get_num_threads()
-    description = f"CPU, {threads} thread{'s' * (threads > 1)} a rank, {dtype_name}"
-    if packed_dtype and is_narrow:
-        description += f" on {'float16' if make_linear is packed_linear else spec.checkpoint_dtype} weights"
-    description += _note(config, spec, multiplies_fp8=False)
-    # Beside 4-bit layers, a 16-bit head is up to half of what a step reads. Quantised checkpoints run as stored.
-    is_unquantised = isinstance(spec, TransformersSpec) or not spec.quantization
-    rounds_head = config.quantization == "int4" and is_unquantised and uses_c
-    description += ", 8-bit LM head" * rounds_head
-    description += f", torch's kernels ({obstacle})" if obstacle else ""
-    return DeviceConfig(
+    on_torch = DeviceConfig(
         device=torch.device("cpu"),
         num_sharing=config.tensor_parallel_size,
         dtype=getattr(torch, dtype_name),
-        make_linear=make_linear,
-        kernels=kernels,
+        make_linear=widening_linear if lacks_arithmetic else plain_linear,
+        kernels=torch_kernels(),
         max_num_seqs=config.max_num_seqs or 64,
         token_budget=config.max_num_batched_tokens or 512,  # more gains nothing, and holds up decoding
         overlaps=bool(config.async_scheduling) and isinstance(spec, ModelSpec),  # no gain: the host is the device
-        description=description,
+        description=f"CPU, {threads} thread{'s' * (threads > 1)} a rank",
         keeps_4_bits=_quantised_to(config, spec) == "int4",
-        packed_dtype=packed_dtype,
-        kv_dtype=kv_dtype,
-        make_head=Int8Linear if rounds_head else None,
-        records_graphs=uses_c and not config.enforce_eager,
     )
+    note = _note(config, spec, multiplies_fp8=False)
+    if wants_c_kernels(config, spec) and not common.c_obstacle:
+        return _with_c_kernels(on_torch, config, spec, common, note)
+    if _uses_our_layers(spec):
+        note += f", torch's kernels ({common.c_obstacle or 'slower without AMX: leave out --attention-backend'})"
+    return replace(on_torch, description=f"{on_torch.description}, {dtype_name}{note}")
+
+
+def _with_c_kernels(
+    on_torch: DeviceConfig, config: EngineConfig, spec: Spec, common: Capabilities, note: str
+) -> DeviceConfig:
+    """They compute in float32, whatever type the weights have."""
+    packed_dtype = on_torch.dtype
+    weights = "" if packed_dtype == torch.float32 else f" on {str(packed_dtype).removeprefix('torch.')} weights"
+    # Beside 4-bit layers, a 16-bit head is up to half of what a step reads. Quantised checkpoints run as stored.
+    is_unquantised = isinstance(spec, TransformersSpec) or not spec.quantization
+    rounds_head = config.quantization == "int4" and is_unquantised
+    # With bfloat16 instructions, the products round as much already.
+    may_round_cache = common.has_bfloat16 or DTYPE_NAMES[config.dtype] != "auto"
+    return replace(
+        on_torch,
+        dtype=torch.float32,
+        make_linear=functools.partial(PackedLinear, dtype=packed_dtype, rounds_inputs=common.has_bfloat16),
+        kernels=float32_cpu_kernels()[0],
+        description=f"{on_torch.description}, float32{weights}{note}" + ", 8-bit LM head" * rounds_head,
+        packed_dtype=packed_dtype,
+        kv_dtype=torch.bfloat16 if packed_dtype == torch.bfloat16 and may_round_cache else None,
+        make_head=Int8Linear if rounds_head else None,
+        records_graphs=not config.enforce_eager,
+    )
+
+
+def _cpu_weights_dtype(config: EngineConfig, spec: Spec, common: Capabilities) -> str:
+    asked, stored = DTYPE_NAMES[config.dtype], spec.checkpoint_dtype
+    uses_c = wants_c_kernels(config, spec) and not common.c_obstacle
+    if asked == "float16" and stored == "bfloat16" and uses_c:  # converting them would lose both values and speed
+        return "bfloat16"
+    if asked != "auto":
+        return asked
+    if stored == "bfloat16" and (_uses_our_layers(spec) or common.has_bfloat16):
+        return "bfloat16"
+    if stored == "float16" and _uses_our_layers(spec) and (uses_c or not _overflows_float16(spec)):
+        return "float16"
+    return "float32"
 
 
 def _uses_our_layers(spec: Spec) -> bool:

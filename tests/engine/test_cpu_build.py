@@ -6,6 +6,7 @@ import torch
 from stallwatch.engine import LLM, SamplingParams
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.kernels.cpu import build
+from stallwatch.engine.kernels.cpu.attention import CpuAttention
 from stallwatch.engine.kernels.torch_attention import TorchAttention
 from stallwatch.engine.loading.checkpoint import read_json
 from stallwatch.engine.model_config.parsing import parse_spec
@@ -55,6 +56,23 @@ def test_one_rank_without_a_compiler_puts_all_on_torchs_kernels(tiny_model):
     chosen = configure_device(EngineConfig("m"), spec, torch.device("cpu"), 1, common)
     assert (chosen.dtype, chosen.kernels.attention, chosen.records_graphs) == (torch.bfloat16, TorchAttention, False)
     assert chosen.description.endswith("torch's kernels (on rank 1's host, no cc)")
+
+
+@pytest.mark.parametrize(
+    ("asked", "stored", "weights", "cache"),
+    [
+        ("auto", "bfloat16", torch.bfloat16, None),
+        ("bfloat16", "float32", torch.bfloat16, torch.bfloat16),
+        ("half", "bfloat16", torch.bfloat16, torch.bfloat16),
+        ("half", "float32", torch.float16, None),
+        ("float32", "bfloat16", torch.float32, None),
+    ],
+)
+def test_every_dtype_runs_on_the_c_kernels(tiny_model, asked, stored, weights, cache):
+    spec = parse_spec(read_json(tiny_model / "config.json") | {"dtype": stored})
+    chosen = configure_device(EngineConfig("m", dtype=asked), spec, torch.device("cpu"), 1, Capabilities("CPU", False))
+    assert (chosen.dtype, chosen.kernels.attention, chosen.records_graphs) == (torch.float32, CpuAttention, True)
+    assert (chosen.packed_dtype, chosen.kv_dtype) == (weights, cache)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from stallwatch.engine.kernels import fused, reference, torch_attention
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels, triton_kernels
 from stallwatch.engine.kernels.cpu.build import CannotBuild, library
 from stallwatch.engine.kernels.layout import BatchLayout
-from stallwatch.engine.kernels.linear import can_pack, packed_linear, plain_linear, widening_linear
+from stallwatch.engine.kernels.linear import plain_linear, widening_linear
 from stallwatch.engine.kernels.sampling_state import SamplingState, Settings
 from stallwatch.engine.loading.pinned_copy import PinnedCopier
 from support.batches import random_batch
@@ -237,11 +237,3 @@ def test_weights_arrive_whole_in_pieces(cuda):
 def test_widened_products_match_plain_ones(rows):
     x, weight, bias = torch.randn(rows, 40).bfloat16(), torch.randn(2500, 40).bfloat16(), torch.randn(2500).bfloat16()
     torch.testing.assert_close(widening_linear(weight, bias)(x), plain_linear(weight, bias)(x))
-
-
-@pytest.mark.skipif(not can_pack(), reason="torch has no FBGEMM here")
-@pytest.mark.parametrize("largest", [1.0, 2.0**20])
-def test_packed_products_match_plain_ones_even_beyond_float16s_range(largest):
-    x, weight, bias = torch.randn(3, 40), torch.randn(33, 40).bfloat16().float(), torch.randn(33)
-    weight[0, 0] = largest
-    torch.testing.assert_close(packed_linear(weight, bias)(x), plain_linear(weight, bias)(x), atol=1e-4, rtol=1e-5)
