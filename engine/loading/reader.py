@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,8 @@ from stallwatch.engine.loading.kv_scales import kv_scale_name
 from stallwatch.engine.loading.pinned_copy import PinnedCopier
 from stallwatch.engine.model_config.quantization import Rounding
 from stallwatch.engine.model_config.sharding import Slice, WeightTable
+
+_MAPPED_BYTES = 128 << 20
 
 
 class WeightReader:
@@ -44,6 +47,8 @@ class WeightReader:
         self._keeps_fp8 = keeps_fp8
         self._copier = PinnedCopier()
         self._open_files: dict[str, Any] = {}
+        self._mapped_bytes = 0
+        self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def __contains__(self, name: str) -> bool:
         return name in self._table
@@ -68,26 +73,43 @@ class WeightReader:
                     raise SetupError(f"{problem}, so it can't scale an FP8 cache. Leave out --kv-cache-dtype.")
         return scales.to(self._device)
 
-    def matrices(self, name: str) -> list[Matrix]:
-        """Their rows make up the matrix. It is one, unless its parts are quantised in different ways."""
+    def matrices(self, name: str, dtype: torch.dtype | None = None, borrows: bool = False) -> list[Matrix]:
+        """Their rows make up the matrix. It is one, unless its parts are quantised in different ways.
+
+        `borrows` is for a caller that repacks it on the CPU. It is then valid only until the next call.
+        """
         slices = self._table[name]
         parts = [self._part(part) for part in slices]
+        if borrows and all_are(parts, Tensor):
+            return [self._borrowed(parts, slices[0].axis, dtype or self.dtype)]
         if all_are(parts, FourBitMatrix) and all(part.stacks_with(parts[0]) for part in parts[1:]):
             return [four_bit.stack_rows(parts)]
         if any(isinstance(part, FourBitMatrix) for part in parts):
-            return [part if isinstance(part, FourBitMatrix) else self._wide_or_fp8([part], 0) for part in parts]
-        return [self._wide_or_fp8(parts, slices[0].axis)]
+            return [part if isinstance(part, FourBitMatrix) else self._wide_or_fp8([part], 0, dtype) for part in parts]
+        return [self._wide_or_fp8(parts, slices[0].axis, dtype)]
 
-    def _wide_or_fp8(self, parts: Sequence[Matrix], axis: int) -> Matrix:
+    def _borrowed(self, parts: Sequence[Tensor], axis: int, dtype: torch.dtype) -> Tensor:
+        """Uses no new memory, whose first touch would take longer than the copy."""
+        if len(parts) == 1 and parts[0].dtype == dtype and parts[0].is_contiguous():
+            return parts[0]
+        shape = _joined_shape(parts, axis)
+        num_bytes = math.prod(shape) * dtype.itemsize
+        if len(self._scratch) < num_bytes:
+            self._scratch = torch.empty(num_bytes, dtype=torch.uint8)
+        return self._copy_into(self._scratch[:num_bytes].view(dtype).view(shape), parts, axis)
+
+    def _wide_or_fp8(self, parts: Sequence[Matrix], axis: int, dtype: torch.dtype | None) -> Matrix:
         if all_are(parts, Fp8Matrix) and sum(map(len, parts)) % 16 == parts[0].values.shape[1] % 16 == 0:  # for cuBLAS
             values = torch.cat([part.values.view(torch.uint8) for part in parts]).view(fp8.FP8)
             return Fp8Matrix(values, torch.cat([part.scales for part in parts]))
-        return self._join([_dequantised(part) for part in parts], axis)
+        return self._join([_dequantised(part) for part in parts], axis, dtype)
 
     def _join(self, parts: list[Tensor], axis: int, dtype: torch.dtype | None = None) -> Tensor:
-        lengths, shape = [part.shape[axis] for part in parts], list(parts[0].shape)
-        shape[axis] = sum(lengths)
-        tensor = torch.empty(shape, dtype=dtype or self.dtype, device=self._device)
+        tensor = torch.empty(_joined_shape(parts, axis), dtype=dtype or self.dtype, device=self._device)
+        return self._copy_into(tensor, parts, axis)
+
+    def _copy_into(self, tensor: Tensor, parts: Sequence[Tensor], axis: int) -> Tensor:
+        lengths = [part.shape[axis] for part in parts]
         for part, destination in zip(parts, tensor.split_with_sizes(lengths, axis), strict=True):
             self._copier.copy(destination, part)
         return tensor
@@ -121,6 +143,9 @@ class WeightReader:
 
     def _mapped(self, location: TensorLocation) -> Tensor:
         """A view of the mapped file: only what is taken from it is read."""
+        if self._mapped_bytes > _MAPPED_BYTES and self._device.type == "cpu":
+            # What has been read counts as the process's memory until its mapping ends, with the last view of it.
+            self._open_files, self._mapped_bytes = {}, 0
         if location.path not in self._open_files:
             self._open_files[location.path] = safe_open(location.path, framework="pt")
         tensor: Tensor = self._open_files[location.path].get_tensor(location.name)
@@ -128,6 +153,7 @@ class WeightReader:
             tensor = tensor[view.expert]
             tensor = tensor.T if view.transposed else tensor.reshape(tensor.shape or [1])
             tensor = tensor[slice(*view.rows)]
+        self._mapped_bytes += tensor.nbytes
         return tensor
 
     def _random(self, part: Slice) -> Tensor:
@@ -138,6 +164,12 @@ class WeightReader:
             return whole.fill_(1)
         bound = part.shape[-1] ** -0.5
         return whole.uniform_(-bound, bound, generator=generator)
+
+
+def _joined_shape(parts: Sequence[Tensor], axis: int) -> list[int]:
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
+    return shape
 
 
 def _rows_and_columns(part: Slice) -> tuple[slice, slice]:

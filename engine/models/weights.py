@@ -25,7 +25,7 @@ class Weights:
         make_head: LinearFactory | None = None,
         lora: Lora | None = None,
     ) -> None:
-        """`stored_dtype`: the checkpoint's, where it is narrower than the arithmetic and embeddings stay in it."""
+        """`stored_dtype`: that of the embeddings and matrices, if `make_linear` repacks them for the CPU."""
         self._reader = reader
         self.dtype, self._stored_dtype = reader.dtype, stored_dtype
         self._make_linear, self._make_head = make_linear, make_head or make_linear
@@ -54,14 +54,15 @@ class Weights:
         return self.lora.adapted(name, linear) if self.lora else linear
 
     def _linear(self, name: str, plain: LinearFactory) -> Linear:
-        matrices, bias = self._reader.matrices(name), self._bias(name)
+        matrices = self._reader.matrices(name, self._stored_dtype, borrows=self._stored_dtype is not None)
+        bias = self._bias(name)
         biases = [None] * len(matrices) if bias is None else bias.split_with_sizes(list(map(len, matrices)))
         parts = [self.products.linear(*each, plain) for each in zip(matrices, biases, strict=True)]
         return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], dim=1)
 
     def grouped_linear(self, names: list[str]) -> GroupedLinear:
         """`names` has the same matrix of each expert."""
-        matrices = [matrix for name in names for matrix in self._reader.matrices(name)]
+        matrices = [matrix for name in names for matrix in self._reader.matrices(name, self._stored_dtype)]
         if len(matrices) > len(names) or len(set(map(type, matrices))) > 1:
             raise SetupError(
                 f"The experts of layer {names[0].partition('.')[0]} are not all quantised alike, or their gate and up "

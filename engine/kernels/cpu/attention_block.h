@@ -42,18 +42,6 @@ struct packed {
     int64_t padded_dim;
 };
 
-INLINE void transpose(floats rows[LANES]) {
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-        ints lane = lane_numbers(), is_upper = (lane & distance) != 0;
-        ints low = lane + (is_upper & (LANES - distance)), high = low + distance;
-        UNROLL for (int i = 0; i < LANES; i++) {
-            if (i & distance) continue;
-            floats a = rows[i], b = rows[i + distance];
-            rows[i] = __builtin_shuffle(a, b, low), rows[i + distance] = __builtin_shuffle(a, b, high);
-        }
-    }
-}
-
 /* One vector of each of LANES keys and values from `first` on. It begins at feature `i`, which is `offset` bytes into
  * each, and `count` features are left. The keys become [features, BLOCK_KEYS], and the values [keys, padded_dim]. */
 INLINE void pack_part(const struct block *b, struct packed to, struct prefetcher *ahead, int64_t first, int64_t offset, int64_t i,

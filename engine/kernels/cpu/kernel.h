@@ -94,6 +94,18 @@ INLINE floats largest_lane(floats x) {
     return x;
 }
 
+INLINE void transpose(floats rows[LANES]) {
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+        ints lane = lane_numbers(), is_upper = (lane & distance) != 0;
+        ints low = lane + (is_upper & (LANES - distance)), high = low + distance;
+        UNROLL for (int i = 0; i < LANES; i++) {
+            if (i & distance) continue;
+            floats a = rows[i], b = rows[i + distance];
+            rows[i] = __builtin_shuffle(a, b, low), rows[i + distance] = __builtin_shuffle(a, b, high);
+        }
+    }
+}
+
 /* For a value with several uses. GCC would load it again for each, and loads would bound the loop. */
 INLINE floats in_register(floats value) {
 #if defined __AVX512F__ || (defined __AVX__ && LANES <= 8)

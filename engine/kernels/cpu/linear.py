@@ -58,10 +58,9 @@ class Int8Linear:
 
 
 def _pack(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    width = constant("panel_width")
-    padding = (0, weight.shape[1] % 2, 0, -len(weight) % width)
-    narrow = (F.pad(weight, padding) if any(padding) else weight).to(dtype).contiguous()
-    if dtype == torch.bfloat16:  # a column's weights for two inputs stay together
-        narrow = narrow.view(torch.int32)
-    panels = narrow.view(-1, width, narrow.shape[1]).transpose(1, 2)
-    return huge_page_empty(panels.shape, panels.dtype).copy_(panels)
+    matrix = (F.pad(weight, (0, 1)) if weight.shape[1] % 2 else weight).to(dtype).contiguous()
+    item = torch.int32 if dtype == torch.bfloat16 else dtype  # a column's weights for two inputs stay together
+    num_items, width = matrix.shape[1] * dtype.itemsize // item.itemsize, constant("panel_width")
+    panels = huge_page_empty((-(-len(matrix) // width), num_items, width), item)
+    launch("pack_panels", matrix, panels, len(matrix), num_items, item.itemsize)
+    return panels

@@ -1,11 +1,11 @@
-/* y = x W^T + bias, with float32 sums. linear.py packs W into panels of PANEL columns of y, each of which is read from
+/* y = x W^T + bias, with float32 sums. pack.c packs W into panels of PANEL columns of y, each of which is read from
  * start to end, two inputs a step. One kernel serves a single row, which memory bounds, and a prefill.
  *
  * Each sum is one chain, from the bias through the inputs in order. So a row's result doesn't depend on the other rows. */
 
 #include "matmul.h"
 
-#define PANEL (2 * LANES)
+#define PANEL MATMUL_PANEL
 #define TILE_ROWS (LANES == 16 ? 8 : 6) /* two registers of sums for each */
 #define MAX_TILE_ROWS 12 /* of a lone BFLOAT16_DOT tile: two smaller ones would wait for their sums */
 #define BLOCK_ROWS (LANES == 16 ? 128 : 96) /* with BLOCK_PAIRS, a part of x that stays in the L2 cache */

@@ -2,6 +2,8 @@
 
 #include "half.h"
 
+#define MATMUL_PANEL (2 * LANES)
+
 struct matmul_args {
     const float *x;      /* [rows, 2 * pairs] */
     const char *weights; /* [ceil_div(columns, panel_width), _, _] */
