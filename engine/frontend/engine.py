@@ -29,9 +29,9 @@ from stallwatch.engine.frontend.ranks import Ranks, RankSettings, Started
 from stallwatch.engine.loading.checkpoint import TensorLocation, locate_tensors, read_headers
 from stallwatch.engine.loading.pipeline import find_spec
 from stallwatch.engine.loading.source import ModelSource, find_source
+from stallwatch.engine.loading.speculative_config import check_draft_weights, find_speculation
 from stallwatch.engine.model_config.parsing import choose_max_len
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
-from stallwatch.engine.model_config.speculation import choose_speculation
 from stallwatch.engine.process_setup import importing
 from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, Output, SchedulerStats
 from stallwatch.engine.structured_output.matcher import GrammarCompiler
@@ -87,10 +87,11 @@ class Engine:
         expects_grammars &= self.pooler is None
         if isinstance(self._spec, ModelSpec):  # the ranks would refuse too, but only after importing torch
             choose_max_len(self.config.max_model_len, self._spec.max_len)
+        self._speculation = find_speculation(self.config, self._spec, folder)
         self.adapters = Adapters(self.config, self._spec)
         self.images = ImageInputs(self._spec.vision if isinstance(self._spec, ModelSpec) else None, folder, self.config)
         self._cleanup.callback(self.images.close)
-        self.ranks = Ranks(self.config, self._spec, choose_speculation(self.config), keeps_standbys=self.replaces_ranks)
+        self.ranks = Ranks(self.config, self._spec, self._speculation, keeps_standbys=self.replaces_ranks)
         self._cleanup.callback(self.ranks.close)
         executor = self.ranks.launch(0, self.ranks.settings)
         files = self._files = in_background(lambda: self._fetch(source, folder))
@@ -263,9 +264,10 @@ class Engine:
             heartbeat.describe(has_requests=False)
 
     def _fetch(self, source: ModelSource, folder: Path) -> dict[str, TensorLocation] | None:
-        self._fetching = source
-        source.fetch_rest(folder)
-        self._fetching = None
+        self._download(source, folder)
+        if draft := self._speculation.draft_model:
+            self._download(find_source(draft.config), Path(draft.folder))
+            check_draft_weights(draft)
         if not self.config.needs_weights:
             return None
         with heartbeat.stage("weight_load"):
@@ -273,6 +275,11 @@ class Engine:
                 return locate_tensors(folder, self._spec, self.config.has_fp8_cache)
             read_headers(folder)
         return None
+
+    def _download(self, source: ModelSource, folder: Path) -> None:
+        self._fetching = source
+        source.fetch_rest(folder)
+        self._fetching = None
 
     def _load_tokenizer(
         self,

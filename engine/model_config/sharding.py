@@ -41,6 +41,10 @@ def weight_table(spec: ModelSpec, shard: Shard) -> WeightTable:
         ]
         table |= _whole(spec, shard, "per_layer_input", "model.per_layer_model_projection", width, spec.hidden_size)
         table |= norm_table(spec, "per_layer_norm", "model.per_layer_projection_norm", size)
+    if spec.is_mtp_layer:
+        table |= norm_table(spec, "embedding_norm", "mtp.pre_fc_norm_embedding")
+        table |= norm_table(spec, "hidden_norm", "mtp.pre_fc_norm_hidden")
+        table |= _whole(spec, shard, "join", "mtp.fc", spec.hidden_size, 2 * spec.hidden_size)
     for layer in range(spec.num_layers):
         table |= {f"{layer}.{name}": slices for name, slices in _layer_table(spec, shard, layer).items()}
     return table | pooling_table(spec)

@@ -226,6 +226,8 @@ class ModelSpec(Struct, frozen=True, tag=True):
     logit_scale: float = 1.0
     logit_cap: float | None = None
     overflows_float16: bool = False
+    may_have_mtp_layer: bool = False
+    is_mtp_layer: bool = False
     experts: Experts | None = None
     quantization: Quantization | None = None
     encoder: EncoderSpec | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from stallwatch.engine.distributed import Group
+from stallwatch.engine.kernels.linear import Linear
 from stallwatch.engine.model_config.cache_spec import cache_specs
 from stallwatch.engine.model_config.slices import Shard
 from stallwatch.engine.model_config.spec import AttentionSpec, ModelSpec
@@ -18,15 +19,18 @@ from stallwatch.engine.models.weights import Weights
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, shard: Shard, group: Group, weights: Weights) -> None:
+    def __init__(
+        self, spec: ModelSpec, shard: Shard, group: Group, weights: Weights, vocabulary_of: Decoder | None = None
+    ) -> None:
+        """`vocabulary_of`: another decoder, whose embedding and LM head this one shares."""
         self.spec = spec
         self.shard = shard
         self.cache_specs = cache_specs(spec, shard)
         self.lora = weights.lora
         self._group = group
-        embedding = weights.embedding("embedding")
+        embedding = vocabulary_of._embed.weight if vocabulary_of else weights.embedding("embedding")
         self.dtype, self.device = weights.dtype, embedding.device
-        self._embed = Embedding(embedding, shard.vocab, spec.embedding_scale, group, self.dtype)
+        self._embed: Embedding = Embedding(embedding, shard.vocab, spec.embedding_scale, group, self.dtype)
         self._per_layer_inputs = PerLayerInputs(spec, shard, group, weights) if spec.per_layer_input_size else None
         self._positions = weights.tensor("positions") if "positions" in weights else None
         kinds = [(each.rope, each.head_dim) if isinstance(each, AttentionSpec) else (None, 0) for each in spec.mixers]
@@ -38,18 +42,16 @@ class Decoder:
         self._rotary_of_layer = [kinds.index(kind) for kind in kinds]
         self._layers = [Layer(index, spec, shard, group, weights) for index in range(spec.num_layers)]
         self._norm = make_add_and_norm("norm", spec, weights)
-        if not spec.pooler:
+        if vocabulary_of:
+            self._head: Linear = vocabulary_of._head
+        elif not spec.pooler:
             self._head = weights.head(tied_to=embedding if spec.tied_embeddings else None)
 
     def forward(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
         """The tokens of all requests lie end to end: [tokens] to [tokens, hidden]."""
         if images := context.images:
             token_ids = token_ids.index_fill(0, images.tokens, images.vision.stand_in_token_id)
-        x = self._embed(token_ids)
-        if images:
-            x[images.tokens] = images.features[:, 0]
-        if self._positions is not None:
-            x = x + self._positions[context.positions]
+        x = self._inputs(token_ids, context)
         rotations = {key: rotary(context) for key, rotary in self._rotaries.items()}
         per_layer_inputs = self._per_layer_inputs(token_ids, x) if self._per_layer_inputs else None
         delta = None
@@ -67,3 +69,10 @@ class Decoder:
         if cap := self.spec.logit_cap:
             logits = (logits / cap).tanh() * cap
         return self._group.join_columns(logits, self.spec.vocab_size)
+
+    def _inputs(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
+        """What the first layer gets."""
+        x = self._embed(token_ids)
+        if images := context.images:
+            x[images.tokens] = images.features[:, 0]
+        return x if self._positions is None else x + self._positions[context.positions]

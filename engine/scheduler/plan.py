@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -250,3 +250,5 @@ class StepResult(Struct, frozen=True):
     """One list for each of the plan's scorings."""
     pooled: list[bytes] = []
     """In place of `token_ids`, from a model that doesn't generate."""
+    hidden_states: Any = None
+    """A tensor on the device with a row for each of the step's tokens, if an MTP layer is to draft from them."""

@@ -87,7 +87,7 @@ class Cache:
     ) -> None:
         self.costs = costs_of(specs, max_len, dtype, kv_dtype)
         self._specs, self._max_len = specs, max_len
-        self._dtype, self._kv_dtype, self._device = dtype, kv_dtype, device
+        self._dtype, self.kv_dtype, self._device = dtype, kv_dtype, device
         self.page_tables = [
             torch.zeros(num_rows, pages_for(max_len), dtype=torch.int64, device=device)
             for _ in range(2 if self.costs.window else 1)
@@ -105,7 +105,7 @@ class Cache:
                 table = int(_frees_pages(spec, self._max_len))
                 num_pages = size.num_window_pages if table else size.num_pages
                 shape = num_pages, PAGE_SIZE, spec.num_kv_heads, spec.head_dim
-                keys, values = (self._zeros(shape, self._kv_dtype) for _ in range(2))
+                keys, values = (self._zeros(shape, self.kv_dtype) for _ in range(2))
                 self.paged[layer] = PagedLayer(keys, values, spec.window, table)
             elif isinstance(spec, SharedKvSpec):
                 source = self.paged[spec.layer]

@@ -13,6 +13,13 @@ from stallwatch.engine.worker.pooling_runner import PoolingRunner
 
 
 @dataclass(frozen=True)
+class LoadedDraft:
+    runner: ModelRunner
+    pass_cost: float
+    """Its weights over the served model's on this rank."""
+
+
+@dataclass(frozen=True)
 class LoadedModel:
     runner: AnyRunner
     memory: MemoryPlan
@@ -24,6 +31,8 @@ class LoadedModel:
     vision: VisionSpec | None = None
     description: str | None = None
     """For the start-up summary, in place of the device's."""
+    draft: LoadedDraft | None = None
+    """Only rank 0 has one."""
 
     @property
     def paged_runner(self) -> ModelRunner | None:

@@ -33,7 +33,9 @@ class ModelRunner:
     def __init__(
         self, model: CausalModel, kernels: Kernels, max_num_seqs: int, max_len: int, kv_dtype: torch.dtype | None = None
     ) -> None:
-        self.model = model
+        self.model, self.max_len = model, max_len
+        self.returns_hidden_states = False
+        """Set it before any graph is captured."""
         self.padding_row = max_num_seqs
         num_rows, device = max_num_seqs + 1, model.device
         self.cache = Cache(model.cache_specs, num_rows, max_len, model.dtype, kv_dtype or model.dtype, device)
@@ -57,6 +59,8 @@ class ModelRunner:
         device, most_sampled = self.model.device, max(shape.num_sampled for shape in shapes)
         # All graphs leave their logits here. As their results, each one's would take memory of their own.
         self._logits = torch.empty(most_sampled, self.model.spec.vocab_size, dtype=self.model.dtype, device=device)
+        most_tokens = max(shape.num_tokens for shape in shapes) if self.returns_hidden_states else 0
+        self._hidden = self._logits.new_empty(most_tokens, self.model.spec.hidden_size)
         graphs = {}
         for shape in sorted(shapes, reverse=True):  # the others then fit into the largest one's memory
             step = functools.partial(self._recordable_step, shape)
@@ -77,11 +81,12 @@ class ModelRunner:
         decodes_only = len(plan.token_ids) == len(plan.rows) == len(plan.sampled) and not plan.scorings
         if decodes_only and self._cpu_graphs and self._cpu_graphs.serves(len(plan.rows)):
             hidden = self._cpu_graphs.run([plan.token_ids, plan.rows, plan.starts], on_layer)
-            return PendingResult(*self._sampler.choose(plan, self.model.logits(hidden)))
+            return PendingResult(*self._sampler.choose(plan, self.model.logits(hidden)), (), self._kept(plan, hidden))
         if not (shape := self._graph_for(plan)):
             return self._run_eagerly(plan, on_layer)
         tokens = self._graphs[shape].replay(self._columns(plan, shape))
-        return PendingResult(*self._sampler.finish(plan, self._logits, tokens[: len(plan.sampled)]))
+        tokens, scores = self._sampler.finish(plan, self._logits, tokens[: len(plan.sampled)])
+        return PendingResult(tokens, scores, (), self._kept(plan, self._hidden))
 
     def states(self, plan: StepPlan, on_layer: Callable[[], None]) -> Tensor:
         """Run a step without sampling, and return the last layer's output for each of its tokens."""
@@ -90,6 +95,10 @@ class ModelRunner:
         columns = mixed_columns(plan, [], shape, self.padding_row)
         *inputs, _, _, _ = upload(columns, torch.int64, self.model.device)
         return self._forward_mixed(inputs, shape.num_decodes, max(plan.counts), self._chunks_of(plan), on_layer)
+
+    def _kept(self, plan: StepPlan, hidden: Tensor) -> Tensor | None:
+        """A copy, because the next replay overwrites a graph's own."""
+        return hidden[: len(plan.token_ids)].clone() if self.returns_hidden_states else None
 
     def _update_tables(self, plan: StepPlan) -> None:
         self._sampler.update(plan)
@@ -120,11 +129,14 @@ class ModelRunner:
         """From the inputs to the sampled tokens, reading nothing on the host."""
         if shape.num_chunks:
             *inputs, last_tokens, sampled_rows, positions = columns
-            hidden = self._forward_mixed(inputs, shape.num_decodes, shape.num_tokens)[last_tokens]
+            hidden = self._forward_mixed(inputs, shape.num_decodes, shape.num_tokens)
+            logits = self.model.logits(hidden[last_tokens])
         else:
             token_ids, rows, positions, sampled_rows = columns
             hidden = self._forward_decodes(token_ids, rows, positions)
-        logits = self.model.logits(hidden)
+            logits = self.model.logits(hidden)
+        if self.returns_hidden_states:
+            self._hidden[: len(hidden)].copy_(hidden)
         self._logits[: len(logits)].copy_(logits)
         return self._sampler.sample(logits, sampled_rows, positions)
 
@@ -137,12 +149,12 @@ class ModelRunner:
         hidden = self._forward_mixed(inputs, shape.num_decodes, max(plan.counts), chunks, on_layer, plan, draft_states)
         prompt_scores = score_prompts(plan.scorings, lambda span: self.model.logits(hidden[span]), on_layer)
         if not plan.sampled:
-            return PendingResult(last_tokens, None, prompt_scores)
+            return PendingResult(last_tokens, None, prompt_scores, self._kept(plan, hidden))
         logits = self.model.logits(hidden[last_tokens])
         tokens, scores = self._sampler.finish(plan, logits, self._sampler.sample(logits, sampled_rows, positions))
         if draft_states:
             draft_states.commit(tokens.tolist())
-        return PendingResult(tokens, scores, prompt_scores)
+        return PendingResult(tokens, scores, prompt_scores, self._kept(plan, hidden))
 
     def _chunks_of(self, plan: StepPlan) -> list[Chunk]:
         sequences = zip(itertools.accumulate(plan.counts), plan.counts, plan.starts, plan.rows, strict=True)

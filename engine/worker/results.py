@@ -59,11 +59,16 @@ def score_prompts(
 
 class PendingResult:
     def __init__(
-        self, tokens: Tensor, scores: SampledScores | None = None, prompt_scores: Sequence[list[Scores]] = ()
+        self,
+        tokens: Tensor,
+        scores: SampledScores | None = None,
+        prompt_scores: Sequence[list[Scores]] = (),
+        hidden_states: Tensor | None = None,
     ) -> None:
         self._tokens = tokens.to("cpu", non_blocking=True, copy=True)
         self._scores = scores
         self._prompt_scores = prompt_scores
+        self._hidden_states = hidden_states
         self.arrived = torch.cuda.current_stream().record_event() if tokens.is_cuda else None
 
     def wait(self) -> StepResult:
@@ -73,4 +78,5 @@ class PendingResult:
             self._tokens.tolist(),
             dict(zip(self._scores[0], self._scores[1].read(), strict=True)) if self._scores else {},
             [[each for block in blocks for each in block.read()] for blocks in self._prompt_scores],
+            hidden_states=self._hidden_states,
         )

@@ -14,33 +14,28 @@ from stallwatch.engine import distributed
 from stallwatch.engine.config import EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import import_triton
-from stallwatch.engine.loading.reader import WeightReader
 from stallwatch.engine.loading.remote_host import files_on_this_host, vision_beside
 from stallwatch.engine.model_config.cache_spec import cache_specs
 from stallwatch.engine.model_config.parsing import choose_max_len
-from stallwatch.engine.model_config.quantization import rounding_for
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
 from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.models.encoder import Encoder
-from stallwatch.engine.models.weights import Weights
 from stallwatch.engine.scheduler.pages import PagePool
 from stallwatch.engine.scheduler.pooling import PoolingScheduler, WholePromptScheduler
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.worker.adapter_rows import lora_for
 from stallwatch.engine.worker.cache import CacheCosts, costs_of
-from stallwatch.engine.worker.cuda_graphs import CudaCapture
 from stallwatch.engine.worker.device_config import DeviceConfig, configure_device, wants_c_kernels
 from stallwatch.engine.worker.device_selection import capabilities_of, common_capabilities, expects_gpu, select_device
-from stallwatch.engine.worker.dummy_steps import DummySteps, largest_step, smaller_steps
 from stallwatch.engine.worker.image_encoder import ImageEncoder
 from stallwatch.engine.worker.load_transformers import load_transformers_encoder, load_with_transformers
+from stallwatch.engine.worker.load_weights import open_weights
 from stallwatch.engine.worker.loaded_model import LoadedModel
 from stallwatch.engine.worker.loop import run_driver, run_follower
 from stallwatch.engine.worker.memory import plan_memory, tower_bytes_of, weight_bytes_of
 from stallwatch.engine.worker.messages import (
     AllCapabilities,
-    CacheSize,
     Channel,
     Hello,
     Join,
@@ -53,8 +48,9 @@ from stallwatch.engine.worker.messages import (
 from stallwatch.engine.worker.model_runner import ModelRunner
 from stallwatch.engine.worker.pooling_runner import EncoderBody, PoolingRunner, read_classifier
 from stallwatch.engine.worker.rendezvous import Rendezvous
-from stallwatch.engine.worker.speculation import make_speculator, most_verified_tokens
+from stallwatch.engine.worker.speculation import make_speculator, with_draft_model
 from stallwatch.engine.worker.standby import Standby
+from stallwatch.engine.worker.warm_up import warm_up
 from stallwatch.watchdog.heartbeat import add_facts, stage
 
 
@@ -69,6 +65,8 @@ def start_and_serve(
         if not keeps_model:
             connect()
         with _kept(kept, frontend) if kept else _loaded(job, device_config, rank, frontend) as model:
+            if rank == 0 and not kept and job.config.enable_speculative_decoding and job.speculation.draft_model:
+                model = with_draft_model(model, job.speculation.draft_model, device_config)
             if standby and keeps_model:
                 standby.leave(functools.partial(start_and_serve, rank, kept=model))
             frontend.send(Loaded(model.vocab_size, model.max_len))
@@ -76,7 +74,7 @@ def start_and_serve(
         if keeps_model:  # only now, because a fork would copy gloo without its threads
             connect()
         speculates = job.config.enable_speculative_decoding and isinstance(model.runner, ModelRunner)
-        size = _warm_up(model, device_config, frontend, known_size, speculates)
+        size = warm_up(model, device_config, frontend, known_size, speculates)
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise SetupError(
             f"Rank {rank} ran out of memory while starting ({str(error).split('. If ')[0]}). "
@@ -94,9 +92,12 @@ def start_and_serve(
         if pooler and not pooler.is_causal:
             whole = WholePromptScheduler(size.num_pages, size.max_num_seqs, token_budget, model.max_len)
             run_driver(frontend, peers, whole, model.runner, device_config.overlaps, steps)
-        encoder = None
+        encoder = speculator = None
+        on_progress = functools.partial(steps.advance, 0)
         if model.vision:
-            encoder = ImageEncoder(model.vision, job.config, device_config, lambda: steps.advance(0))
+            encoder = ImageEncoder(model.vision, job.config, device_config, on_progress)
+        if speculates:
+            speculator = make_speculator(job.speculation, model.draft, device_config, caches_prefixes, on_progress)
         scheduler = (PoolingScheduler if pooler else Scheduler)(
             size.num_pages,
             size.max_num_seqs,
@@ -106,7 +107,7 @@ def start_and_serve(
             model.rope_switch_len,
             job.config.max_loras,
             encoder.support if encoder else None,
-            make_speculator(job.speculation, device_config) if speculates else None,
+            speculator,
         )
         run_driver(frontend, peers, scheduler, model.runner, device_config.overlaps, steps, encoder)
 
@@ -181,33 +182,16 @@ def _load(
     if vision and files and device_config.on_gpu and group.rank == 0:
         memory = replace(memory, tower_bytes=tower_bytes_of(vision, device_config))
     with stage("weight_load", total=sum(map(len, table.values())), unit="tensors") as loading:
-        rounding = rounding_for(config.quantization, spec.quantization, has_weights=files is not None)
-        reader = WeightReader(
-            table,
-            files,
-            device_config.dtype,
-            device_config.device,
-            loading.advance,
-            rounding,
-            device_config.multiplies_fp8,
-        )
-        weights = Weights(
-            reader,
-            device_config.make_linear,
-            device_config.kernels,
-            device_config.packed_dtype,
-            device_config.make_head,
-            lora,
-        )
+        weights = open_weights(config, spec, table, files, device_config, loading.advance, lora)
         classifier = read_classifier(spec.pooler, weights) if spec.pooler else []
         if spec.encoder and spec.pooler:
             body = EncoderBody(Encoder(spec, shard, group, weights), device_config.kernels, device_config.device)
-            del reader, weights
+            del weights
             pooling = PoolingRunner(body, spec.pooler, classifier, device_config.max_num_seqs)
             yield LoadedModel(pooling, memory, max_len, spec.vocab_size, CacheCosts(page_bytes=0))
             return
         decoder = Decoder(spec, shard, group, weights)
-        del reader, weights  # unmaps the files
+        del weights  # unmaps the files
         is_fp8 = config.kv_cache_dtype != "auto"
         kv_dtype = torch.float8_e4m3fn if is_fp8 else device_config.kv_dtype or device_config.dtype
         runner = ModelRunner(decoder, device_config.kernels, device_config.max_num_seqs, max_len, kv_dtype)
@@ -216,47 +200,3 @@ def _load(
         costs = functools.reduce(CacheCosts.at_least, all_costs)
         served = PoolingRunner(runner, spec.pooler, classifier, device_config.max_num_seqs) if spec.pooler else runner
         yield LoadedModel(served, memory, max_len, spec.vocab_size, costs, spec.rope_switch_len, vision)
-
-
-def _warm_up(
-    model: LoadedModel,
-    device_config: DeviceConfig,
-    frontend: Channel,
-    known_size: CacheSize | None = None,
-    speculates: bool = False,
-) -> CacheSize:
-    """Returns the size of the cache, which is the same on all ranks."""
-    runner, max_len = model.runner, model.max_len
-    paged = model.paged_runner
-    steps = DummySteps(runner, device_config.max_num_seqs, model.vocab_size)
-    decode_and_chunk = [1, min(2, max_len)]  # between them they use every kernel
-    largest = largest_step(device_config.token_budget, device_config.max_num_seqs, max_len)
-    if device_config.on_gpu:
-        with stage("compile", unit="layers") as compiling:
-            steps.run_checked(decode_and_chunk, compiling)
-            if paged:
-                for num_tokens in smaller_steps(sum(largest)):
-                    steps.run(largest_step(num_tokens, device_config.max_num_seqs, max_len), compiling)
-            steps.run_with_every_option(decode_and_chunk[-device_config.max_num_seqs :], compiling)
-    with stage("kv_cache") as profiling:
-        if device_config.on_gpu and known_size is None:
-            steps.run_with_every_option(largest, profiling)
-        frontend.send(known_size or model.memory.size_cache(model.cache_costs, max_len))
-        size = frontend.expect(CacheSize)
-        if paged:
-            paged.cache.allocate(size)
-    if device_config.records_graphs and isinstance(runner, ModelRunner) and not device_config.on_gpu:
-        runner.use_cpu_graphs()
-    elif device_config.records_graphs and isinstance(runner, ModelRunner):
-        shapes = runner.graph_shapes(
-            device_config.token_budget, most_verified_tokens(device_config) if speculates else 0
-        )
-        with stage("graph_capture", total=len(shapes), unit="graphs") as capturing:
-            runner.capture_graphs(shapes, CudaCapture(), capturing.advance)
-    with stage("warmup", unit="layers") as warming:
-        # The graphs may have taken the memory that it needs. And it loads kernels, if it wasn't run for the cache.
-        if device_config.on_gpu and (device_config.records_graphs or known_size):
-            steps.run_with_every_option(largest, warming)
-        steps.run_checked(decode_and_chunk, warming)
-        steps.run([1], warming)
-    return size

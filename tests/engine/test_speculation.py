@@ -13,7 +13,7 @@ from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
 from support.drafts import Oracle, always
 from support.marks import slow
 from support.models import save_tiny_model
-from support.ranks import PROMPT, build_runner, scheduler_for
+from support.ranks import PROMPT, build_runner, outputs_of
 
 PENALTIES = LogitsParams(repetition_penalty=1.5, frequency_penalty=0.5, presence_penalty=0.5, allowed=[*range(12)])
 BAD_WORDS = LogitsParams(allowed=[1, 2, 3], bad_words=[[1, 1], [2, 3, 2], [3, 3]], banned_early=[2], min_length=15)
@@ -23,16 +23,6 @@ SAMPLINGS = [
     Sampling(0.7, seed=4, logits_params=PENALTIES),
     Sampling(1.0, seed=5, logits_params=BAD_WORDS, num_logprobs=0),
 ]
-
-
-def outputs_of(runner, requests, **options):
-    scheduler, outputs = scheduler_for(runner, **options), {request.request_id: [] for request in requests}
-    for request in requests:
-        scheduler.add(request)
-    while step := scheduler.schedule():
-        for output in scheduler.complete(step, runner.launch(step.plan).wait()):
-            outputs[output.request_id].append(output)
-    return list(outputs.values())
 
 
 def assert_drafts_change_nothing(runner, max_tokens, **options):

@@ -17,6 +17,7 @@ from stallwatch.engine.kernels.cpu.linear import PackedLinear
 from stallwatch.engine.kernels.linear import plain_linear
 from stallwatch.engine.loading.checkpoint import locate_tensors, read_json
 from stallwatch.engine.loading.reader import WeightReader
+from stallwatch.engine.loading.speculative_config import find_speculation
 from stallwatch.engine.model_config.parsing import choose_spec, parse_spec
 from stallwatch.engine.model_config.sharding import shard_for, weight_table
 from stallwatch.engine.models.decoder import Decoder
@@ -29,6 +30,8 @@ from stallwatch.engine.worker import messages, startup
 from stallwatch.engine.worker.device_config import configure_device
 from stallwatch.engine.worker.device_selection import capabilities_of, select_device
 from stallwatch.engine.worker.model_runner import ModelRunner
+from stallwatch.engine.worker.speculation import make_speculator, with_draft_model
+from stallwatch.engine.worker.warm_up import warm_up
 
 PROMPT = [(7 * place * place + 3) % 259 for place in range(45)]
 MAX_LEN = 128
@@ -70,7 +73,12 @@ def build_runner(
 
 
 def load_as_a_rank(folder, **options):
-    """The runner of a single rank after its whole start-up. The API server's messages are sent beforehand."""
+    """The runner of a single rank after its whole start-up."""
+    return start_rank(folder, **options)[0].runner
+
+
+def start_rank(folder, **options):
+    """Return its model and its speculator. The API server's messages are sent beforehand."""
     config, spec = EngineConfig(str(folder), **options), parse_spec(read_json(folder / "config.json"))
     rank, api_server = map(messages.Channel, multiprocessing.Pipe())
     device, num_sharing = select_device(config, 0)
@@ -79,8 +87,13 @@ def load_as_a_rank(folder, **options):
         api_server.send(message)
     device_config = configure_device(config, spec, device, num_sharing, capabilities_of(device))
     with startup._load(config, spec, device_config, Group(), rank) as model:
-        startup._warm_up(model, device_config, rank)
-    return model.runner
+        speculation = find_speculation(config, spec, folder)
+        if speculation.draft_model:
+            model = with_draft_model(model, speculation.draft_model, device_config)
+        warm_up(model, device_config, rank, speculates=bool(config.speculative_config))
+    speculator = make_speculator(speculation, model.draft, device_config, True, lambda: None)
+    speculator._clock = lambda: 0  # so that its choices don't depend on the host's speed
+    return model, speculator
 
 
 def scheduler_for(
@@ -103,15 +116,19 @@ def scheduler_for(
     )
 
 
-def run_requests(runner, orders, token_budget=32, max_num_seqs=8, **options):
-    scheduler = scheduler_for(runner, token_budget, max_num_seqs, **options)
-    tokens = {order.request_id: [] for order in orders}
-    for order in orders:
-        scheduler.add(order)
+def run_requests(runner, requests, token_budget=32, max_num_seqs=8, **options):
+    outputs = outputs_of(runner, requests, token_budget=token_budget, max_num_seqs=max_num_seqs, **options)
+    return [[output.token_id for output in each] for each in outputs]
+
+
+def outputs_of(runner, requests, **options):
+    scheduler, outputs = scheduler_for(runner, **options), {request.request_id: [] for request in requests}
+    for request in requests:
+        scheduler.add(request)
     while step := scheduler.schedule():
         for output in scheduler.complete(step, runner.launch(step.plan).wait()):
-            tokens[output.request_id].append(output.token_id)
-    return list(tokens.values())
+            outputs[output.request_id].append(output)
+    return list(outputs.values())
 
 
 def logits_along_prompt(folder, kernels=None, **options):

@@ -12,7 +12,7 @@ from stallwatch.engine.model_config.family import (
 from stallwatch.engine.model_config.spec import UNUSED, DeltaNetSpec, Names
 
 _DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25}
-_NAMES = Names(unused=UNUSED + r"|mtp\..*")  # the layer that drafts for speculative decoding
+_NAMES = Names(unused=UNUSED + r"|mtp\..*")  # the MTP layer has a spec of its own
 
 
 def hybrid_fields(raw: RawConfig, interleaved: bool = False) -> Fields:
@@ -31,7 +31,7 @@ def hybrid_fields(raw: RawConfig, interleaved: bool = False) -> Fields:
     kinds = layer_types(raw, "linear_attention", raw.get("full_attention_interval", 4))
     mixers = [attention if kind == "full_attention" else delta_net for kind in kinds]
     own = {"names": _NAMES, "norm": "rms_plus_one", "qk_norm": "shared", "attention_gate": True}
-    return llama_fields(raw, mixers) | own
+    return llama_fields(raw, mixers) | own | {"may_have_mtp_layer": True}
 
 
 FAMILY = Family({"qwen3_5_text": "Qwen3_5ForCausalLM"}, hybrid_fields)
