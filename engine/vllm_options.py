@@ -73,7 +73,11 @@ UNIMPLEMENTED = (
     ),
     _refused("--cpu-offload-gb", "Use more GPUs, or --quantization fp8.", unless="0"),
     _refused("--tokenizer-mode --config-format", "Use a model with config.json and tokenizer.json.", unless="auto hf"),
-    _refused("--scheduling-policy", "Requests are served in order of arrival.", unless="fcfs"),
+    _refused(
+        "--scheduling-policy",
+        "Requests are served in order of arrival, but short prompts can pass a long one.",
+        unless="fcfs",
+    ),
     _refused("--kv-transfer-config", "Leave it out: each server computes and keeps its own KV cache."),
     _refused("--chat-template-content-format", "A message's text parts are joined by newlines.", unless="auto string"),
     _refused("--tokenizer", "Put the tokenizer's files in the model's folder."),

@@ -123,7 +123,9 @@ class Engine:
             cache += f", {(size.num_window_pages - 1) * PAGE_SIZE:,} in the layers with a window"
         heartbeat.add_facts(summary=f"{ready.hardware}; {cache}" + "; no prefix caching" * (not ready.caches_prefixes))
         if is_native and self.config.enable_prefix_caching and not ready.caches_prefixes:
-            logger.warning("Prefix caching is off: this model's recurrent layers keep no state of a prefix.")
+            logger.warning(
+                "Prefix caching is off: there is no room for a prefix's recurrent state. Raise --kv-cache-memory-bytes."
+            )
         if size.max_num_seqs < ready.max_num_seqs:
             logger.warning(
                 "%d requests run at once, not %d: each needs memory for its recurrent state. "

@@ -198,6 +198,10 @@ class StepPlan(Struct, tag=True, omit_defaults=True):
     """Row, index in the row's page list, page."""
     new_window_pages: list[tuple[int, int, int]] = []
     """The same for the layers with a window, which have pages and a table of their own."""
+    state_copies: list[tuple[int, int]] = []
+    """Recurrent states to copy before the step, in order, from slot to slot. A running request's slot is its row.
+    Those of the prefix cache are the last ones, and count back from -1.
+    """
     long_rows: list[int] = []
     """Those of `new_rows` that use LongRoPE's long factors."""
     new_adapters: list[tuple[int, Adapter]] = []

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from stallwatch.engine.scheduler.plan import Output, StepPlan, StepResult
 from stallwatch.engine.scheduler.request import Request
-from stallwatch.engine.scheduler.scheduler import Scheduler, Step
+from stallwatch.engine.scheduler.scheduler import Scheduler
+from stallwatch.engine.scheduler.step import Step
 
 
 class PoolingScheduler(Scheduler):
@@ -30,8 +31,7 @@ class WholePromptScheduler(PoolingScheduler):
         self._num_admitted_tokens = 0
         return super().schedule()
 
-    def _admit(self, plan: StepPlan) -> Request | None:
-        if request := next(iter(self._waiting.values()), None):
-            self._num_admitted_tokens += request.length
+    def _admit(self, request: Request, plan: StepPlan) -> bool:
+        self._num_admitted_tokens += request.length
         is_full = plan.new_rows and self._num_admitted_tokens > self._usual_budget
-        return None if is_full else super()._admit(plan)
+        return not is_full and super()._admit(request, plan)

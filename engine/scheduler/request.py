@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from stallwatch.engine.scheduler.images import RequestImages
 from stallwatch.engine.scheduler.pages import PageList, PagePool, chain_hash
-from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, FinishReason, LogitsParams, Logprobs, Output
+from stallwatch.engine.scheduler.plan import PAGE_SIZE, EngineRequest, FinishReason, Logprobs, Output
 
 
 @dataclass(eq=False)
@@ -23,6 +23,14 @@ class Request:
     page_hashes: list[bytes] = field(default_factory=list)
     is_long: bool = False
     num_scored: int = 0
+    cached_scores: list[Logprobs] = field(default_factory=list)
+    """From the prefix cache, until a step passes them on."""
+    num_scored_pages: int | None = None
+    """Those whose logprobs are in the prefix cache, if it adds its own to that."""
+    unsaved_scores: list[Logprobs] = field(default_factory=list)
+    """Of the page after those."""
+    checkpoints: list[int] = field(default_factory=list)
+    """The lengths at which its recurrent state is still to be cached. A chunk ends at each."""
     mask: bytes | None = None
     draft: list[int] = field(default_factory=list)
     """A guess at the tokens after `token_ids`."""
@@ -62,11 +70,18 @@ class Request:
         """Prompt tokens whose logprobs are wanted and not yet planned."""
         return 0 if self.inputs.num_prompt_logprobs is None else len(self.inputs.prompt) - 1 - self.num_scored
 
+    @property
+    def shares_scores(self) -> bool:
+        """It wants its prompt's logprobs, and has none yet."""
+        return self.num_scored == 0 and self.num_unscored > 0
+
     def length_to_hold(self, pool: PagePool, budget: int) -> int:
         """The tokens that need a page in `pool` for the next step."""
         return min(self.length, self.num_computed + budget) if pool.window else self.length
 
     def usable_budget(self, budget: int) -> int:
+        if self.checkpoints:
+            budget = min(budget, self.checkpoints[0] - self.num_computed)
         return self.images.usable_budget(self.num_computed, budget) if self.images else budget
 
     def verifiable_draft(self) -> list[int]:
@@ -83,26 +98,6 @@ class Request:
 
     def output(self, token_id: int | None, reason: FinishReason | None, logprobs: Logprobs | None = None) -> Output:
         return Output(self.id, token_id, reason, self.num_cached or 0, self.num_preemptions, logprobs)
-
-    def describe(self) -> dict[str, object]:
-        inputs, params = self.inputs, self.inputs.sampling.logits_params or LogitsParams()
-        features = {
-            "prefill": self.num_computed <= len(inputs.prompt),
-            "grammar": inputs.first_mask is not None,
-            "logprobs": inputs.sampling.num_logprobs is not None,
-            "prompt_logprobs": inputs.num_prompt_logprobs is not None,
-            "penalties": params.has_penalties,
-            "logit_bias": params.logit_bias,
-            "lora": inputs.adapter,
-            "images": inputs.images,
-            "preempted": self.num_preemptions,
-        }
-        return {
-            "id": inputs.reply_id or str(self.id),
-            "num_prompt_tokens": len(inputs.prompt),
-            "num_output_tokens": len(self.token_ids) - len(inputs.prompt),
-            "features": [name for name, applies in features.items() if applies],
-        }
 
     def hash_full_pages(self) -> list[bytes]:
         hashes, salt = self.page_hashes, self.inputs.cache_salt

@@ -17,39 +17,32 @@ undoes nothing: its keys lie past the request's end, where the next token overwr
 from __future__ import annotations
 
 import itertools
-import time
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from stallwatch.engine.scheduler.adapters import AdapterSlots
+from stallwatch.engine.scheduler.fair_share import share_budget
 from stallwatch.engine.scheduler.images import ImageSupport, RequestImages
 from stallwatch.engine.scheduler.pages import PageList, PagePool, most_window_pages
 from stallwatch.engine.scheduler.plan import (
-    LAST_SAMPLED,
     PAGE_SIZE,
     EngineRequest,
     History,
     Output,
     Resumption,
     SchedulerStats,
-    Scoring,
     StepPlan,
     StepResult,
 )
+from stallwatch.engine.scheduler.prefix_cache import Hit, PrefixCache
 from stallwatch.engine.scheduler.request import Request
 from stallwatch.engine.scheduler.speculator import Speculator
+from stallwatch.engine.scheduler.status import describe_batch, find_stuck
+from stallwatch.engine.scheduler.step import Step
 
-_MOST_STEPS_FOR_A_MASK = 10
-
-
-@dataclass(frozen=True)
-class Step:
-    plan: StepPlan
-    sampled_request_ids: list[int] = field(default_factory=list)
-    scored_request_ids: list[int] = field(default_factory=list)
+_MAX_OVERTAKERS = 16
 
 
 class Scheduler:
@@ -66,6 +59,7 @@ class Scheduler:
         max_loras: int = 0,
         image_support: ImageSupport | None = None,
         speculator: Speculator | None = None,
+        num_cached_states: int = 0,
     ) -> None:
         """Under LongRoPE, a sequence longer than `rope_switch_len` has other keys for all its tokens."""
         self.pool = PagePool(num_pages)
@@ -76,7 +70,8 @@ class Scheduler:
         self._speculator = speculator
         self._is_verifying = False
         self._token_budget = token_budget
-        self._cache_prefixes = cache_prefixes
+        self._prefixes = PrefixCache(self._pools, num_cached_states) if cache_prefixes else None
+        self._state_copies: list[tuple[int, int]] = []
         self._free_rows = list(reversed(range(max_num_seqs)))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # oldest first
@@ -95,41 +90,14 @@ class Scheduler:
         return SchedulerStats(len(self._running), used, self._num_preemptions)
 
     def describe(self, max_described: int) -> dict[str, object]:
-        """For a report on a hang, so with no tokens in it. Another thread may call this."""
-        running = list(self._running.values())
+        """Another thread may call this."""
         # Requests arrive in order, and one that is put back goes to the front.
-        oldest = min(
-            (each.arrived_at for each in [*running, *itertools.islice(self._waiting.values(), 1)]), default=None
-        )
-        return {
-            "is_due": self.has_requests,
-            "num_requests": len(running) + len(self._waiting),
-            "oldest_request_s": None if oldest is None else round(time.monotonic() - oldest, 1),
-            "batch_size": len(running),
-            "batch": [request.describe() for request in running[-max_described:]],
-        }
+        first_waiting = list(itertools.islice(self._waiting.values(), 1))
+        return describe_batch(list(self._running.values()), first_waiting, len(self._waiting), max_described)
 
     def stuck_requests(self) -> list[dict[str, object]]:
-        """Return the fields of a `WorkItem` for a request whose next mask doesn't come while others get tokens.
-
-        Any other request waits only for those ahead of it. Another thread may call this.
-        """
-        last_step, now = self._num_steps - _MOST_STEPS_FOR_A_MASK, time.monotonic()
-        stuck = [own for own in list(self._running.values()) if own.awaits_mask and own.mask_used[0] <= last_step]
-        if not stuck:
-            return []
-        request = min(stuck, key=lambda request: request.mask_used)
-        item = {
-            "kind": "generation",
-            "id": request.inputs.reply_id or str(request.id),
-            "name": "generation",
-            "age_s": round(now - request.arrived_at, 1),
-            "quiet_s": round(now - request.mask_used[1], 1),
-            "is_overtaken": True,
-            "reason": "grammar",
-            "count": len(stuck),
-        }
-        return [item]
+        """Another thread may call this."""
+        return find_stuck(list(self._running.values()), self._num_steps)
 
     def add(self, inputs: EngineRequest) -> None:
         if inputs.adapter:
@@ -154,41 +122,31 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """Complete a step that has drafts before you ask for the next: its result says where its requests go on."""
         plan = StepPlan()
-        chosen: list[tuple[Request, int]] = []
-        budget = self._token_budget
         self._release_outdated_pages()
-        num_running = len(self._running)
-        for request in list(self._running.values()):
-            if budget == 0 or request.id not in self._running:
-                break
-            length = request.length
-            if length == request.max_length or request.awaits_mask:
-                continue
-            if length == request.num_computed + 1 and length % PAGE_SIZE > 1:  # it neither begins nor fills a page
-                request.num_computed = length
-                chosen.append((request, 1))
-                budget -= 1
-            elif (budget := request.usable_budget(budget)) and self._make_room(request, budget):
-                chosen.append((request, self._claim(request, budget, plan)))
-                budget -= chosen[-1][1]
-        preempted = len(self._running) < num_running
-        while budget and not preempted and (admitted := self._admit(plan)):
-            if budget := admitted.usable_budget(budget):
-                chosen.append((admitted, self._claim(admitted, budget, plan)))
-                budget -= chosen[-1][1]
+        chosen = self._choose(plan)
         if not chosen:
             return None
         self._num_steps += 1
-        drafts = self._claim_drafts(chosen, budget, plan) if self._speculator else {}
+        drafts = self._claim_drafts(chosen, plan) if self._speculator else {}
         self._is_verifying = bool(drafts)
-        return self._write_step(plan, chosen, drafts)
+        plan.freed_rows, self._freed_rows = self._freed_rows, []
+        plan.state_copies, self._state_copies = self._state_copies, []
+        step = Step(plan, self._num_steps)
+        for request, count in sorted(chosen, key=lambda choice: choice[1] > 1):
+            step.add(request, count)
+            if request in drafts:
+                plan.add_draft(drafts[request], request.draft_masks)
+            if self._prefixes and request.checkpoints and request.checkpoints[0] == request.num_computed:
+                self._prefixes.save_state(request, self._state_copies)
+        return step
 
     def complete(self, step: Step, result: StepResult) -> list[Output]:
-        outputs = [
-            Output(request_id, None, prompt_logprobs=logprobs)
-            for request_id, logprobs in zip(step.scored_request_ids, result.prompt_logprobs, strict=True)
-            if self._find(request_id)
-        ]
+        outputs = [output for output in step.cached_scores if self._find(output.request_id)]
+        for request_id, logprobs in zip(step.scored_request_ids, result.prompt_logprobs, strict=True):
+            if request := self._find(request_id):
+                outputs.append(Output(request_id, None, prompt_logprobs=logprobs))
+                if self._prefixes:
+                    self._prefixes.save_scores(request, logprobs)
         last_outputs: dict[Request, int] = {}
         index = 0
         for request_id in step.sampled_request_ids:
@@ -233,6 +191,51 @@ class Scheduler:
     def _is_long(self, request: Request) -> bool:
         return self._rope_switch_len is not None and request.length > self._rope_switch_len
 
+    def _choose(self, plan: StepPlan) -> list[tuple[Request, int]]:
+        """Return the step's requests, each with its number of tokens. The oldest are served first."""
+        chosen: list[tuple[Request, int]] = []
+        budget = self._token_budget
+        shares = share_budget(budget, self._running.values(), self._possible_overtakers())
+        num_running = len(self._running)
+        for request in list(self._running.values()):
+            if budget == 0 or request.id not in self._running:
+                break
+            length = request.length
+            if length == request.max_length or request.awaits_mask:
+                continue
+            if length == request.num_computed + 1 and length % PAGE_SIZE > 1:  # it neither begins nor fills a page
+                request.num_computed = length
+                chosen.append((request, 1))
+                budget -= 1
+                continue
+            share = request.usable_budget(min(budget, shares.get(request, budget)))
+            if share and self._make_room(request, share):
+                chosen.append((request, self._claim(request, share, plan)))
+                budget -= chosen[-1][1]
+        if len(self._running) < num_running:  # after a preemption, there is no room for more
+            return chosen
+        for request in self._candidates(shares):
+            if not (budget and self._admit(request, plan)):
+                break
+            if share := request.usable_budget(min(budget, shares.get(request, budget))):
+                chosen.append((request, self._claim(request, share, plan)))
+                budget -= chosen[-1][1]
+        return chosen
+
+    def _candidates(self, shares: dict[Request, int]) -> Iterator[Request]:
+        """Yield the waiting requests in the order of admission. Each must be admitted before the next is asked for."""
+        if shares:
+            yield from [request for request in shares if request.id in self._waiting]
+        while self._waiting and not shares:
+            yield next(iter(self._waiting.values()))
+
+    def _possible_overtakers(self) -> Iterator[tuple[Request, int]]:
+        """Yield the first waiting requests that can begin, each with the tokens that it has to compute."""
+        # After a fault, recovery suspects only as many of the oldest requests as there are rows. So no other may run.
+        for request in itertools.islice(self._waiting.values(), min(len(self._free_rows), _MAX_OVERTAKERS)):
+            if hit := self._look_up(request):
+                yield request, request.length - hit.num_tokens
+
     def _release_outdated_pages(self) -> None:
         if self._rope_switch_len is not None:
             for request in reversed(list(self._running.values())):
@@ -252,16 +255,13 @@ class Scheduler:
                     return False
         return True
 
-    def _cached_prefix(self, request: Request) -> list[bytes]:
-        """The hashes of the pages that the request needn't compute."""
-        if not self._cache_prefixes:
-            return []
-        # Tokens whose logits are needed must be computed, and that always includes the last.
-        reusable = (request.num_scored if request.num_unscored else request.length - 1) // PAGE_SIZE
-        hashes = request.hash_full_pages()[:reusable]
-        for pool in self._pools:
-            hashes = hashes[: pool.longest_hit(hashes)]
-        return hashes
+    def _look_up(self, request: Request) -> Hit | None:
+        """Return what a waiting request needn't compute, or None if it can't begin yet."""
+        if request.num_pending or request.awaits_mask:
+            return None
+        if request.is_long != self._is_long(request):
+            request.is_long, request.page_hashes = True, []
+        return self._prefixes.look_up(request, self._running.values()) if self._prefixes else Hit([])
 
     def _fits(self, cached: PageList, length: int) -> bool:
         pool, needed = cached.pool, len(cached.pages) + cached.num_missing(length)
@@ -270,29 +270,27 @@ class Scheduler:
         room_to_grow = pool.capacity // 100 if self._running else 0
         return needed - pool.count_in_use(cached.pages) + room_to_grow <= pool.num_free
 
-    def _admit(self, plan: StepPlan) -> Request | None:
-        request = next(iter(self._waiting.values()), None)
-        if request is None or request.num_pending or request.awaits_mask or not self._free_rows:
-            return None
-        if request.is_long != self._is_long(request):
-            request.is_long, request.page_hashes = True, []
-        prefix = self._cached_prefix(request)
-        if request.images and not request.images.are_ready(len(prefix) * PAGE_SIZE):
-            return None
-        page_lists = [PageList.cached(pool, prefix) for pool in self._pools]
+    def _admit(self, request: Request, plan: StepPlan) -> bool:
+        if not self._free_rows or (hit := self._look_up(request)) is None:
+            return False
+        if request.images and not request.images.are_ready(hit.num_tokens):
+            return False
+        page_lists = [PageList.cached(pool, hit.hashes) for pool in self._pools]
         if not all(self._fits(cached, request.length) for cached in page_lists):
-            return None
+            return False
         if adapter := request.inputs.adapter:
             in_use = (other.inputs.adapter for other in self._running.values())
             if (slot := self.adapters.claim(adapter, in_use, plan.new_adapters)) is None:
-                return None
+                return False
             plan.adapter_slots[self._free_rows[-1]] = slot
         self._running[request.id] = self._waiting.pop(request.id)
         request.row, request.page_lists = self._free_rows.pop(), page_lists
         for cached in page_lists:
             cached.pool.share(cached.pages)
             _updates(plan, cached).extend((request.row, *entry) for entry in enumerate(cached.pages, cached.first))
-        request.num_computed = len(prefix) * PAGE_SIZE
+        request.num_computed = hit.num_tokens
+        if self._prefixes:
+            self._prefixes.take(request, hit, self._state_copies)
         if request.num_cached is None:
             request.num_cached = request.num_computed
         if request.is_long:
@@ -303,7 +301,7 @@ class Scheduler:
         plan.new_rows.append((request.row, inputs.sampling))
         if inputs.sampling.logits_params and inputs.sampling.logits_params.needs_history:
             plan.histories.append(History(request.row, inputs.prompt, request.token_ids[len(inputs.prompt) :]))
-        return request
+        return True
 
     def _claim(self, request: Request, budget: int, plan: StepPlan) -> int:
         """Give tokens their pages, and count them as computed from this step on.
@@ -321,16 +319,17 @@ class Scheduler:
     def _remember_full_pages(self, request: Request) -> None:
         num_full = min(request.num_computed, len(request.token_ids)) // PAGE_SIZE
         for held in request.page_lists:
-            if self._cache_prefixes and num_full > held.num_remembered:
+            if self._prefixes and num_full > held.num_remembered:
                 held.remember(request.hash_full_pages(), num_full)
 
-    def _claim_drafts(self, chosen: list[tuple[Request, int]], budget: int, plan: StepPlan) -> dict[Request, list[int]]:
+    def _claim_drafts(self, chosen: list[tuple[Request, int]], plan: StepPlan) -> dict[Request, list[int]]:
         """Give pages to the draft tokens that the step can verify. No request is preempted for them."""
         drafts: dict[Request, list[int]] = {}
         drafting = [request for request, _ in chosen if request.draft]
         decodes = (count == 1 and request.is_decoding and not request.num_uncomputed for request, count in chosen)
         if not drafting or not all(decodes):
             return drafts
+        budget = self._token_budget - len(chosen)
         for request in drafting:
             room = min(held.room for held in request.page_lists)
             if self._rope_switch_len is not None and not request.is_long:
@@ -341,39 +340,6 @@ class Scheduler:
                 drafts[request] = draft
                 budget -= len(draft)
         return drafts
-
-    def _write_step(self, plan: StepPlan, chosen: list[tuple[Request, int]], drafts: dict[Request, list[int]]) -> Step:
-        step = Step(plan)
-        plan.freed_rows, self._freed_rows = self._freed_rows, []
-        for request, count in sorted(chosen, key=lambda choice: choice[1] > 1):
-            start = request.num_computed - count
-            if request.num_unscored:
-                self._write_scoring(step, request, start)
-            if request.images and start < len(request.inputs.prompt):
-                request.images.write_chunk(plan, request.row, start, count)
-            plan.token_ids += [LAST_SAMPLED] if request.num_pending else request.token_ids[start : start + count]
-            if request.num_computed == request.length:
-                request.num_pending += 1
-                if request.mask is not None:
-                    plan.masks[len(plan.sampled)], request.mask = request.mask, None
-                    request.mask_used = self._num_steps, time.monotonic()
-                plan.sampled.append(len(plan.rows))
-                step.sampled_request_ids.append(request.id)
-            plan.rows.append(request.row)
-            plan.starts.append(start)
-            plan.counts.append(count)
-            if request in drafts:
-                plan.add_draft(drafts[request], request.draft_masks)
-        return step
-
-    def _write_scoring(self, step: Step, request: Request, start: int) -> None:
-        """After a preemption, the chunk may begin with tokens that were scored already."""
-        inputs = request.inputs
-        if targets := inputs.prompt[request.num_scored + 1 : request.num_computed + 1]:
-            offset = len(step.plan.token_ids) + request.num_scored - start
-            step.plan.scorings.append(Scoring(offset, targets, inputs.num_prompt_logprobs or 0))
-            step.scored_request_ids.append(request.id)
-            request.num_scored += len(targets)
 
     def _preempt(self, request: Request) -> None:
         request.num_preemptions += 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import mmap
 from collections.abc import Callable, Sequence
@@ -28,6 +29,8 @@ class CacheCosts:
     state_bytes: int = 0
     window: int | None = None
     """The largest among the layers that free their old pages. They share one pool."""
+    caches_states: bool = False
+    """Whether there are to be recurrent states for the prefix cache too."""
 
     def at_least(self, other: CacheCosts) -> CacheCosts:
         return CacheCosts(
@@ -39,7 +42,7 @@ class CacheCosts:
 
     def bytes_of(self, size: CacheSize) -> int:
         pages = size.num_pages * self.page_bytes + size.num_window_pages * self.window_page_bytes
-        return pages + (size.max_num_seqs + 1) * self.state_bytes
+        return pages + size.num_states * self.state_bytes
 
 
 def costs_of(specs: Sequence[CacheSpec], max_len: int, dtype: torch.dtype, kv_dtype: torch.dtype) -> CacheCosts:
@@ -112,11 +115,14 @@ class Cache:
                 self.paged[layer] = PagedLayer(source.keys, source.values, source.window, source.table, is_shared=True)
             else:
                 self.states[layer] = (
-                    self._zeros((size.max_num_seqs + 1, *spec.conv_shape), self._dtype),
-                    self._zeros((size.max_num_seqs + 1, *spec.state_shape), torch.float32),
+                    self._zeros((size.num_states, *spec.conv_shape), self._dtype),
+                    self._zeros((size.num_states, *spec.state_shape), torch.float32),
                 )
 
     def update(self, plan: StepPlan) -> None:
+        for source, destination in plan.state_copies:
+            tensors = list(itertools.chain(*self.states.values()))
+            torch._foreach_copy_([each[destination] for each in tensors], [each[source] for each in tensors])
         for table, entries in enumerate((plan.new_pages, plan.new_window_pages)[: len(self.page_tables)]):
             if entries:
                 columns = list(zip(*entries, strict=True))

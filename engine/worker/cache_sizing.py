@@ -28,18 +28,22 @@ class CacheSizing:
         return bisect.bisect_right(range(1, max_len + 1), room, key=self.bytes_for)
 
     def divide(self, room: int, min_len: int, max_len: int, uses_all: bool) -> CacheSize:
-        """`room` holds a sequence of `min_len`, and recurrent states get at most half of what is beyond that.
+        """`room` holds a sequence of `min_len`. Of the rest, the running requests' recurrent states get at most half,
+        and cached ones an eighth.
 
         If it doesn't hold one of `max_len` too, `num_pages` tells how long a sequence may be.
         """
         costs, max_num_seqs = self.costs, self.max_num_seqs
+        num_cached_states = 0
         if costs.state_bytes:
-            max_num_seqs = min(max_num_seqs, 1 + (room - self.bytes_for(min_len)) // 2 // costs.state_bytes)
-            room -= (max_num_seqs - 1) * costs.state_bytes
+            num_fitting = (room - self.bytes_for(min_len)) // costs.state_bytes
+            num_cached_states = min(2 * max_num_seqs, num_fitting // 8) if costs.caches_states else 0
+            max_num_seqs = min(max_num_seqs, 1 + num_fitting // 2)
+            room -= (max_num_seqs - 1 + num_cached_states) * costs.state_bytes
         length = self.longest_in(room, max_len)
         least = self._least(length)
         if length < max_len:
-            return CacheSize(least.num_pages, least.num_window_pages, max_num_seqs)
+            return CacheSize(least.num_pages, least.num_window_pages, max_num_seqs, num_cached_states)
         spare, num_window_pages = room - costs.bytes_of(least), least.num_window_pages
         useful = min(2 * max_num_seqs * least.num_pages, _MAX_USEFUL_PAGES)  # twice, for cached prefixes
         if costs.window:
@@ -50,11 +54,13 @@ class CacheSizing:
             num_window_pages, spare = num_window_pages + more, spare - more * costs.window_page_bytes
         if not costs.page_bytes:  # these pages are only counted, so they are to be no limit
             num_pages = num_window_pages * pages_for(max_len) // pages_for(costs.window) if costs.window else useful
-            return CacheSize(max(min(num_pages, useful), least.num_pages), num_window_pages, max_num_seqs)
+            return CacheSize(
+                max(min(num_pages, useful), least.num_pages), num_window_pages, max_num_seqs, num_cached_states
+            )
         num_pages = least.num_pages + spare // costs.page_bytes
         if not uses_all:
             num_pages = min(num_pages, max(useful, least.num_pages))
-        return CacheSize(num_pages, num_window_pages, max_num_seqs)
+        return CacheSize(num_pages, num_window_pages, max_num_seqs, num_cached_states)
 
     def _least(self, length: int) -> CacheSize:
         window, num_pages = self.costs.window, pages_for(length)

@@ -8,6 +8,7 @@ from stallwatch.engine.model_config.spec import VisionSpec
 from stallwatch.engine.worker.cache import CacheCosts
 from stallwatch.engine.worker.loop import AnyRunner
 from stallwatch.engine.worker.memory import MemoryPlan
+from stallwatch.engine.worker.messages import CacheSize
 from stallwatch.engine.worker.model_runner import ModelRunner
 from stallwatch.engine.worker.pooling_runner import PoolingRunner
 
@@ -40,6 +41,5 @@ class LoadedModel:
         body = self.runner.body if isinstance(self.runner, PoolingRunner) else self.runner
         return body if isinstance(body, ModelRunner) else None
 
-    @property
-    def can_cache_prefixes(self) -> bool:
-        return self.paged_runner is not None and not self.cache_costs.state_bytes
+    def can_cache_prefixes(self, size: CacheSize) -> bool:
+        return self.paged_runner is not None and (size.num_cached_states > 0 or not self.cache_costs.state_bytes)

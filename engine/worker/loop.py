@@ -7,7 +7,8 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from stallwatch.engine.scheduler.plan import EngineRequest, StepPlan
-from stallwatch.engine.scheduler.scheduler import Scheduler, Step
+from stallwatch.engine.scheduler.scheduler import Scheduler
+from stallwatch.engine.scheduler.step import Step
 from stallwatch.engine.worker.image_encoder import ImageEncoder
 from stallwatch.engine.worker.messages import Abort, Channel, ForgetAdapter, GrammarMask, Outputs, Sibling
 from stallwatch.engine.worker.model_runner import ModelRunner

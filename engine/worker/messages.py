@@ -86,6 +86,13 @@ class CacheSize(Struct, frozen=True, tag=True):
     num_window_pages: int
     max_num_seqs: int
     """Below the option if their recurrent states wouldn't fit."""
+    num_cached_states: int = 0
+    """Further recurrent states, for the prefix cache."""
+
+    @property
+    def num_states(self) -> int:
+        """The running requests', then the padding's, then the prefix cache's."""
+        return self.max_num_seqs + 1 + self.num_cached_states
 
 
 class Proceed(Struct, tag=True):

@@ -81,7 +81,7 @@ def start_and_serve(
             "Lower --gpu-memory-utilization, --max-num-batched-tokens or --max-num-seqs."
         ) from None
     with stage("serving", unit="steps") as steps:
-        caches_prefixes = job.config.enable_prefix_caching and model.can_cache_prefixes
+        caches_prefixes = job.config.enable_prefix_caching and model.can_cache_prefixes(size)
         pooler, token_budget = job.spec.pooler, device_config.token_budget
         caches_prefixes &= pooler is None or pooler.reuses_prefixes
         description = model.description or device_config.description
@@ -108,6 +108,7 @@ def start_and_serve(
             job.config.max_loras,
             encoder.support if encoder else None,
             speculator,
+            size.num_cached_states,
         )
         run_driver(frontend, peers, scheduler, model.runner, device_config.overlaps, steps, encoder)
 
@@ -197,6 +198,6 @@ def _load(
         runner = ModelRunner(decoder, device_config.kernels, device_config.max_num_seqs, max_len, kv_dtype)
         all_specs = (cache_specs(spec, shard_for(spec, rank, group.size)) for rank in range(group.size))
         all_costs = (costs_of(specs, max_len, device_config.dtype, kv_dtype) for specs in all_specs)
-        costs = functools.reduce(CacheCosts.at_least, all_costs)
+        costs = replace(functools.reduce(CacheCosts.at_least, all_costs), caches_states=config.enable_prefix_caching)
         served = PoolingRunner(runner, spec.pooler, classifier, device_config.max_num_seqs) if spec.pooler else runner
         yield LoadedModel(served, memory, max_len, spec.vocab_size, costs, spec.rope_switch_len, vision)

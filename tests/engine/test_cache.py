@@ -17,7 +17,15 @@ from stallwatch.engine.worker.cuda_graphs import CudaCapture, decode_shapes
 from stallwatch.engine.worker.messages import CacheSize, Capabilities
 from stallwatch.engine.worker.step_inputs import StepShape
 from support.models import save_tiny_model
-from support.ranks import PROMPT, build_runner, load_as_a_rank, logits_along_prompt, run_requests, scheduler_for
+from support.ranks import (
+    PROMPT,
+    build_runner,
+    load_as_a_rank,
+    logits_along_prompt,
+    outputs_of,
+    run_requests,
+    scheduler_for,
+)
 
 FP8 = torch.float8_e4m3fn
 SPECS = [
@@ -31,7 +39,7 @@ SPECS = [
 
 @pytest.mark.parametrize("kv_dtype", [torch.bfloat16, FP8])
 def test_the_cache_takes_the_bytes_that_it_was_sized_by(kv_dtype):
-    cache, size = Cache(SPECS, 9, 100, torch.bfloat16, kv_dtype, torch.device("cpu")), CacheSize(30, 7, 4)
+    cache, size = Cache(SPECS, 9, 100, torch.bfloat16, kv_dtype, torch.device("cpu")), CacheSize(30, 7, 4, 2)
     cache.allocate(size)
     tensors = {each for layer in cache.paged.values() for each in (layer.keys, layer.values)} | {*cache.states[2]}
     assert sum(each.nbytes for each in tensors) == cache.costs.bytes_of(size)
@@ -66,7 +74,7 @@ def test_fp8_halves_the_pages_and_leaves_the_recurrent_state():
 def test_a_divided_cache_fits_its_room_and_serves_the_longest_sequence(data, max_len, rows, budget, is_auto, uses_all):
     window = data.draw(st.none() | st.integers(1, max_len - 1))
     page_bytes, state_bytes = data.draw(st.integers(not window, 99)), data.draw(st.sampled_from([0, 30, 5000]))
-    costs = CacheCosts(page_bytes, data.draw(st.integers(1, 99)) if window else 0, state_bytes, window)
+    costs = CacheCosts(page_bytes, data.draw(st.integers(1, 99)) if window else 0, state_bytes, window, True)
     sizing, min_len = CacheSizing(costs, rows, budget), 1 if is_auto else max_len
     room = sizing.bytes_for(min_len) + data.draw(st.integers(0, 200_000))
     size = sizing.divide(room, min_len, max_len, uses_all)
@@ -107,6 +115,16 @@ def test_few_recurrent_states_serve_overlapped_padded_and_preempted_steps(tmp_pa
     assert scheduler.stats.num_preemptions
 
 
+def test_a_cached_recurrent_state_gives_the_tokens_of_a_cold_start(tmp_path):
+    runner = build_runner(save_tiny_model(tmp_path, "qwen3.5"), torch_kernels())
+    requests = [EngineRequest(number, PROMPT + PROMPT[number // 2 : 13 * number], 4) for number in range(5)]
+    expected = run_requests(runner, requests)
+    runner.cache.allocate(CacheSize(64, 1, max_num_seqs=2, num_cached_states=2))
+    outputs = outputs_of(runner, requests, max_num_seqs=2, cache_prefixes=True)
+    assert [[output.token_id for output in each] for each in outputs] == expected
+    assert all(each[0].num_cached_tokens >= 32 for each in outputs[1:])
+
+
 @pytest.mark.parametrize(
     ("has_bfloat16", "dtype", "expected"),
     [(True, "auto", torch.bfloat16), (True, "float32", torch.float32), (False, "auto", torch.float32)],
@@ -143,14 +161,17 @@ def test_an_fp8_cache_on_a_gpu_gives_the_cpus_tokens_in_mixed_graphs(cuda, tmp_p
 
 
 @pytest.mark.slow
-def test_a_server_says_that_a_recurrent_model_has_no_prefix_cache(serve, tmp_path):
+@pytest.mark.parametrize(("room", "has_room"), [("120K", False), ("1M", True)])
+def test_a_server_caches_recurrent_states_or_says_that_it_has_no_room(serve, tmp_path, room, has_room):
     model = save_tiny_model(tmp_path / "model", "qwen3.5")
-    server = serve(model, "--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", "200K").wait_ready()
+    server = serve(model, "--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", room, "-tp", 1 + has_room).wait_ready()
     first, second = (server.complete("the same long prompt, " * 3) for _ in range(2))
-    assert first.choices[0].text == second.choices[0].text and second.usage.prompt_tokens_details.cached_tokens == 0
+    assert first.choices[0].text == second.choices[0].text
+    assert second.usage.prompt_tokens_details.cached_tokens == (48 if has_room else 0)
     server.wait_output("Start-up")
     summary = " ".join(server.output.split())
-    assert all(note in summary for note in ("in FP8; no prefix caching", "run at once, not 64", "caching is off"))
+    for note in ("in FP8; no prefix caching", "run at once, not 64", "caching is off"):
+        assert (note in summary) != has_room
 
 
 def test_an_fp8_cache_changes_the_logits_only_by_its_rounding(tiny_model):

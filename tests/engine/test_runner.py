@@ -30,16 +30,15 @@ def test_padded_decode_steps_give_the_same_tokens(tiny_model):
     assert set(map(len, replayed)) >= {2, 4, 8}
 
 
-@pytest.mark.parametrize(("kv_cache_dtype", "replays"), [("auto", True), ("fp8", False)])
-def test_recorded_steps_on_the_cpu_give_the_same_tokens(tiny_model, monkeypatch, kv_cache_dtype, replays):
-    """An FP8 cache goes through torch's attention, which reads on the host."""
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_recorded_steps_on_the_cpu_give_the_same_tokens(tiny_model, monkeypatch, kv_cache_dtype):
     options = {"device": "cpu", "kv_cache_dtype": kv_cache_dtype}
     replayed, replay = [], CpuGraph.replay
     monkeypatch.setattr(CpuGraph, "replay", lambda graph, *rest: replayed.append(graph) or replay(graph, *rest))
     expected = run_requests(load_as_a_rank(tiny_model, enforce_eager=True, **options), GREEDY + SAMPLED + SHAPED)
     assert not replayed
     assert run_requests(load_as_a_rank(tiny_model, **options), GREEDY + SAMPLED + SHAPED) == expected
-    assert len(set(replayed)) > 1 if replays else not replayed
+    assert len(set(replayed)) > 1
 
 
 def test_graph_sizes_end_at_the_largest_batch():

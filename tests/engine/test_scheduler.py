@@ -4,6 +4,7 @@ import itertools
 import zlib
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,7 +48,8 @@ def alone(order, window=None, switch_len=None):
 
 
 class Device:
-    def __init__(self, window):
+    def __init__(self, window, is_recurrent):
+        self.states = {} if is_recurrent else None  # by slot: the tokens that it has taken in
         self.table, self.slots, self.keys, self.last, self.is_long = {}, {}, {}, {}, {}
         self.window, self.window_table, self.window_keys = window, {}, {}
 
@@ -75,6 +77,8 @@ class Device:
         self.window_table.update({(row, place): page for row, place, page in plan.new_window_pages})
         self.is_long.update({row: row in plan.long_rows for row, _ in plan.new_rows})
         self.table.update({(row, place): page for row, place, page in plan.new_pages})
+        for source, destination in plan.state_copies:
+            self.states[destination] = self.states[source]
         fed = iter(plan.token_ids)
         writes = [
             (position, row, self.last[row] if token == LAST_SAMPLED else token)
@@ -91,6 +95,8 @@ class Device:
             row, length = plan.rows[sequence], plan.starts[sequence] + plan.counts[sequence]
             self.last[row] = next_token(self.seen(row, length), plan.masks.get(place))
             sampled.append(self.last[row])
+        if self.states is not None:
+            self.advance_states(plan, sampled)
         sequences = zip(plan.rows, plan.starts, plan.counts, strict=True)
         ends = [(row, start + done + 1) for row, start, count in sequences for done in range(count)]
         scores = [
@@ -98,6 +104,13 @@ class Device:
             for each in plan.scorings
         ]
         return StepResult(sampled, {}, scores)
+
+    def advance_states(self, plan, sampled):
+        for sequence, (row, start) in enumerate(zip(plan.rows, plan.starts, strict=True)):
+            if row not in plan.rows[:sequence]:
+                assert start == 0 or self.states[row] == (self.context(row, start), self.is_long[row])
+                length = start + plan.counts[sequence] + plan.count_accepted(sequence, sampled)
+                self.states[row] = self.context(row, length), self.is_long[row]
 
     def context(self, row, length):
         return [self.slots[self.slot(row, position)] for position in range(length)]
@@ -111,9 +124,9 @@ def assert_pages_add_up(scheduler):
         assert scheduler.stats.num_used_pages >= len(held) * scheduler.pool.capacity // pool.capacity
 
 
-def simulate(scheduler, arrivals, aborts=(), overlap=False, mask_delay=1):
+def simulate(scheduler, arrivals, aborts=(), overlap=False, mask_delay=1, is_recurrent=False):
     """`arrivals` and `aborts` pair a step number with an order or a request id. Returns outputs and plans."""
-    device = Device(scheduler._pools[-1].window)
+    device = Device(scheduler._pools[-1].window, is_recurrent)
     outputs, plans, in_flight = {order.request_id: [] for _, order in arrivals}, [], None
     masks = []
     for number in range(100_000):
@@ -149,7 +162,7 @@ def simulate(scheduler, arrivals, aborts=(), overlap=False, mask_delay=1):
 def workloads(draw):
     arrivals = []
     for request_id in range(draw(st.integers(1, 10))):
-        prompt = [1] * draw(st.integers(1, 50)) + [draw(st.integers(1, 3))] * draw(st.integers(0, 20))
+        prompt = [1] * draw(st.integers(1, 70)) + [draw(st.integers(1, 3))] * draw(st.integers(0, 20))
         stops = draw(st.sampled_from([frozenset(), frozenset([STOP])]))
         extras = {
             "num_prompt_logprobs": draw(st.sampled_from([None, 0])),
@@ -168,19 +181,31 @@ def workloads(draw):
 @given(
     workloads(),
     *(st.integers(0, 6), st.integers(1, 6), st.integers(1, 80), st.booleans(), st.booleans()),
-    *(st.none() | st.integers(1, 40), st.none() | st.integers(1, 80), st.none() | st.integers(1, 20)),
+    *(
+        st.none() | st.integers(1, 40),
+        st.none() | st.integers(1, 80),
+        st.none() | st.integers(1, 20),
+        st.sampled_from([0, 0, 1, 4]),
+    ),
 )
 def test_every_request_gets_the_tokens_it_would_get_alone(
-    workload, spare_pages, rows, budget, cache, overlap, window, switch_len, draft_len
+    workload, spare_pages, rows, budget, cache, overlap, window, switch_len, draft_len, num_states
 ):
     arrivals, aborts, mask_delay = workload
     num_pages = 1 + spare_pages + max(pages_for(len(order.prompt) + order.max_tokens) for _, order in arrivals)
     window_pool = window and PagePool(min(num_pages, 1 + spare_pages + most_window_pages(window, budget)), window)
     drafter = Oracle(lambda order: alone(order, window, switch_len))
     scheduler = Scheduler(
-        num_pages, rows, budget, cache, window_pool, switch_len, speculator=draft_len and always(drafter, draft_len)
+        num_pages,
+        rows,
+        budget,
+        cache,
+        window_pool,
+        switch_len,
+        speculator=draft_len and always(drafter, draft_len),
+        num_cached_states=num_states,
     )
-    outputs, plans = simulate(scheduler, arrivals, aborts, overlap, mask_delay)
+    outputs, plans = simulate(scheduler, arrivals, aborts, overlap, mask_delay, is_recurrent=num_states > 0)
     for _, order in arrivals:
         *early, last = outputs[order.request_id]
         tokens = [output.token_id for output in early if not output.prompt_logprobs]
@@ -222,6 +247,44 @@ def test_a_long_prompt_is_chunked_around_running_decodes():
     arrivals = [(0, EngineRequest(0, [1] * 3, 5)), (1, EngineRequest(1, [2] * 20, 1))]
     _, plans = simulate(Scheduler(20, 4, 10, True), arrivals)
     assert [plan.counts for plan in plans] == [[3], [1, 9], [1, 9], [1, 2], [1]]
+
+
+def num_computed(plans):
+    return sum(len(plan.token_ids) for plan in plans)
+
+
+def test_a_short_request_gets_past_long_prompts_and_keeps_decoding():
+    long_ones = [(0, EngineRequest(number, [number + 1] * 700, 1)) for number in range(2)]
+    _, plans = simulate(Scheduler(200, 4, 50, True), [*long_ones, (2, EngineRequest(2, [9] * 30, 3))])
+    assert [plan.counts for plan in plans[:7]] == [[50], [50], [25, 25], [45, 5], [1, 49], [1, 49], [50]]
+    assert {row for plan in plans[:14] for row in plan.rows} == {0, 1}  # the second long prompt waits its turn
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_choices_of_a_long_prompt_compute_it_once(overlap):
+    arrivals = [(0, EngineRequest(number, list(range(650)), 1)) for number in range(4)]
+    _, plans = simulate(Scheduler(200, 4, 50, True), arrivals, overlap=overlap)
+    assert num_computed(plans) == 650 + 3 * 10
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_prompts_that_are_scored_share_the_logprobs_of_their_common_prefix(overlap):
+    prompts = [[*range(160), 200 + number, 7] for number in range(4)]
+    arrivals = [(0, EngineRequest(number, prompt, 1, num_prompt_logprobs=1)) for number, prompt in enumerate(prompts)]
+    outputs, plans = simulate(Scheduler(200, 4, 1000, True), arrivals, overlap=overlap)
+    assert num_computed(plans) == 162 + 3 * (PAGE_SIZE + 2)
+    for number, prompt in enumerate(prompts):
+        assert [each[-1] for output in outputs[number] for each in output.prompt_logprobs or ()] == prompt[1:]
+
+
+def test_a_recurrent_state_is_cached_near_a_prompts_end_and_where_prompts_branch():
+    system, first_turn = list(range(100)), [*range(100), *[7] * 100]
+    choices = [(0, EngineRequest(number, first_turn, 3)) for number in range(3)]
+    second_turn = (20, EngineRequest(3, first_turn[:-4] + [8] * 50, 1))
+    other_questions = [(30, EngineRequest(number, system + [number] * 60, 1)) for number in (4, 5)]
+    scheduler = Scheduler(200, 4, 1000, True, num_cached_states=4)
+    outputs, _ = simulate(scheduler, [*choices, second_turn, *other_questions], is_recurrent=True)
+    assert [each[-1].num_cached_tokens for each in outputs.values()] == [0, 192, 192, 192, 0, 96]
 
 
 def test_a_repeated_prompt_reuses_all_full_pages_but_its_last_token():

@@ -113,6 +113,7 @@ def scheduler_for(
         MAX_LORAS,
         image_support,
         speculator,
+        runner.cache.size.num_cached_states if isinstance(runner, ModelRunner) else 0,
     )
 
 
