@@ -31,3 +31,5 @@ def test_both_kernels_add_each_tokens_own_product(dtype, num_inputs, widths, slo
             columns += (token_slots == slot)[:, None] * (x @ a.T @ b.T)
     for kernel in kernels:
         torch.testing.assert_close(kernel.add(x, y.clone(), token_slots), expected, atol=1e-3, rtol=1e-4)
+    alone = kernels[0].add(x[:1], y[:1].clone(), token_slots[:1])
+    assert torch.equal(alone, kernels[0].add(x, y.clone(), token_slots)[:1])
