@@ -12,6 +12,7 @@ from stallwatch.engine.config import DTYPE_NAMES, EngineConfig
 from stallwatch.engine.errors import SetupError
 from stallwatch.engine.kernels.backend import Kernels, float32_cpu_kernels, torch_kernels, triton_kernels
 from stallwatch.engine.kernels.cpu.linear import Int8Linear, PackedLinear
+from stallwatch.engine.kernels.cpu.threads import threads
 from stallwatch.engine.kernels.linear import LinearFactory, plain_linear, widening_linear
 from stallwatch.engine.model_config.quantization import Rounding, rounding_for
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
@@ -60,7 +61,7 @@ def configure_device(
     if DTYPE_NAMES[config.dtype] == "float16" and _overflows_float16(spec):
         raise SetupError("This model's activations overflow float16. Use --dtype bfloat16 or float32.")
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, usable_cores() // config.tensor_parallel_size))
+        threads.use_up_to(max(1, usable_cores() // config.tensor_parallel_size))
     if common.compute_capability is None:
         return _on_cpu(config, spec, common)
     return _on_gpu(config, spec, device, num_sharing, common, common.compute_capability)
@@ -123,7 +124,6 @@ def _on_cpu(config: EngineConfig, spec: Spec, common: Capabilities) -> DeviceCon
     """With torch's kernels, which then give way to the C kernels if those can run."""
     dtype_name = _cpu_weights_dtype(config, spec, common)
     lacks_arithmetic = dtype_name == "float16" or (dtype_name == "bfloat16" and not common.has_bfloat16)
-    threads = torch.get_num_threads()
     on_torch = DeviceConfig(
         device=torch.device("cpu"),
         num_sharing=config.tensor_parallel_size,
@@ -133,7 +133,7 @@ def _on_cpu(config: EngineConfig, spec: Spec, common: Capabilities) -> DeviceCon
         max_num_seqs=config.max_num_seqs or 64,
         token_budget=config.max_num_batched_tokens or 512,  # more gains nothing, and holds up decoding
         overlaps=bool(config.async_scheduling) and isinstance(spec, ModelSpec),  # no gain: the host is the device
-        description=f"CPU, {threads} thread{'s' * (threads > 1)} a rank",
+        description=f"CPU, {threads.most} thread{'s' * (threads.most > 1)} a rank",
         keeps_4_bits=_quantised_to(config, spec) == "int4",
     )
     note = _note(config, spec, multiplies_fp8=False)

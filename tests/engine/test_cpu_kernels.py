@@ -49,7 +49,8 @@ def same_inputs():
 
 
 @pytest.fixture(params=[1, 3])
-def threads(request):
+def threads(request, monkeypatch):
+    monkeypatch.setattr(launch.threads, "_team", None)  # another test may have configured this process as a rank
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
     yield

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
 
 from stallwatch.engine.kernels.cpu.launch import launch
+from stallwatch.engine.kernels.cpu.threads import threads
 from stallwatch.engine.kernels.layout import BatchLayout
 
 _DIM_STEP = 32  # `launch` checks that attention_block.h has the same
@@ -16,7 +16,7 @@ _MAX_SPREAD_TOKENS = 32
 class CpuAttention:
     def __init__(self, layout: BatchLayout) -> None:
         self._tables = layout.page_table, layout.rows, layout.offsets, layout.starts, layout.counts
-        self._num_splits = min(torch.get_num_threads(), _MAX_SPLITS)  # in every step, as it decides how sums round
+        self._num_splits = min(threads.most, _MAX_SPLITS)  # in every step, as it decides how sums round
         self._sizes = layout.page_table.shape[1], len(layout.rows), self._num_splits
 
     def __call__(

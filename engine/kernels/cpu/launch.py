@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stallwatch.engine.kernels.cpu.build import library, source_text
 from stallwatch.engine.kernels.cpu.signature import ArgumentError, Described, Signature
+from stallwatch.engine.kernels.cpu.threads import threads
 from stallwatch.engine.scheduler.plan import PAGE_SIZE
 
 Argument = Tensor | int | float | None
@@ -56,6 +57,7 @@ def launch(name: str, *arguments: Argument) -> None:
 
 
 def run_calls(calls: bytes) -> None:
+    threads.adapt()
     library().run_calls(calls, ctypes.c_int64(len(calls)))
 
 
