@@ -191,6 +191,18 @@ def pipeline_calls_another_group(rank):
 
 
 @ranks(3)
+def stage_has_nothing_to_report(rank):
+    x = torch.ones(4)
+    for step in range(8):
+        if rank:
+            dist.recv(x, rank - 1)
+        if rank < 2:
+            dist.send(x, rank + 1)
+        for _ in range(now(step == 5) and rank != 1):  # losses loop
+            dist.all_reduce(torch.ones(1))  # losses call
+
+
+@ranks(3)
 def stage_drops_a_microbatch(rank):
     x = torch.ones(4)
     for step in range(8):

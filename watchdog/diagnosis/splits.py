@@ -7,7 +7,7 @@ from stallwatch.watchdog.logs.parsed_log import ParsedLog
 from stallwatch.watchdog.model.evidence import Evidence, Process
 from stallwatch.watchdog.model.lineup import Lineup, MadeCall, Split
 from stallwatch.watchdog.model.report import SplitReport, WaitStep
-from stallwatch.watchdog.ranks.split import condition_of
+from stallwatch.watchdog.ranks.branches import condition_of
 from stallwatch.watchdog.ranks.wording import describe_branch, describe_call, describe_group, describe_path, name_ranks
 from stallwatch.watchdog.wait_graph.processes import describe_line
 

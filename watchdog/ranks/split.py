@@ -1,25 +1,20 @@
-"""Decides where the ranks split, which of them is the odd one, and which branch took it there."""
+"""Decides where the ranks split, and which of them is the odd one."""
 
 from __future__ import annotations
 
-import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
-from stallwatch.probes.source import is_users
-from stallwatch.probes.stacks import Frame, Guard
-from stallwatch.watchdog.model.lineup import Branch, MadeCall, Split, is_plumbing
+from stallwatch.probes.stacks import Frame
+from stallwatch.watchdog.model.lineup import Split
+from stallwatch.watchdog.ranks.branches import OF_A_LOOP, has_a_condition, missed_before, taken_to
 from stallwatch.watchdog.ranks.departures import Departure, first_departure
 from stallwatch.watchdog.ranks.drift import begins_a_step, is_routine, step_out_of_time
 from stallwatch.watchdog.ranks.groups import Group, OpenCall, deadlocked
 from stallwatch.watchdog.ranks.history import Entry, History
 from stallwatch.watchdog.ranks.rows import Difference, Rows, parting
 
-_MAX_BRANCHES = 3
-_CONDITIONS = ("if", "else", "except", "sets")
-_OF_A_LOOP = ("loop", "break")
-_TESTS_THE_RANK = re.compile(r"rank|main|master")
 _Side = dict[int, Entry | None]
 
 
@@ -31,10 +26,12 @@ def find_split(histories: Mapping[int, History], groups: list[Group], calls: Map
     is_closed = impasse is not None or (difference is not None and difference.is_certain)
     departure = first_departure(histories, groups, calls, is_closed)
     if difference and not (departure and _comes_first(departure, difference)):
-        return _between(difference, histories)
+        return _between(difference, histories, _has_a_channel(difference))
+    if impasse and (passed_by := _passed_by(histories, calls, departure)):
+        return _between(passed_by, histories, has_roles=False)
     if departure and not (impasse and _is_decided_by(impasse, departure, histories)):
         return _from_its_past(departure, histories, calls, is_certain=is_closed)
-    return _between(impasse, histories) if impasse else None
+    return _between(impasse, histories, _has_a_channel(impasse)) if impasse else None
 
 
 def _comes_first(departure: Departure, difference: Difference) -> bool:
@@ -71,9 +68,31 @@ def _impasse(histories: Mapping[int, History], calls: Mapping[int, OpenCall]) ->
     return Difference(list(sides.values()), is_certain=True) if sides else None
 
 
-def _between(difference: Difference, histories: Mapping[int, History]) -> Split:
-    """The smallest side is the odd one. Failing that, the one that left its earlier pattern, or that took a branch."""
-    has_roles = _has_a_channel(difference)  # then a majority means nothing
+def _passed_by(
+    histories: Mapping[int, History], calls: Mapping[int, OpenCall], departure: Departure | None
+) -> Difference | None:
+    """Return both sides, if the departure is into a rare collective of most members, and the rest began a new step."""
+    if departure is None or departure.entry.stream.kind == "channel":
+        return None
+    if is_routine(histories[departure.rank], departure.entry):
+        return None
+    stream = departure.entry.stream
+    members = {rank: calls[rank].entry for rank in stream.members if rank in calls}
+    place = stream.group, stream.members, departure.entry.position
+    inside: _Side = {
+        rank: own for rank, own in members.items() if (own.stream.group, own.stream.members, own.position) == place
+    }
+    rest = {rank: own for rank, own in members.items() if rank not in inside}
+    have_gone_on = all(histories[rank].index_of(own) in histories[rank].step_starts for rank, own in rest.items())
+    is_most = 2 * len(inside) > len(stream.members)
+    return Difference([inside, {**rest}], is_certain=True) if rest and is_most and have_gone_on else None
+
+
+def _between(difference: Difference, histories: Mapping[int, History], has_roles: bool) -> Split:
+    """The smallest side is the odd one. Failing that, the one that left its earlier pattern, or that took a branch.
+
+    If the ranks have roles, as a pipeline's stages do, a majority means nothing.
+    """
     smallest = min(map(len, difference.sides))
     candidates = [side for side in difference.sides if has_roles or len(side) == smallest]
 
@@ -83,7 +102,7 @@ def _between(difference: Difference, histories: Mapping[int, History]) -> Split:
         opposite = max((other for other in difference.sides if other is not side), key=len)
         if entry is None:
             return (sys.maxsize if _was_right_to_return(history, opposite, histories) else 0), 0
-        taken = _taken(history.frames_of(entry), _frames_of(opposite, histories))
+        taken = taken_to(history.frames_of(entry), _frames_of(opposite, histories))
         return history.familiarity(history.index_of(entry)), -sum(branch.guard.kind != "loop" for branch in taken)
 
     scored = sorted(((usualness(side), place) for place, side in enumerate(candidates[:16])))
@@ -139,36 +158,28 @@ def _split(history: History, entry: Entry | None, source: History, expected: Ent
         expected=source.describe(expected) if expected else None,
         last_step=history.step_of(len(history.entries)),
         is_step_estimated=bool(history.steps_before) and not history.has_marked_steps,
-        taken=_taken(frames, expected_frames),
-        missed=_missed(frames, expected_frames, previous),
+        taken=taken_to(frames, expected_frames),
+        missed=missed_before(frames, expected_frames, previous),
         is_from_own_past=source is history,
         is_in_an_rpc=not (history.record.ending or source.record.ending) and history.record.rpcs is not None,
     )
     if split.is_in_an_rpc and expected is None:  # any way around the call may be the one that its peers took
-        split = replace(split, taken=_missed([], frames, previous=[]))
-    if split.missed and is_routine(history, entry) and is_routine(source, expected):
+        split = replace(split, taken=missed_before([], frames, previous=[]))
+    is_a_stages_call = entry is not None and entry.stream.kind == "channel" and source is not history
+    if split.missed and is_routine(history, entry) and (is_a_stages_call or is_routine(source, expected)):
         split = replace(split, taken=[])  # it takes those in every step
-    has_left_the_loop = not split.is_extra and any(branch.guard.kind in _OF_A_LOOP for branch in split.missed[:1])
+    has_left_the_loop = not split.is_extra and any(branch.guard.kind in OF_A_LOOP for branch in split.missed[:1])
     has_left_the_loop &= begins_a_step(source, expected)  # and not an inner one, as of generation
     has_stayed_in_the_loop = split.is_extra and [branch.guard.kind for branch in split.taken[:1]] == ["loop"]
     stacks = [[] if has_left_the_loop else frames, [] if has_stayed_in_the_loop else expected_frames]
     split = replace(split, step=_step_at(history, index, list(filter(None, stacks))))
     if source is history:
         return split
-    if begins_a_step(source, expected) and not is_routine(history, entry) and not _has_a_condition(split.taken):
-        split = replace(split, missed=_missed(frames, expected_frames, previous=[]))
-    elif not begins_a_step(history, entry) or is_routine(source, expected) or _has_a_condition(split.missed):
+    if begins_a_step(source, expected) and not is_routine(history, entry) and not has_a_condition(split.taken):
+        split = replace(split, missed=missed_before(frames, expected_frames, previous=[]))
+    elif not begins_a_step(history, entry) or is_routine(source, expected) or has_a_condition(split.missed):
         return split
     return replace(split, may_be_earlier=True, suspect_step=step_out_of_time(history, source, index))
-
-
-def condition_of(call: MadeCall) -> Branch | None:
-    """Return the user's branch that is likeliest to have kept another rank from this call."""
-    return next((branch for branch in _branches_in(call.frames) if branch.weakness == 0), None)
-
-
-def _has_a_condition(branches: list[Branch]) -> bool:
-    return any(branch.guard.kind in _CONDITIONS and not branch.guard.is_periodic for branch in branches)
 
 
 def _step_at(history: History, index: int, stacks: list[list[Frame]]) -> int | None:
@@ -184,54 +195,3 @@ def _step_at(history: History, index: int, stacks: list[list[Frame]]) -> int | N
     if len(partings) > 1 and not any(was or now for was, now in partings):  # one line makes them all
         return step
     return before + all(now[0].line < was[0].line for was, now in partings if was and now)
-
-
-def _taken(frames: list[Frame], expected: list[Frame]) -> list[Branch]:
-    """Return the branches that lead to a call and not to the expected one."""
-    return _likeliest([branch for branch in _only_in(frames, expected) if _leads_in(branch.guard)])
-
-
-def _leads_in(guard: Guard) -> bool:
-    """`if rank != 0: return` is another way to write `if rank == 0:`. Any other exit is a way around the call."""
-    if guard.kind == "exit":
-        return bool(_TESTS_THE_RANK.search(guard.source))
-    return guard.kind not in ("try", "break")
-
-
-def _missed(frames: list[Frame], expected: list[Frame], previous: list[Frame]) -> list[Branch]:
-    """Return the branches that can keep a rank from the expected call, but for those that it had passed already."""
-    branches = list(_only_in(expected, frames))
-    passed = {_place_of(branch) for branch in _branches_in(previous) if branch.guard.kind not in _OF_A_LOOP}
-    ahead = [branch for branch in branches if _place_of(branch) not in passed]
-    is_back = bool(previous) and parting(previous, expected)[1][:1] == []
-    return _likeliest(branches if is_back else ahead or branches)
-
-
-def _only_in(frames: list[Frame], others: list[Frame]) -> Iterator[Branch]:
-    """Yield the branches of one stack that the other doesn't pass through, innermost first."""
-    own, theirs = parting(frames, others)
-    shared = {_place_of(branch) for branch in _branches_in(theirs[:1])}
-    return (branch for branch in _branches_in(own[::-1]) if _place_of(branch) not in shared)
-
-
-def _branches_in(frames: list[Frame]) -> list[Branch]:
-    callers = (frame for frame in frames if not is_plumbing(frame))
-    return [Branch(guard, own.function, own.file, own.is_installed) for own in callers for guard in own.guards]
-
-
-def _place_of(branch: Branch) -> tuple[str, int, str]:
-    return branch.function, branch.guard.line, branch.guard.kind
-
-
-def _likeliest(branches: list[Branch]) -> list[Branch]:
-    """A library's many branches seldom depend on the rank, so they count only where the user has none.
-
-    Then the outermost are those that part the two paths, and the user's code may have set what one of them tests.
-    """
-    users = [branch for branch in branches if is_users(branch.frame)]
-    if not users:
-        branches = branches[::-1]
-        for branch in branches:
-            if setter := branch.guard.setter:
-                return [Branch(Guard("sets", setter.line, setter.source), "", setter.file), branch]
-    return sorted(users or branches, key=lambda branch: branch.weakness)[:_MAX_BRANCHES]

@@ -41,6 +41,7 @@ SPLITS = {
     "longer_shard": (2, 6, "long loop", "helper"),
     "swallowed_error_shows_at_the_evaluation": (1, 6, "swallowed", "tried call"),
     "pipeline_calls_another_group": (3, 5, "flag branch", "flag call"),
+    "stage_has_nothing_to_report": (1, 5, "losses loop", "losses call"),
     "stage_drops_a_microbatch": (1, 4, "dropped part", "dropped send"),
     "stage_sends_no_gradient": (1, 5, "no gradient", "gradient send"),
     "callback_sets_a_flag": (0, 4, "flag set", "flag set"),
@@ -76,7 +77,7 @@ def test_the_rank_the_step_and_the_lines_are_named(runs, name):
     report = diagnose(evidence := hung(records_of(runs, name)))
     assert (report.verdict, report.findings[0].cause, culprits_of(report)) == ("stalled", "collective-mismatch", [rank])
     assert (report.split.ranks, report.split.step) == ([rank], step)
-    assert report.split.may_be_earlier == ("shard" in name or "swallowed" in name)
+    assert report.split.may_be_earlier == any(word in name for word in ("shard", "swallowed", "nothing_to_report"))
     assert {line_of(branch), line_of(call)} <= {link.line for link in report.wait_chain}
     assert_needs_no_catalogue(evidence)
 
