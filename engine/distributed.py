@@ -1,8 +1,9 @@
-"""The ranks' collectives: NCCL on GPUs, gloo on the CPU."""
+"""The ranks' collectives: NCCL on GPUs and gloo on the CPU, or a custom all-reduce where there is one."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from pathlib import Path
 
@@ -13,11 +14,19 @@ from torch import Tensor
 from torch._C._distributed_c10d import Store
 
 from stallwatch.engine.errors import EngineError
+from stallwatch.engine.kernels.custom_all_reduce import symmetric_memory
+from stallwatch.engine.kernels.custom_all_reduce.agreement import Unavailable, on_all_ranks
+from stallwatch.engine.kernels.custom_all_reduce.shared_memory import SharedMemory
+from stallwatch.engine.kernels.custom_all_reduce.symmetric_memory import SymmetricMemory
 from stallwatch.engine.model_config.sharding import even_part
 from stallwatch.watchdog import heartbeat
 from stallwatch.watchdog.engine_hooks import collectives, recorder
 
 LOOPBACK = "127.0.0.1"
+
+logger = logging.getLogger(__name__)
+custom: SharedMemory | SymmetricMemory | None = None
+"""Like torch's default group, it belongs to the process: a model is built before the ranks connect."""
 
 
 class Group:
@@ -26,8 +35,12 @@ class Group:
         self.size = size
 
     def sum(self, partial: Tensor) -> Tensor:
-        if self.size > 1:
-            dist.all_reduce(partial)
+        """The result may or may not take the place of `partial`."""
+        if self.size == 1:
+            return partial
+        if custom and custom.takes(partial):
+            return custom.sum(partial)
+        dist.all_reduce(partial)
         return partial
 
     def join_columns(self, columns: Tensor, total: int) -> Tensor:
@@ -36,13 +49,16 @@ class Group:
             return columns
         widths = [len(even_part(total, rank, self.size)) for rank in range(self.size)]
         padded = F.pad(columns, (0, max(widths) - columns.shape[1]))
-        gathered = [torch.empty_like(padded) for _ in widths]
-        dist.all_gather(gathered, padded)
+        if isinstance(custom, SharedMemory) and custom.takes(padded):
+            gathered = list(custom.all_gather(padded))
+        else:
+            gathered = [torch.empty_like(padded) for _ in widths]
+            dist.all_gather(gathered, padded)
         return torch.cat([part[:, :width] for part, width in zip(gathered, widths, strict=True)], dim=1)
 
 
-def connect(store: Store, rank: int, size: int, device: torch.device) -> Group:
-    """Connections are made lazily and drivers drop writes, so only a checked result proves the group."""
+def connect(store: Store, rank: int, size: int, device: torch.device, tries_custom: bool = False) -> Group:
+    """`tries_custom` is for ranks that share a host, and must be the same on all of them."""
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
@@ -57,13 +73,35 @@ def connect(store: Store, rank: int, size: int, device: torch.device) -> Group:
     if not on_gpu:
         _keep_gloo_from_preempting()
     group = Group(rank, size)
-    pattern = torch.arange(1024, dtype=torch.float32, device=device)
-    if not torch.equal(group.sum(pattern * (rank + 1)), pattern * (size * (size + 1) // 2)):
+    if not _sums_rightly(group, device):
         raise EngineError(
             "The first all-reduce gave a wrong result, so data between the ranks is being corrupted. "
             "Try NCCL_P2P_DISABLE=1, and check the host's ACS and IOMMU settings."
         )
+    if tries_custom and (not on_gpu or symmetric_memory.is_asked_for()):
+        _use_custom(group, device)
     return group
+
+
+def _sums_rightly(group: Group, device: torch.device) -> bool:
+    """Connections are made lazily and drivers drop writes, so only a checked result proves a group."""
+    pattern = torch.arange(1024, dtype=torch.float32, device=device)
+    return torch.equal(group.sum(pattern * (group.rank + 1)), pattern * (group.size * (group.size + 1) // 2))
+
+
+def _use_custom(group: Group, device: torch.device) -> None:
+    global custom
+    on_gpu = device.type == "cuda"
+    try:
+        custom = SymmetricMemory(device) if on_gpu else SharedMemory()
+        with on_all_ranks():
+            if not _sums_rightly(group, device):
+                raise EngineError("its first result was wrong")
+    except Unavailable as reason:
+        custom = None
+        if group.rank == 0:
+            kind, backend = ("Symmetric", "NCCL") if on_gpu else ("Shared", "gloo")
+            logger.warning("%s memory can't be used (%s), so all-reduces go through %s.", kind, reason, backend)
 
 
 def _keep_gloo_from_preempting() -> None:

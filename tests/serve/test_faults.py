@@ -115,6 +115,25 @@ def test_a_rank_that_is_elsewhere_stays_a_stall_after_its_clients_give_up(serve,
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("size", [2])
+def test_a_rank_that_sleeps_between_replayed_steps_is_the_one_that_the_others_wait_for(
+    serve, tiny_model, tmp_path, size
+):
+    """Steps of several sizes come first, so that the record has calls from eager, recorded and replayed steps."""
+    env = faults.distractable(tmp_path / "fault", "--rank 1")
+    server = serve(tiny_model, "-tp", size, *SOON, env=env).wait_ready()
+    for count in 1, 3, 2:
+        server.complete(max_tokens=3, n=count, temperature=1)
+    server.member(1).send_signal(signal.SIGUSR1)
+    with server.complete([7], stream=True):
+        report = server.wait_verdict("stalled")
+    assert (causes(report), culprit_ranks(report)) == (["rank-stuck-elsewhere"], [1])
+    assert "CpuGraph.replay" in server.bundle_files()["report.md"]
+    (tmp_path / "fault" / "distracted").unlink()
+    server.wait_verdict("ready")
+
+
+@pytest.mark.slow
 def test_a_rank_that_may_be_computing_is_reported_but_never_ended(serve, tiny_model, tmp_path):
     env = faults.distractable(tmp_path / "fault", "--rank 1")
     server = serve(tiny_model, "-tp", 2, *SOON, "--on-stall", "exit", "--act-after", 2, env=env).wait_ready()

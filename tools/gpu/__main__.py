@@ -59,7 +59,7 @@ def parts_for(machine: Machine) -> dict[str, Part]:
     check = ["check", "--json", "--ranks", str(max(machine.num_gpus, 2)), "--timeout", str(PART_LIMIT_S - 30)]
     shape = "toy" if "SIMULATED_GPUS" in os.environ else "8b" if machine.memory_bytes > 38 << 30 else "1b"
     in_process = "tests/engine", "tests/gpu/test_runner.py", "tests/gpu/test_real_width.py"
-    serving = "tests/gpu/test_serving.py", "tests/gpu/test_embeddings.py"
+    serving = "tests/gpu/test_serving.py", "tests/gpu/test_embeddings.py", "tests/gpu/test_symmetric_memory.py"
     hangs = [f"tests/gpu/test_{name}.py" for name in ("hangs", "restarts", "nvml", "kernel_hang", "torchrun")]
     pauses = ["benchmarks/speed/pauses.py", "--shape", shape, "--rounds", "1" if shape == "toy" else "3"]
     return {

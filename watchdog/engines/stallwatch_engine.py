@@ -15,7 +15,10 @@ PROFILE = EngineProfile(
     banners=["stallwatch: Watching"],
     ready_markers=["stallwatch: Ready in"],
     wait_frames={
-        Wait.COLLECTIVE: [innermost("/engine/distributed.py", "connect")],
+        Wait.COLLECTIVE: [
+            innermost("/engine/distributed.py", "connect", "_sums_rightly"),
+            innermost("/engine/kernels/custom_all_reduce/shared_memory.py", "all_reduce", "all_gather"),
+        ],
         Wait.RENDEZVOUS: [innermost("/engine/worker/rendezvous.py", "join")],
         Wait.MESSAGE: [anywhere("/engine/executor/ray_cluster.py", "reserved")],
         Wait.PARKED: [innermost("/engine/frontend/engine.py", "_send_outbox")],
@@ -42,6 +45,7 @@ PROFILE = EngineProfile(
         "this start method": ["no --start-method", "--start-method fork"],
         "this executor": ["no --distributed-executor-backend", "RAY_ADDRESS=local --distributed-executor-backend ray"],
     },
+    suspects_with_ranks={"custom all-reduce": ["--disable-custom-all-reduce"]},
     remedies={
         "spawn": "--start-method spawn",
         "fork": "--start-method fork",

@@ -6,10 +6,12 @@ from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
+from torch.distributed import _symmetric_memory
 
 from support.simulated_gpu import runtime
 from support.simulated_gpu.graphs import Graph, Recorder
 from support.simulated_gpu.nccl import Nccl
+from support.simulated_gpu.symmetric_memory import SymmetricMemory
 from support.simulated_gpu.tensors import CudaTensors
 
 _NUM_MULTIPROCESSORS = 2  # the interpreter runs one program at a time
@@ -157,13 +159,15 @@ def _replaced(owner, replacements):
 def installed(host):
     """In this process and thread. Yields the `Runtime`."""
     state = runtime.Runtime(host)
-    cuda = Cuda(state)
+    cuda, symmetric = Cuda(state), SymmetricMemory(state)
     with (
         _replaced(runtime, {"current": state}),
         _replaced(torch.cuda, {name: getattr(cuda, name) for name in vars(Cuda) if not name.startswith("_")}),
         _replaced(torch, {"Generator": Generator}),
         _replaced(torch.accelerator, {"synchronize": lambda *_: state.synchronize("device", _ACCELERATOR_WAIT)}),
         _replaced(dist, Nccl(state).replacements()),
+        _replaced(_symmetric_memory, {"empty": symmetric.empty, "rendezvous": symmetric.rendezvous}),
+        _replaced(torch.ops.symm_mem, {"one_shot_all_reduce_copy": symmetric.one_shot_all_reduce_copy}),
         CudaTensors(state),
     ):
         yield state
