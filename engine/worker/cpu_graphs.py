@@ -10,7 +10,7 @@ from torch import Tensor
 from stallwatch.engine.kernels.cpu.graph import CpuGraph
 from stallwatch.engine.worker.step_inputs import Columns
 
-MAX_BATCH = 16  # beyond that, Python is a small part of a step
+MAX_BATCH = 32  # tokens, drafts included; beyond that, Python is a small part of a step
 Forward = Callable[[Tensor, Tensor, Tensor, Callable[[], None]], Tensor]
 """Token ids, rows, positions and a report of progress, to the hidden states."""
 

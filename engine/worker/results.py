@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,6 +16,7 @@ NOT_FINITE = (
     "--dtype bfloat16 or float32. Otherwise its weights hold such values: download it again, or use another checkpoint."
 )
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_BLOCK = 256
 _SCORED_AT_ONCE = 64  # the logits of a whole chunk could be gigabytes
 
 
@@ -27,16 +29,30 @@ class Scores:
     """The logprobs of `tokens`, and of the `counts` likeliest tokens at each position."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, counts: Sequence[int]) -> None:
-        logprobs = logits.float().log_softmax(-1).nan_to_num_(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
-        top = logprobs.topk(min(max(counts), logprobs.shape[1]))
+        logprobs = logits.float().log_softmax(-1)
+        top, top_ids = _largest(logprobs, min(max(counts), logprobs.shape[1]))
         chosen = logprobs.gather(1, tokens[:, None])
-        columns = chosen[:, 0], top.indices, top.values, (logprobs > chosen).sum(1) + 1
+        ranks = logprobs.gt_(chosen).sum(1).long() + 1  # in place and in floats, which is several times as fast
+        columns = _finite(chosen[:, 0]), top_ids, _finite(top), ranks
         self._columns = [column.to("cpu", non_blocking=True) for column in columns]
         self._counts = counts
 
     def read(self) -> list[Logprobs]:
         rows = zip(*(column.tolist() for column in self._columns), self._counts, strict=True)
         return [Logprobs(chosen, ids[:count], top[:count], rank) for chosen, ids, top, rank, count in rows]
+
+
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, which is slow on a whole vocabulary. They all lie in the blocks that have the largest maxima."""
+    size = math.gcd(values.shape[1], _BLOCK)
+    blocks = values.view(len(values), -1, size)
+    best = blocks.amax(-1).topk(min(count, blocks.shape[1])).indices
+    top = blocks.take_along_dim(best[..., None], 1).flatten(1).topk(count)
+    return top.values, best.gather(1, top.indices // size) * size + top.indices % size
+
+
+def _finite(logprobs: Tensor) -> Tensor:
+    return logprobs.nan_to_num(_LOWEST_LOGPROB).clamp_(min=_LOWEST_LOGPROB)
 
 
 SampledScores = tuple[list[int], Scores]
