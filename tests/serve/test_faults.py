@@ -115,7 +115,7 @@ def test_a_rank_that_is_elsewhere_stays_a_stall_after_its_clients_give_up(serve,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", [2])
+@pytest.mark.parametrize("size", [2, 3])
 def test_a_rank_that_sleeps_between_replayed_steps_is_the_one_that_the_others_wait_for(
     serve, tiny_model, tmp_path, size
 ):

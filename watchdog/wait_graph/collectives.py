@@ -45,7 +45,7 @@ def _operation_of(thread: Thread) -> str | None:
     if thread.wait_in_stack is not Wait.COLLECTIVE or not thread.frames:
         return None
     top = thread.frames[0]
-    if "/torch/" in f"/{top.file}":
+    if "/torch/" in f"/{top.file}" or "/kernels/custom_all_reduce/" in top.file:
         return _IMPLICIT.get(short_name(top), short_name(top))
     return "a functional collective" if is_users(top) else None
 

@@ -286,7 +286,8 @@ class WaitGraph:
                 break
         node.children = self._expand(edges, path)
 
-        if edges and not (node.children or node.cycle or node.thread.wait in BLOCKED):
+        may_be_an_end = node.thread.wait in BLOCKED and node.thread.wait not in FOR_PEERS
+        if edges and not (node.children or node.cycle or may_be_an_end):
             looks_on_the_path = {look for look, _ in depths}
             node.is_redundant = looks_on_the_path.isdisjoint(_look_of(edge.to) for edge in edges)
 

@@ -42,6 +42,11 @@ def test_a_gpu_that_hides_its_work_excuses_ranks_only_if_they_agree():
     assert answer(beside_two_in_all_reduce("all_reduce")) == ("unknown", [])
 
 
+def test_a_sleeper_is_the_culprit_also_if_its_peers_came_to_their_collective_by_different_lines():
+    leader, follower = (process(rank, [*IN_ALL_REDUCE, f"loop_{rank} /srv/job.py"]) for rank in (0, 2))
+    assert answer(silent("serving", leader, process(1), follower)) == ("stalled", [1])
+
+
 @pytest.mark.parametrize(("seconds", "verdict"), [(5, "unknown"), (60, "stalled")])
 def test_an_empty_queue_takes_a_long_look(seconds, verdict):
     consumer = process(0, ["wait /lib/python3.12/threading.py", "get /lib/python3.12/queue.py", *IN_OWN_CODE])
