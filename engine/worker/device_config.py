@@ -163,7 +163,7 @@ def _with_c_kernels(
         description=f"{on_torch.description}, float32{weights}{note}" + ", 8-bit LM head" * rounds_head,
         packed_dtype=packed_dtype,
         kv_dtype=torch.bfloat16 if packed_dtype == torch.bfloat16 and may_round_cache else None,
-        make_head=Int8Linear if rounds_head else None,
+        make_head=functools.partial(Int8Linear, rounds_inputs=common.has_bfloat16) if rounds_head else None,
         records_graphs=not config.enforce_eager,
     )
 

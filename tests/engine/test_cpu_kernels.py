@@ -28,11 +28,12 @@ pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="no GCC")
 MIXED = [(0, 1), (15, 1), (16, 1), (140, 1), (300, 1), (0, 70), (37, 2), (100, 65)]
 KV_DTYPES = [torch.float32, torch.bfloat16, FP8]
 EMULATED_DOT = Path(__file__).parents[1] / "support/bfloat16_dot.h"
+OTHER_WIDTHS = ["-DLANES=4", "-DLANES=8", f"-DLANES=16 -include {EMULATED_DOT}"]
 
 
-@pytest.fixture(scope="module", params=["", slow("-DLANES=4"), slow(f"-DLANES=16 -include {EMULATED_DOT}")])
+@pytest.fixture(scope="module", params=["", *map(slow, OTHER_WIDTHS)])
 def any_width(request):
-    """The kernels as this machine has them, as Arm has them, and as AVX-512 with bfloat16 has them."""
+    """The kernels as this machine has them, as Arm and AVX2 have them, and as AVX-512 with bfloat16 has them."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param:
             patch.setenv("CC", f"gcc {request.param}")
@@ -78,6 +79,8 @@ def test_8_bit_weights_are_the_nearest_of_255_steps_in_their_row(any_width, thre
     for rows in (*range(10), 13, 16, 17, 141):
         x = torch.randn(rows, depth)
         torch.testing.assert_close(Int8Linear(weight, bias)(x), F.linear(x, rounded, bias), atol=2e-4, rtol=0)
+        seen = x.bfloat16().float() if has_bfloat16_dot() else x
+        torch.testing.assert_close(Int8Linear(weight, bias, True)(x), F.linear(seen, rounded, bias), atol=2e-4, rtol=0)
 
 
 def test_every_finite_float16_weight_is_widened_exactly(any_width):
@@ -103,7 +106,7 @@ def test_a_rows_product_does_not_depend_on_the_other_rows(any_width, threads, ki
     if kind == "int4":
         linear = CpuProducts().four_bit_linear(FourBitMatrix(*round_to_4_bits(weight)), bias)
     elif kind == "int8":
-        linear = Int8Linear(weight, bias)
+        linear = Int8Linear(weight, bias, rounds_inputs=True)
     else:
         linear = PackedLinear(weight, bias, getattr(torch, kind.split()[0]), rounds_inputs="dot" in kind)
     expected = linear(x)

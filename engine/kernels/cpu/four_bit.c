@@ -8,7 +8,8 @@
 #include "four_bit.h"
 
 #define PANEL FOUR_BIT_PANEL
-#define VECTORS (PANEL / LANES)
+#define TILE_PANELS (LANES == 16 ? 2 : 1) /* so that each input that is loaded serves two products */
+#define VECTORS (TILE_PANELS * PANEL / LANES)
 #define TILE_TOKENS (LANES == 16 ? 8 : 4)
 #define BLOCK_TOKENS 64 /* their part of x stays in the L2 cache */
 #define MAX_GROUP 128
@@ -19,10 +20,10 @@ typedef int16_t shorts __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t int_quad __attribute__((vector_size(16), aligned(4), may_alias));
 
-/* A group of x: pairs of 16-bit integers that are worth `step` each. */
+/* A group of x becomes pairs of 16-bit integers that are worth `step` each. For each tile of tokens and each group,
+ * `rounded` has one of these for each token, and then the pairs as [pairs / 4, tokens, 4]. */
 struct __attribute__((may_alias)) rounded_group {
     float step, sum;
-    int32_t pairs[];
 };
 
 #if defined __AVX512BW__ && LANES == 16
@@ -36,7 +37,8 @@ struct __attribute__((may_alias)) rounded_group {
 /* Adds, in each lane, the product of the low halves and that of the high ones. */
 INLINE ints add_products(ints sums, ints a, ints b) {
 #if defined __AVX512VNNI__ && LANES == 16
-    return (ints)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); /* with the intrinsic, GCC copies the sums about */
+    return sums;
 #elif defined INTRINSIC
     return sums + (ints)INTRINSIC(madd_epi16, a, b);
 #else
@@ -77,10 +79,6 @@ INLINE floats load_scales(const char *scales, int64_t at, enum scale_format form
     }
 }
 
-INLINE struct rounded_group *rounded_at(const struct four_bit_args *a, int64_t token, int64_t group) {
-    return (struct rounded_group *)(a->rounded + (token * (a->width / a->group) + group) * (a->group / 2 + 2));
-}
-
 /* A word's halves hold the codes of columns 0 to 3 and 4 to 7, so column j is paired with j + 4. */
 static void round_group(const struct four_bit_args *a, int64_t token, int64_t group) {
     const int64_t size = a->group, first = group * size;
@@ -99,33 +97,43 @@ static void round_group(const struct four_bit_args *a, int64_t token, int64_t gr
         *(ints *)(whole + i) = (ints)shifted;
         sums += shifted - 12582912.0f;
     }
-    struct rounded_group *to = rounded_at(a, token, group);
+    int64_t place = token % TILE_TOKENS, tokens = min(a->tokens - (token - place), TILE_TOKENS);
+    int32_t *tile = a->rounded + ((token - place) * (a->width / size) + group * tokens) * (size / 2 + 2), *pairs = tile + 2 * tokens + 4 * place;
+    struct rounded_group *to = (struct rounded_group *)tile + place;
     to->sum = sum_lanes(sums);
     to->step = peak / 32767 + 0 * to->sum; /* NaN stays NaN */
-    for (int64_t i = 0; i < size; i += 8)
-        *(int_quad *)(to->pairs + i / 2) = (*(int_quad *)(whole + i) & 0xffff) | (*(int_quad *)(whole + i + 4) & 0xffff) << 16;
+    for (int64_t i = 0; i < size; i += 8, pairs += 4 * tokens)
+        *(int_quad *)pairs = (*(int_quad *)(whole + i) & 0xffff) | (*(int_quad *)(whole + i + 4) & 0xffff) << 16;
 }
 
-/* One panel by up to TILE_TOKENS tokens. */
+/* TILE_PANELS panels by up to TILE_TOKENS tokens. Past the matrix's end, the last panel is done again. */
 INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t first_token, int tokens, int is_fp4) {
-    const int64_t num_groups = a->width / a->group, group_pairs = a->group / 2, stride = num_groups * (group_pairs + 2);
+    const int64_t num_groups = a->width / a->group, group_pairs = a->group / 2;
+    const int64_t to_second = TILE_PANELS > 1 && (panel + 1) * PANEL < a->rows; /* in panels */
+    const int64_t codes_apart = TILE_PANELS > 1 ? to_second * (a->width / 8) : 1;
+    const int64_t scales_apart = TILE_PANELS > 1 ? to_second * num_groups * PANEL : LANES;
     const words *codes = (const words *)(a->codes + panel * (a->width / 8) * PANEL);
-    const int32_t *x = (const int32_t *)rounded_at(a, first_token, 0);
-    floats totals[TILE_TOKENS][VECTORS] = {0};
+    const char *ahead = (const char *)codes + (TILE_PANELS > 1 ? TILE_PANELS * (a->width / 8) * CACHE_LINE : AHEAD);
+    const int32_t *x = a->rounded + first_token * num_groups * (group_pairs + 2);
+    floats totals[TILE_TOKENS][VECTORS];
+    UNROLL for (int token = 0; token < tokens; token++) UNROLL for (int v = 0; v < VECTORS; v++) totals[token][v] = splat(0);
     for (int64_t at = panel * num_groups * PANEL, end = at + num_groups * PANEL; at < end; at += PANEL) {
-        const int32_t *group = x;
-        __builtin_prefetch(a->scales + (at + 32 * PANEL) * scale_bytes(a->scale_format));
-        ints sums[TILE_TOKENS][VECTORS] = {0};
-        for (x += 2; x < group + 2 + group_pairs; x += 4, codes += VECTORS) {
-            __builtin_prefetch((const char *)codes + AHEAD);
+        const struct rounded_group *groups = (const struct rounded_group *)x;
+        UNROLL for (int i = 0; i < TILE_PANELS; i++)
+            __builtin_prefetch(a->scales + (at + i * scales_apart + 32 * PANEL) * scale_bytes(a->scale_format));
+        ints sums[TILE_TOKENS][VECTORS];
+        UNROLL for (int token = 0; token < tokens; token++) UNROLL for (int v = 0; v < VECTORS; v++) sums[token][v] = (ints){0};
+        x += 2 * tokens;
+        for (const int32_t *last = x + group_pairs * tokens; x < last; x += 4 * tokens, codes += PANEL / LANES) {
+            UNROLL for (int i = 0; i < TILE_PANELS; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead);
             UNROLL for (int pair = 0; pair < 4; pair++) {
                 ints weights[VECTORS];
                 UNROLL for (int v = 0; v < VECTORS; v++) {
-                    unsigned_shorts own = (unsigned_shorts)codes[v] >> 4 * pair & 15;
+                    unsigned_shorts own = (unsigned_shorts)codes[v * codes_apart] >> 4 * pair & 15;
                     weights[v] = is_fp4 ? doubled_fp4(own) : (ints)own;
                 }
                 UNROLL for (int token = 0; token < tokens; token++) {
-                    ints inputs = x[token * stride + pair] + (ints){0};
+                    ints inputs = x[4 * token + pair] + (ints){0};
                     UNROLL for (int v = 0; v < VECTORS; v++) {
                         sums[token][v] = add_products(sums[token][v], weights[v], inputs);
 #ifdef INTRINSIC
@@ -136,13 +144,11 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
             }
         }
         UNROLL for (int v = 0; v < VECTORS; v++) {
-            floats scales = load_scales(a->scales, at + v * LANES, is_fp4 ? SCALES_MXFP4 : a->scale_format);
+            floats scales = load_scales(a->scales, at + v * scales_apart, is_fp4 ? SCALES_MXFP4 : a->scale_format);
             floats zeros = splat(is_fp4 ? 0 : 8);
-            if (!is_fp4 && a->zeros) zeros = __builtin_convertvector((ints)load_bytes(a->zeros + at + v * LANES), floats);
-            UNROLL for (int token = 0; token < tokens; token++) {
-                const struct rounded_group *own = (const struct rounded_group *)(group + token * stride);
-                totals[token][v] += (__builtin_convertvector(sums[token][v], floats) - zeros * own->sum) * (scales * own->step);
-            }
+            if (!is_fp4 && a->zeros) zeros = __builtin_convertvector((ints)load_bytes(a->zeros + at + v * scales_apart), floats);
+            UNROLL for (int token = 0; token < tokens; token++)
+                totals[token][v] += (__builtin_convertvector(sums[token][v], floats) - zeros * groups[token].sum) * (scales * groups[token].step);
         }
     }
     _Pragma("GCC unroll 1") for (int token = 0; token < tokens; token++)
@@ -161,8 +167,9 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
         else multiply_tile(a, panel, token, count, 0); \
         break;
 
+/* `panels` counts whole tiles' worth of them. */
 static void multiply_block(const struct four_bit_args *a, struct range tokens, struct range panels) {
-    for (int64_t panel = panels.first; panel < panels.end; panel++)
+    for (int64_t panel = panels.first * TILE_PANELS; panel < panels.end * TILE_PANELS; panel += TILE_PANELS)
         for (int64_t token = tokens.first; token < tokens.end; token += TILE_TOKENS)
             switch (min(tokens.end - token, TILE_TOKENS)) {
                 TOKENS(1) TOKENS(2) TOKENS(3) TOKENS(4) TOKENS(5) TOKENS(6) TOKENS(7) TOKENS(8)
@@ -174,7 +181,7 @@ void four_bit_matmul(const struct four_bit_args *a, struct worker *w) {
     struct range own = share(w, a->tokens * num_groups);
     for (int64_t i = own.first; i < own.end; i++) round_group(a, i / num_groups, i % num_groups);
     barrier(w);
-    int64_t num_panels = ceil_div(a->rows, PANEL), num_blocks = ceil_div(a->tokens, BLOCK_TOKENS);
+    int64_t num_panels = ceil_div(a->rows, TILE_PANELS * PANEL), num_blocks = ceil_div(a->tokens, BLOCK_TOKENS);
     /* Several tasks for each thread, so that others take over from one that has lost its core for a while. */
     int64_t work = a->rows * a->width * min(a->tokens, BLOCK_TOKENS);
     int64_t num_parts = min(num_panels, w->count * min(ceil_div(work, w->count * TASK_WORK), 16));

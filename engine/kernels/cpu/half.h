@@ -7,6 +7,7 @@
 #endif
 
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef uint16_t half_pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
 
 INLINE floats widen_float16(const char *from) {
 #if defined __AVX512F__ && LANES == 16

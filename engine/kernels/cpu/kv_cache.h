@@ -33,8 +33,6 @@ INLINE floats widen_fp8(const char *from) {
     return widen_float16((const char *)&bits) * 256;
 }
 
-typedef uint16_t half_pairs __attribute__((vector_size(4 * LANES), aligned(2), may_alias));
-
 /* 2 * LANES values. Bfloat16 holds each exactly. */
 INLINE half_pairs fp8_to_bfloat16(const char *from) {
 #if defined __AVX512BW__ && LANES == 16

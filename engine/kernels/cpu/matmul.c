@@ -7,7 +7,7 @@
 
 #define PANEL MATMUL_PANEL
 #define TILE_ROWS (LANES == 16 ? 8 : 6) /* two registers of sums for each */
-#define MAX_TILE_ROWS 12 /* of a lone BFLOAT16_DOT tile: two smaller ones would wait for their sums */
+#define MAX_TILE_ROWS 12 /* of a lone tile in a _DOT format: two smaller ones would wait for their sums */
 #define BLOCK_ROWS (LANES == 16 ? 128 : 96) /* with BLOCK_PAIRS, a part of x that stays in the L2 cache */
 #define BLOCK_PAIRS 384
 #define DOT_BLOCK_PAIRS 1536 /* x has half the bytes, and no panel is widened */
@@ -19,8 +19,10 @@
 #define MAX_STREAMS (HOST_HAS_AVX512 ? 2 : 4)
 #define AHEAD (HOST_HAS_AVX512 ? 8192 : 2048) /* bytes that are prefetched, in all streams together */
 
-/* A step is [PANEL, 2] in bfloat16, and [2, PANEL] otherwise. BFLOAT16_DOT has x in bfloat16 too. */
-enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT, INT8 };
+/* The _DOT formats have x in bfloat16. A step is [PANEL, 2] in those and in BFLOAT16, and [2, PANEL] otherwise. */
+enum format { BFLOAT16, FLOAT16, FLOAT32, BFLOAT16_DOT, INT8, INT8_DOT };
+
+INLINE int is_dot(enum format format) { return format == BFLOAT16_DOT || format == INT8_DOT; }
 
 const int64_t panel_width = PANEL;
 #ifdef DOT_BFLOAT16
@@ -46,9 +48,9 @@ struct tile {
  * The tiles of a larger block are at least half full, so they have one stream. */
 INLINE int num_streams(int64_t rows) { return rows < (TILE_ROWS + 1) / 2 ? min(TILE_ROWS / rows, MAX_STREAMS) : 1; }
 
-INLINE int most_rows(enum format format) { return format == BFLOAT16_DOT ? MAX_TILE_ROWS : TILE_ROWS; }
+INLINE int most_rows(enum format format) { return is_dot(format) ? MAX_TILE_ROWS : TILE_ROWS; }
 
-INLINE int64_t step_bytes(enum format format) { return (format == FLOAT32 ? 8 : format == INT8 ? 2 : 4) * PANEL; }
+INLINE int64_t step_bytes(enum format format) { return (format == FLOAT32 ? 8 : format == INT8 || format == INT8_DOT ? 2 : 4) * PANEL; }
 
 INLINE floats widen_int8(const void *from) {
 #if defined __AVX512F__ && LANES == 16 /* GCC would move them one by one */
@@ -72,14 +74,23 @@ INLINE floats load_weights(enum format format, const char *step, int input, int 
     return input ? (floats)(pairs & high_half) : (floats)(pairs << 16);
 }
 
+/* The same for both inputs, in bfloat16, which holds any 8-bit integer exactly. */
+INLINE words load_pairs(enum format format, const char *step, int half) {
+    if (format == BFLOAT16_DOT) return ((const words *)step)[half];
+    half_pairs upper_halves = (half_pairs)((words)lane_numbers() * 0x40004 + 0x30001);
+    step += half * 2 * LANES;
+    return (words)__builtin_shuffle((half_pairs)widen_int8(step), (half_pairs)widen_int8(step + LANES), upper_halves);
+}
+
 /* Adds one step of one panel. `x` is at that step. */
 INLINE void multiply_step(floats sums[][2], enum format format, int rows, const char *step, const void *x, int64_t stride,
                           int widens, float *widened) {
 #ifdef DOT_BFLOAT16
-    if (format == BFLOAT16_DOT) {
+    if (is_dot(format)) {
+        words left = load_pairs(format, step, 0), right = load_pairs(format, step, 1);
         UNROLL for (int row = 0; row < rows; row++) {
             words pair = ((const uint32_t *)x)[row * stride] + (words){0};
-            UNROLL for (int half = 0; half < 2; half++) sums[row][half] = DOT_BFLOAT16(sums[row][half], ((const words *)step)[half], pair);
+            sums[row][0] = DOT_BFLOAT16(sums[row][0], left, pair), sums[row][1] = DOT_BFLOAT16(sums[row][1], right, pair);
         }
         return;
     }
@@ -129,7 +140,7 @@ INLINE void multiply_tile(const struct tile *t, enum format format, int rows, in
 #if LANES == 16 /* AVX2 has too few registers, and the sums would spill */
 #pragma GCC unroll 2
 #endif
-    for (int64_t pair = 0; pair < own.pairs; pair++, x += format == BFLOAT16_DOT ? 4 : 8)
+    for (int64_t pair = 0; pair < own.pairs; pair++, x += is_dot(format) ? 4 : 8)
         UNROLL for (int stream = 0; stream < streams; stream++) {
             const char *step = own.weights[stream] + pair * step_bytes(format);
             UNROLL for (int line = 0; line < step_bytes(format); line += CACHE_LINE, ahead += own.ahead_step)
@@ -157,11 +168,13 @@ TILES(float32_tile, FLOAT32)
 TILES(int8_tile, INT8)
 #ifdef DOT_BFLOAT16
 TILES(bfloat16_dot_tile, BFLOAT16_DOT)
+TILES(int8_dot_tile, INT8_DOT)
 #else
 #define bfloat16_dot_tile 0
+#define int8_dot_tile 0
 #endif
 
-static void (*const TILE_FOR[])(const struct tile *, int) = {bfloat16_tile, float16_tile, float32_tile, bfloat16_dot_tile, int8_tile};
+static void (*const TILE_FOR[])(const struct tile *, int) = {bfloat16_tile, float16_tile, float32_tile, bfloat16_dot_tile, int8_tile, int8_dot_tile};
 
 /* A full tile that widens the panel for the tiles after it, while its products keep other units busy. */
 static void widening_tile(const struct tile *t, enum format format) {
@@ -172,7 +185,7 @@ static void widening_tile(const struct tile *t, enum format format) {
 
 /* A tile at `row` and `pair`, still without its panels. */
 INLINE void place_tile(struct tile *t, const struct matmul_args *a, int64_t row, int64_t pair) {
-    int is_rounded = a->format == BFLOAT16_DOT;
+    int is_rounded = is_dot(a->format);
     t->x_stride = is_rounded ? a->pairs : 2 * a->pairs;
     t->x = is_rounded ? (const void *)(a->rounded + row * a->pairs + pair) : a->x + 2 * (row * a->pairs + pair);
     t->y = a->y + row * a->columns, t->width = a->columns;
@@ -195,7 +208,7 @@ static void multiply_few_rows(const struct matmul_args *a, struct range panels) 
 }
 
 INLINE int64_t count_passes(const struct matmul_args *a) {
-    return ceil_div(a->pairs, a->format == BFLOAT16_DOT ? DOT_BLOCK_PAIRS : BLOCK_PAIRS);
+    return ceil_div(a->pairs, is_dot(a->format) ? DOT_BLOCK_PAIRS : BLOCK_PAIRS);
 }
 
 /* `next` is the panel that this thread is likely to do afterwards. */
@@ -203,7 +216,7 @@ static void multiply_block(const struct matmul_args *a, struct range rows, struc
     _Alignas(CACHE_LINE) float widened[BLOCK_PAIRS * 2 * PANEL];
     int64_t num_tiles = ceil_div(rows.end - rows.first, TILE_ROWS), num_passes = count_passes(a);
     /* Widening competes with the products for the same units, so many tiles share one. */
-    int widens = a->format != FLOAT32 && a->format != BFLOAT16_DOT && num_tiles >= MIN_TILES_TO_WIDEN;
+    int widens = a->format != FLOAT32 && !is_dot(a->format) && num_tiles >= MIN_TILES_TO_WIDEN;
     enum format format = widens ? FLOAT32 : a->format;
     int64_t step = step_bytes(a->format), lines_per_step = ceil_div(step_bytes(format), CACHE_LINE);
     int64_t num_plain = num_tiles - widens, plain_rows = rows.end - rows.first - widens * TILE_ROWS;
@@ -251,7 +264,7 @@ static void multiply_blocks(const struct matmul_args *a, struct worker *w) {
 
 void matmul(const struct matmul_args *a, struct worker *w) {
     if (!a->rows) return;
-    if (a->format == BFLOAT16_DOT) {
+    if (is_dot(a->format)) {
         struct range own = share(w, a->rows * a->pairs);
         for (int64_t i = own.first; i < own.end; i++) a->rounded[i] = to_bfloat16(a->x[2 * i]) | to_bfloat16(a->x[2 * i + 1]) << 16;
         barrier(w);

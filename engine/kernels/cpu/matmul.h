@@ -9,7 +9,7 @@ struct matmul_args {
     const char *weights; /* [ceil_div(columns, panel_width), _, _] */
     const float *bias;   /* [columns] or null */
     float *y;            /* [rows, columns] */
-    uint32_t *rounded;   /* [rows, pairs] or null: room for x in bfloat16, with BFLOAT16_DOT */
+    uint32_t *rounded;   /* [rows, pairs] or null: room for x in bfloat16, in a _DOT format */
     int64_t rows, pairs, columns, format;
 };
 
