@@ -205,6 +205,9 @@ def serve(
         str | None, _engine("--speculative-config JSON", "Where drafts come from: ngram, a draft model, or mtp.")
     ] = None,
     enforce_eager: Annotated[bool, _engine("--enforce-eager", "Use no CUDA graphs.")] = False,
+    disable_custom_all_reduce: Annotated[
+        bool, _engine("--disable-custom-all-reduce", "Send every all-reduce through NCCL or gloo.")
+    ] = False,
     load_format: Annotated[
         str, _choice("Engine", "--load-format", "auto, safetensors, or dummy for random weights.")
     ] = "auto",

@@ -87,6 +87,7 @@ class EngineConfig:
     enable_prefix_caching: bool = True
     async_scheduling: bool | None = None
     enforce_eager: bool = False
+    disable_custom_all_reduce: bool = False
     chat_template: str | None = None
     generation_config: str = "auto"
     override_generation_config: dict[str, Any] | None = None

@@ -40,7 +40,6 @@ UNIMPLEMENTED = (
     _switches("--enable-prompt-tokens-details", "Usage always has the cached tokens."),
     _switches("--enable-expert-parallel -ep", "Each rank holds a slice of every expert."),
     _switches("--enable-sleep-mode", "There are no /sleep and /wake_up routes."),
-    _switches("--disable-custom-all-reduce", "All-reduces always go through NCCL or gloo."),
     _switches(
         "--disable-log-requests --enable-log-requests --no-enable-log-requests --disable-log-stats "
         "--disable-uvicorn-access-log",

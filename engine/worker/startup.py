@@ -137,11 +137,13 @@ def _join(rank: int, frontend: Channel, standby: Standby | None) -> tuple[Join, 
         shares_gpu = device_config.on_gpu and job.config.share_gpus
         distributed.apply_default_settings(rank, job.host.ras_port, shares_gpu, spans_hosts=placement.num_local < size)
         store = rendezvous.join(job.host, size)
+        has_kernels = device_config.on_gpu or (wants_c_kernels(job.config, job.spec) and not common.c_obstacle)
+        tries_custom = has_kernels and placement.num_local == size and not job.config.disable_custom_all_reduce
 
     def connect() -> None:
         with stage("comm_init"):
             add_facts(backend="nccl" if device_config.on_gpu else "gloo")
-            distributed.connect(store, rank, size, device_config.device)
+            distributed.connect(store, rank, size, device_config.device, tries_custom)
 
     return job, device_config, connect
 
