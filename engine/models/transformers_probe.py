@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from stallwatch.engine.kernels import reference
 from stallwatch.engine.kernels.layout import BatchLayout
@@ -35,11 +36,23 @@ class Probed:
 def probe(model: Any, max_len: int, rope_switch_len: int | None) -> Probed:
     """Raise NotBatchable unless the model's results stay the same. Either way, it loses its own attention."""
     try:
-        return _probe(model, max_len, min(max_len, rope_switch_len or max_len) - 1)
+        with _RefusingStandIns():
+            return _probe(model, max_len, min(max_len, rope_switch_len or max_len) - 1)
     except (NotBatchable, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # whatever a model's code raises
         raise NotBatchable(f"it raises {type(error).__name__} with our attention") from None
+
+
+class _RefusingStandIns(TorchFunctionMode):
+    """`Layers` leaves NaN in place of each matrix. A model that only ranks by such a product would hide the NaN."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        takes_a_weight = any(isinstance(value, torch.nn.Parameter) for value in (*args, *(kwargs or {}).values()))
+        if takes_a_weight and isinstance(result, Tensor) and result.isnan().any():
+            raise NotBatchable("it reads a layer's matrix without calling the layer")
+        return result
 
 
 def _probe(model: Any, max_len: int, far_position: int) -> Probed:

@@ -90,7 +90,7 @@ def test_a_layer_whose_shapes_depend_on_values_is_not_replayed(select):
 @pytest.mark.parametrize(
     ("variant", "reason"),
     [
-        ("mamba", "it takes no positions"),
+        ("mamba", "it reads a layer's matrix"),
         ("without-a-cache", "it doesn't use transformers' attention interface"),
         ("mamba-hybrid", "its results differ"),
         ("capped-attention", "its attention takes softcap"),
@@ -107,6 +107,16 @@ def test_any_other_runs_one_sequence_at_a_time_says_why_and_equals_transformers(
     with torch.inference_mode():
         results = run_crowded(model.runner, CROWD, Scheduler(CROWD.num_pages, 8, TOKEN_BUDGET, False))
     assert_matches(reference_model(tmp_path), results)
+
+
+def test_a_model_that_only_ranks_by_a_matrix_of_its_own_keeps_its_own_layers(tmp_path, monkeypatch):
+    from transformers.models.gpt_neox.modeling_gpt_neox import GPTNeoXMLP
+
+    def forward(self, x):
+        return x * (torch.nn.functional.linear(x, self.dense_h_to_4h.weight).argmax(-1, keepdim=True) % 2)
+
+    monkeypatch.setattr(GPTNeoXMLP, "forward", forward)
+    assert "reads a layer's matrix" in load(save_tiny_model(tmp_path, "neox")).description
 
 
 @pytest.mark.slow
