@@ -84,7 +84,7 @@ def start_and_serve(
         caches_prefixes = job.config.enable_prefix_caching and model.can_cache_prefixes(size)
         pooler, token_budget = job.spec.pooler, device_config.token_budget
         caches_prefixes &= pooler is None or pooler.reuses_prefixes
-        description = model.description or device_config.description
+        description = (model.description or device_config.description) + ", with a draft model" * bool(model.draft)
         frontend.send(Ready(description, caches_prefixes, device_config.max_num_seqs, token_budget))
         if rank > 0:
             run_follower(peers[0], model.runner, steps)

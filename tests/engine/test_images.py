@@ -18,6 +18,7 @@ from stallwatch.engine.kernels.backend import float32_cpu_kernels
 from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
 from stallwatch.engine.tokenizer import Tokenizer
 from stallwatch.engine.worker.image_encoder import ImageEncoder
+from support.drafts import Oracle, always
 from support.gpus import HAS_CUDA
 from support.images import FAMILIES, Reference, noise, placeholder_of, save_tiny_vision_model
 from support.marks import slow
@@ -33,7 +34,7 @@ SCORED = SamplingParams(temperature=0, max_tokens=12, logprobs=0, ignore_eos=Tru
 class Rank:
     """The API server's and rank 0's work on images, in this process."""
 
-    def __init__(self, folder, token_budget, num_pages=64, device="cpu", kernels=None):
+    def __init__(self, folder, token_budget, num_pages=64, device="cpu", kernels=None, speculator=None):
         config = EngineConfig(str(folder))
         self._runner = build_runner(folder, kernels or float32_cpu_kernels()[0], device=device, max_len=256)
         vision = self._runner.model.spec.vision
@@ -44,7 +45,9 @@ class Rank:
         devices = SimpleNamespace(dtype=torch.float32, device=of_tower, token_budget=token_budget)
         self._encoder = ImageEncoder(vision, config, devices, lambda: None)
         caches = not self._runner.cache.costs.state_bytes
-        self._scheduler = scheduler_for(self._runner, token_budget, 8, num_pages, caches, self._encoder.support)
+        self._scheduler = scheduler_for(
+            self._runner, token_budget, 8, num_pages, caches, self._encoder.support, speculator
+        )
 
     def run(self, prompts, max_tokens=20):
         """Return each prompt's tokens and outputs."""
@@ -93,6 +96,16 @@ def test_a_preempted_request_keeps_its_images_and_their_positions(tmp_path):
     prompts = [("<image> and <image>", [noise(seed), noise(seed + 3)]) for seed in range(3)]
     last_outputs = assert_equal_to_transformers(Rank(folder, token_budget=19, num_pages=6), folder, prompts)
     assert any(output.num_preemptions for output in last_outputs)
+
+
+@pytest.mark.parametrize("variant", ["qwen3-vl", slow("qwen3.5-with-vision")])
+def test_drafts_after_an_image_get_its_positions(tmp_path, variant):
+    folder, prompts = save_tiny_vision_model(tmp_path, variant), prompts_for(variant)[:1]
+    ((_, plain),) = Rank(folder, token_budget=19).run(prompts)
+    oracle = Oracle(lambda _: [output.token_id for output in plain])
+    ((_, drafted),) = Rank(folder, token_budget=19, speculator=always(oracle, 4)).run(prompts)
+    assert [(each.token_id, each.logprobs) for each in drafted] == [(each.token_id, each.logprobs) for each in plain]
+    assert any(output.num_accepted_tokens for output in drafted)
 
 
 @pytest.mark.slow

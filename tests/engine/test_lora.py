@@ -22,14 +22,15 @@ from stallwatch.engine.loading.checkpoint import read_json
 from stallwatch.engine.model_config.parsing import parse_spec
 from stallwatch.engine.model_config.spec import TransformersSpec
 from stallwatch.engine.scheduler.adapters import Adapter
-from stallwatch.engine.scheduler.plan import EngineRequest, StepResult
+from stallwatch.engine.scheduler.plan import EngineRequest, Sampling, StepResult
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.worker.messages import ForgetAdapter
 from support.adapters import assert_equals_peft, run_with_adapters, save_adapter, save_adapters, with_peft
+from support.drafts import Oracle, always
 from support.marks import slow
 from support.models import reference_greedy, save_tiny_model
 from support.quantised import four_bit_copies
-from support.ranks import PROMPT, build_runner
+from support.ranks import PROMPT, build_runner, outputs_of
 
 STACKED = ("gpt2", "phi3-window", "qwen3-next", "qwen3.5-with-vision", "gemma4-shared-kv")
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
@@ -50,6 +51,19 @@ def test_adapters_and_the_base_model_share_batches_and_equal_peft(tiny_model, ad
     runner = build_runner(tiny_model, kernels, has_lora=True)
     assert_equals_peft(run_with_adapters(runner, tiny_model, adapters), tiny_model, adapters)
     assert runner._cpu_graphs is None or runner._cpu_graphs.serves(1), "the decodes were not replayed"
+
+
+def test_drafts_are_verified_with_their_requests_adapter(tiny_model, adapters, loader):
+    runner = build_runner(tiny_model, float32_cpu_kernels()[0], has_lora=True)
+    chosen = enumerate([loader.read("a", adapters / "wide"), None])
+    requests = [EngineRequest(n, PROMPT[:9], 16, sampling=Sampling(num_logprobs=0), adapter=own) for n, own in chosen]
+    plain = outputs_of(runner, requests)
+    oracle = Oracle(lambda request: [output.token_id for output in plain[request.request_id]])
+    for actual, expected in zip(outputs_of(runner, requests, speculator=always(oracle, 4)), plain, strict=True):
+        assert [(each.token_id, each.logprobs) for each in actual] == [
+            (each.token_id, each.logprobs) for each in expected
+        ]
+        assert any(output.num_accepted_tokens for output in actual)
 
 
 def test_adapters_on_4_bit_weights_equal_peft(tiny_model, adapters, tmp_path):

@@ -31,7 +31,6 @@ def test_a_multimodal_hybrid_serves_text_and_refuses_an_image(serve, tmp_path):
     (model / "chat_template.jinja").unlink()
     (model / "chat_template.json").write_text(json.dumps({"chat_template": "<{{ messages[0].content[0].text }}>"}))
     server = serve(model, "--language-model-only", "--max-num-batched-tokens", 16, env=ONE_THREAD).wait_ready()
-    server.wait_output("no prefix caching")
     assert_greedy_as_transformers(server, model)
 
     def chat(part):

@@ -12,6 +12,7 @@ import pytest
 from support import faults, storm
 from support.cluster import Cluster, needs_namespaces
 from support.marks import slow
+from support.models import save_tiny_model
 from support.server import causes, is_gone, wait_for
 from support.storm import Fault
 
@@ -35,10 +36,10 @@ def poisoned(folder, statement):
     return faults.at_startup(folder / "fault", POISONED.replace("STATEMENT", statement), "--rank 0")
 
 
-def metric(server, name):
+def metric(server, name, prefix="stallwatch_"):
     with closing(server.connect()) as connection:
         connection.request("GET", "/metrics")
-        return float(re.search(rf"^stallwatch_{name}\S* (\S+)", connection.getresponse().read().decode(), re.M)[1])
+        return float(re.search(rf"^{prefix}{name}\S* (\S+)", connection.getresponse().read().decode(), re.M)[1])
 
 
 def titles(server):
@@ -82,6 +83,18 @@ def test_every_kind_of_stream_goes_on_as_if_undisturbed(serve, tiny_model, tmp_p
 
     server.process.kill()
     assert server.wait_exit() == -signal.SIGKILL  # and no standby is left
+
+
+@pytest.mark.slow
+def test_streams_with_a_draft_model_go_on_as_if_undisturbed(serve, tiny_model, tmp_path):
+    env = faults.distractable(tmp_path / "fault", "--rank")
+    small = save_tiny_model(tmp_path / "draft", "llama", num_hidden_layers=1, hidden_size=12, intermediate_size=8)
+    drafting = ("--speculative-config.model", small, "--speculative-config.num_speculative_tokens", 3)
+    server = serve(tiny_model, "-tp", 2, *storm.FLAGS, *RESTART, *drafting, env=env).wait_ready()
+    with storm.Clients(server, storm.mixed_requests(24), count=3) as clients:
+        list(storm.inflict(server, clients, [Fault("kill", 0, 40), Fault("kill", 1, 150)]))
+    assert clients.problems == [] and metric(server, "requests_carried_over_total") > 0
+    assert metric(server, "spec_decode_num_drafts_total", prefix="vllm:") > 0 and "draft model" in server.output
 
 
 @pytest.mark.parametrize("statement", ["os.abort()", slow("time.sleep(1e6)")])
