@@ -158,7 +158,7 @@ class Scheduler:
         if self._speculator:
             self._speculator.observe(step.plan, result, self._running.values())
         if self._speculator and not self._is_verifying:
-            decoding = [request for request in last_outputs if request.id in self._running]
+            decoding = (request for request in last_outputs if request.id in self._running)
             for request in self._speculator.draft(decoding, self._running.values()):
                 if request.awaits_mask:  # the API server, which has the grammar, is to add the draft's masks
                     outputs[last_outputs[request]] = replace(outputs[last_outputs[request]], draft=request.draft)

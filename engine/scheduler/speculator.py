@@ -6,7 +6,7 @@ import itertools
 import operator
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
 
 from stallwatch.engine.scheduler.plan import StepPlan, StepResult
@@ -66,7 +66,7 @@ class Speculator:
         self._num_steps_with_drafts = self._num_steps_with_drafts + 1 if num_drafted else 0
         self._drafter.observe(plan, result, running)
 
-    def draft(self, requests: Sequence[Request], running: Collection[Request]) -> list[Request]:
+    def draft(self, requests: Iterable[Request], running: Collection[Request]) -> list[Request]:
         """Give a draft to those of `requests` for which it pays, and return them."""
         if not (self._has_room(running) and all(request.is_decoding for request in running)):
             return []
@@ -85,7 +85,7 @@ class Speculator:
         """With more requests, a step's tokens are far from free, and the host has no time to spare."""
         return 2 * len(running) <= self._max_step_tokens
 
-    def _best_lengths(self, requests: Sequence[Request], num_running: int) -> dict[Request, int]:
+    def _best_lengths(self, requests: Iterable[Request], num_running: int) -> dict[Request, int]:
         """Take the likeliest draft tokens of all requests, up to where the tokens per second are highest."""
         candidates = [(chance, request) for request in requests for chance in self._chances(request)]
         candidates.sort(key=operator.itemgetter(0), reverse=True)

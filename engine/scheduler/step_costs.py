@@ -64,7 +64,7 @@ class StepCosts:
         self._previous: _TimedStep | None = None
 
     def relative(self, num_requests: int, num_drafted: int) -> float:
-        """The time of a step with so many draft tokens in all, over that of a step without."""
+        """The time of a step with so many draft tokens in all, at most 64, over that of a step without."""
         return math.exp(self._curve(num_requests).log_cost(num_drafted))
 
     def record(self, num_requests: int, num_drafted: int, seconds: float) -> None:
