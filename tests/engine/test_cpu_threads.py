@@ -34,8 +34,9 @@ def sizes_over_time(most, free_cores_by_interval, other_waiting=0.0):
 
 
 @pytest.mark.parametrize("most", [2, 32])
-def test_a_team_stays_whole_beside_the_api_server(most):
+def test_a_team_stays_whole_beside_the_api_server_and_its_bursts(most):
     assert set(sizes_over_time(most, [most] * 100, other_waiting=0.3)) == {most}
+    assert set(sizes_over_time(most, [most, most / 2] * 50)) == {most}
 
 
 @pytest.mark.parametrize(("most", "free_cores", "size"), [(2, 1.5, 1), (8, 5, 5), (32, 20, 20)])

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 _INTERVAL_S = 0.1
-_FIRST_RETRY_S, _LAST_RETRY_S = 0.2, 3.2
+_FIRST_RETRY_S, _LAST_RETRY_S = 0.1, 3.2
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,11 @@ class Team:
         """Return the team for the next interval. On average `num_waiting` threads waited for a core in the last."""
         if num_waiting > max(0.45, self.size / 16):  # less, as the API server causes, costs less than a thread would
             size = max(self.size - math.ceil(num_waiting), 1)
-            is_failed_retry = self.size == self.most and self.calm_s < _FIRST_RETRY_S
-            retry_after_s = min(2 * self.retry_after_s, _LAST_RETRY_S) if is_failed_retry else self.retry_after_s
-            return Team(self.most, size, retry_after_s)
+            if self.size < self.most:
+                return Team(self.most, size, self.retry_after_s)
+            if self.calm_s:  # it may be only a burst of requests that are being parsed
+                return Team(self.most, self.most, self.retry_after_s)
+            return Team(self.most, size, min(2 * self.retry_after_s, _LAST_RETRY_S))
         if self.calm_s + elapsed_s < self.retry_after_s:
             return Team(self.most, self.size, self.retry_after_s, self.calm_s + elapsed_s)
         if self.size < self.most:
