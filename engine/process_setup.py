@@ -16,6 +16,7 @@ from stallwatch.watchdog import heartbeat
 PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_PTRACER = 0x59616D61
+_M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
@@ -27,6 +28,13 @@ def return_large_blocks() -> None:
     """Makes glibc unmap each large block when it is freed. By default every thread comes to keep its own for good."""
     with contextlib.suppress(AttributeError):  # musl has no mallopt, and unmaps them anyway
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def keep_freed_blocks() -> None:
+    """Make glibc keep a step's activations for the next layer. By default it may fault them in again for each."""
+    with contextlib.suppress(AttributeError):  # as above
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def release_free_memory() -> None:

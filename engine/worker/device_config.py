@@ -16,6 +16,7 @@ from stallwatch.engine.kernels.cpu.threads import threads
 from stallwatch.engine.kernels.linear import LinearFactory, plain_linear, widening_linear
 from stallwatch.engine.model_config.quantization import Rounding, rounding_for
 from stallwatch.engine.model_config.spec import ModelSpec, TransformersSpec
+from stallwatch.engine.process_setup import keep_freed_blocks
 from stallwatch.engine.worker.host_limits import usable_cores
 from stallwatch.engine.worker.messages import Capabilities
 
@@ -63,6 +64,7 @@ def configure_device(
     if "OMP_NUM_THREADS" not in os.environ:
         threads.use_up_to(max(1, usable_cores() // config.tensor_parallel_size))
     if common.compute_capability is None:
+        keep_freed_blocks()
         return _on_cpu(config, spec, common)
     return _on_gpu(config, spec, device, num_sharing, common, common.compute_capability)
 
