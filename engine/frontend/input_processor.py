@@ -151,7 +151,14 @@ class InputProcessor:
                 sampling = Sampling(temperature, top_p, own_seed, logits_params, params.logprobs)
                 request_id = next(self._request_ids)
                 request = EngineRequest(
-                    request_id, prompt, max_tokens, stop_ids, sampling, params.prompt_logprobs, cache_salt=salt
+                    request_id,
+                    prompt,
+                    max_tokens,
+                    stop_ids,
+                    sampling,
+                    params.prompt_logprobs,
+                    cache_salt=salt,
+                    has_own_seed=params.seed is not None,
                 )
                 if images:
                     request = replace(request, images=list(images))

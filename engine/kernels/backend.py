@@ -42,6 +42,8 @@ class Kernels:
     """In a CUDA graph, which no work that the host must read can be part of."""
     records_chunks: bool = False
     """Whether that goes for steps with chunks too."""
+    is_batch_invariant: bool = False
+    """A token's result is the same, bit for bit, whatever else is in its step."""
 
 
 def torch_kernels() -> Kernels:
@@ -55,7 +57,9 @@ def float32_cpu_kernels() -> tuple[Kernels, str | None]:
     except CannotBuild as error:
         return torch_kernels(), str(error)
     others = cpu_delta_net.delta_net, CpuLowRank, CpuWholeAttention
-    return Kernels(CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts(), *others), None
+    return Kernels(
+        CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts(), *others, is_batch_invariant=True
+    ), None
 
 
 def triton_kernels(uses_tensor_cores: bool = True, num_multiprocessors: int = 128, has_fp8: bool = True) -> Kernels:

@@ -110,6 +110,8 @@ class EngineRequest(Struct, frozen=True, tag=True):
     resumption: Resumption | None = None
     adapter: Adapter | None = None
     images: list[Image] = []
+    has_own_seed: bool = False
+    """Its client gave one, and so expects the same text each time."""
 
 
 class Logprobs(Struct, frozen=True, array_like=True):

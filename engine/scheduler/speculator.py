@@ -41,10 +41,19 @@ class Drafter(Protocol):
 
 class Speculator:
     def __init__(
-        self, drafter: Drafter, max_draft_len: int, max_step_tokens: int, clock: Callable[[], float] = time.monotonic
+        self,
+        drafter: Drafter,
+        max_draft_len: int,
+        max_step_tokens: int,
+        is_batch_invariant: bool = True,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`max_step_tokens` bounds a step with drafts, and counts its decodes too."""
+        """`max_step_tokens` bounds a step with drafts, and counts its decodes too.
+
+        Unless the kernels are batch invariant, drafts change the logits' last digits, and so a seed wouldn't repeat.
+        """
         self._drafter = drafter
+        self._is_batch_invariant = is_batch_invariant
         self._max_draft_len, self._max_step_tokens = max_draft_len, max_step_tokens
         self._costs = StepCosts(drafter.pass_cost)
         self._clock = clock
@@ -73,6 +82,8 @@ class Speculator:
         if self._num_steps_with_drafts >= self._probe_interval:
             self._probe_interval = min(2 * self._probe_interval, _LAST_PROBE_INTERVAL)
             return []
+        if not self._is_batch_invariant:
+            requests = (request for request in requests if not request.inputs.has_own_seed)
         drafts = self._drafter.propose(lengths) if (lengths := self._best_lengths(requests, len(running))) else {}
         for request, draft in drafts.items():
             request.draft = draft

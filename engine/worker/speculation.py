@@ -12,7 +12,7 @@ from stallwatch.engine.model_config.speculation import DraftModel, Speculation
 from stallwatch.engine.models.decoder import Decoder
 from stallwatch.engine.models.mtp import MultiTokenPredictor
 from stallwatch.engine.scheduler.prompt_lookup import PromptLookup
-from stallwatch.engine.scheduler.speculator import Speculator
+from stallwatch.engine.scheduler.speculator import Drafter, Speculator
 from stallwatch.engine.worker.device_config import DeviceConfig
 from stallwatch.engine.worker.draft_runner import DraftRunner
 from stallwatch.engine.worker.load_weights import open_weights
@@ -76,11 +76,11 @@ def make_speculator(
     on_progress: Callable[[], None],
 ) -> Speculator:
     most_verified = most_verified_tokens(device_config)
-    if draft is None:
-        return Speculator(PromptLookup(speculation.min_match_len), speculation.max_draft_len, most_verified)
-    runner = DraftRunner(draft.runner, device_config.token_budget, cache_prefixes, on_progress)
-    if isinstance(model := draft.runner.model, MultiTokenPredictor):
-        drafter: ModelDrafter = MtpDrafter(runner, draft.pass_cost, most_verified, model.previous_hidden)
-    else:
-        drafter = ModelDrafter(runner, draft.pass_cost, most_verified)
-    return Speculator(drafter, speculation.max_draft_len, most_verified)
+    drafter: Drafter = PromptLookup(speculation.min_match_len)
+    if draft:
+        runner = DraftRunner(draft.runner, device_config.token_budget, cache_prefixes, on_progress)
+        if isinstance(model := draft.runner.model, MultiTokenPredictor):
+            drafter = MtpDrafter(runner, draft.pass_cost, most_verified, model.previous_hidden)
+        else:
+            drafter = ModelDrafter(runner, draft.pass_cost, most_verified)
+    return Speculator(drafter, speculation.max_draft_len, most_verified, device_config.kernels.is_batch_invariant)

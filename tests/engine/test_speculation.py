@@ -56,12 +56,12 @@ def test_drafts_change_nothing_on_a_gpu_with_graphs(cuda, tmp_path, variant):
     assert_drafts_change_nothing(runner, 10)
 
 
-def run_scripted(prompt, reply, step_time, drafter=None):
+def run_scripted(prompt, reply, step_time, drafter=None, is_batch_invariant=True, has_own_seed=False):
     """Run a model that writes `reply`. Return the time that it took, and the draft tokens of each step."""
     now, text, drafted = [0.0], prompt + reply + [0] * 32, []
-    speculator = Speculator(drafter or PromptLookup(), 31, 32, clock=lambda: now[0])
+    speculator = Speculator(drafter or PromptLookup(), 31, 32, is_batch_invariant, clock=lambda: now[0])
     scheduler = Scheduler(1000, 1, 4096, False, speculator=speculator)
-    scheduler.add(EngineRequest(0, prompt, len(reply)))
+    scheduler.add(EngineRequest(0, prompt, len(reply), has_own_seed=has_own_seed))
     while step := scheduler.schedule():
         drafted.append(sum(step.plan.drafts.values()))
         now[0] += step_time(drafted[-1])
@@ -78,6 +78,14 @@ def test_a_copy_with_edits_gets_long_drafts_and_finds_its_place_again():
     edited = [999 if place % 60 == 59 else token for place, token in enumerate(original)]
     _, drafted = run_scripted(original, edited, lambda num_drafted: 1 + 0.01 * num_drafted)
     assert len(drafted) < 40 and max(drafted) > 15
+
+
+@pytest.mark.parametrize("is_batch_invariant", [False, True])
+@pytest.mark.parametrize("has_own_seed", [False, True])
+def test_a_seeded_request_gets_drafts_only_where_they_cannot_change_its_text(is_batch_invariant, has_own_seed):
+    text = words(100, 200, seed=0)
+    _, drafted = run_scripted(text, text, lambda _: 1, None, is_batch_invariant, has_own_seed)
+    assert any(drafted) == (is_batch_invariant or not has_own_seed)
 
 
 def test_drafts_stop_where_matches_are_chance():

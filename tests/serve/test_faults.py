@@ -10,9 +10,10 @@ import openai
 import psutil
 import pytest
 
+from stallwatch.probes.stacks import read_stacks
 from support import faults
 from support.marks import slow
-from support.server import causes, culprit_ranks, is_gone, wait_for
+from support.server import PATIENCE_S, causes, culprit_ranks, is_gone, wait_for
 
 # Short only where a test waits it out. Start-up keeps the default, so a slow machine raises no alarm.
 SOON = ("--stall-after", "serving=2")
@@ -97,7 +98,8 @@ def test_a_rank_that_is_elsewhere_stays_a_stall_after_its_clients_give_up(serve,
     env = faults.distractable(tmp_path / "fault", "--rank 1")
     server = serve(tiny_model, "-tp", 2, *SOON, "--act-after", 5, env=env).wait_ready()
     server.member(1).send_signal(signal.SIGUSR1)
-    server.complete(stream=True, logprobs=1).close()
+    with server.complete(stream=True, logprobs=1):  # it must be in a step before its client leaves
+        server.wait_for(lambda: "all_reduce" in str(read_stacks(server.member(0).pid, PATIENCE_S)))
     with pytest.raises(openai.InternalServerError, match=r"stalled in stage serving \(rank-stuck-elsewhere, rank 1"):
         server.complete()
     report = server.wait_verdict("stalled")

@@ -39,12 +39,14 @@ PROFILE = EngineProfile(
         *("--distributed-executor-backend", "--start-method", "--tool-call-parser", "--reasoning-parser"),
     ),
     usual_suspects={
+        "speculation": ["no --speculative-config", "--no-enable-speculative-decoding"],
         "prefix caching": ["--no-enable-prefix-caching"],
         "overlap": ["--no-async-scheduling"],
         "graphs": ["--enforce-eager"],
         "this start method": ["no --start-method", "--start-method fork"],
         "this executor": ["no --distributed-executor-backend", "RAY_ADDRESS=local --distributed-executor-backend ray"],
     },
+    batch_size_flag=vllm.PROFILE.batch_size_flag,
     suspects_with_ranks={"custom all-reduce": ["--disable-custom-all-reduce"]},
     remedies={
         "spawn": "--start-method spawn",
