@@ -177,7 +177,7 @@ def started(setup: Setup, interface: str, scratch: Path) -> Iterator[Engine]:
     model = write_hybrid(scratch) if setup.model == HYBRID else servers.downloaded(setup.model)
     with INTERFACES[interface](model, COMMON | dict(setup.options), setup.env) as engine:
         for count in 1, 16:
-            requests(max_tokens=4)(engine, count)
+            requests(max_tokens=4, **LONG_LIST)(engine, count)  # the first grammar indexes the vocabulary
         yield engine
 
 

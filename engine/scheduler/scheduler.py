@@ -112,6 +112,10 @@ class Scheduler:
         if request := self._find(request_id):
             request.mask, request.draft_masks = mask, list(draft_masks)
 
+    def awaits_masks(self, step: Step) -> bool:
+        """Return whether a request that got a token in this step still lacks the mask for its next."""
+        return any(request.awaits_mask for request in map(self._running.get, step.sampled_request_ids) if request)
+
     def abort(self, request_id: int) -> Output | None:
         request = self._find(request_id)
         if request is None:

@@ -1,7 +1,7 @@
 """Constrains a reply to its grammar, with llguidance.
 
 Grammars are compiled and followed in the API server, on threads that drop the GIL. The ranks get only masks, and
-a request whose mask isn't there sits out the step, so a slow grammar slows nobody else.
+a request whose mask is late sits out the step, so a slow grammar holds nobody else up.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import time
+from collections.abc import Iterator
+from itertools import chain
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -10,7 +13,7 @@ from stallwatch.engine.scheduler.plan import EngineRequest, StepPlan
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.scheduler.step import Step
 from stallwatch.engine.worker.image_encoder import ImageEncoder
-from stallwatch.engine.worker.messages import Abort, Channel, ForgetAdapter, GrammarMask, Outputs, Sibling
+from stallwatch.engine.worker.messages import Abort, Channel, ForgetAdapter, GrammarMask, Message, Outputs, Sibling
 from stallwatch.engine.worker.model_runner import ModelRunner
 from stallwatch.engine.worker.pooling_runner import PoolingRunner
 from stallwatch.engine.worker.results import PendingResult
@@ -20,6 +23,8 @@ from stallwatch.watchdog.heartbeat import MAX_DESCRIBED_REQUESTS, Stage, describ
 
 AnyRunner = ModelRunner | TransformersRunner | PoolingRunner
 _NEXT_PLAN_S = 0.05  # far more than rank 0 takes to schedule, so steps still overlap
+_WAIT_FOR_MASKS = 0.25
+"""Of a step's time. A request that misses a step would need one of its own, which reads all the weights again."""
 
 
 def run_driver(
@@ -37,6 +42,7 @@ def run_driver(
     )
     in_flight: tuple[Step, PendingResult] | None = None
     is_idle, reported = True, scheduler.stats
+    step, masks_due_at = None, 0.0
     while True:
         outputs = []
         if encoder and encoder.is_busy:
@@ -45,7 +51,7 @@ def run_driver(
             is_idle = False
         if is_idle:
             _use_idle_time(runner, frontend)
-        for message in frontend.receive_all(wait=is_idle):
+        for message in chain(frontend.receive_all(wait=is_idle), _late_masks(frontend, scheduler, step, masks_due_at)):
             if isinstance(message, EngineRequest):
                 scheduler.add(latest := message)
             elif isinstance(message, Sibling):
@@ -57,7 +63,7 @@ def run_driver(
             elif isinstance(message, Abort) and (aborted := scheduler.abort(message.request_id)):
                 outputs.append(aborted)
 
-        launched = None
+        launched, began_at = None, time.monotonic()
         if step := scheduler.schedule():
             for follower in followers:
                 follower.send(step.plan)
@@ -74,6 +80,15 @@ def run_driver(
             reported = scheduler.stats
             frontend.send(Outputs(outputs, reported))
         is_idle = not (launched or any(due))  # any requests that are left wait for a mask or an image
+        ended_at = time.monotonic()
+        masks_due_at = 0 if in_flight else ended_at + _WAIT_FOR_MASKS * (ended_at - began_at)
+
+
+def _late_masks(frontend: Channel, scheduler: Scheduler, step: Step | None, due_at: float) -> Iterator[Message]:
+    """Yield what comes until the step's requests all have their next masks, or the time is up."""
+    while step and (left_s := due_at - time.monotonic()) > 0 and scheduler.awaits_masks(step):
+        if frontend.connection.poll(left_s):
+            yield frontend.receive()
 
 
 def run_follower(leader: Channel, runner: AnyRunner, steps: Stage) -> NoReturn:
