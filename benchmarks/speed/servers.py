@@ -76,12 +76,12 @@ def llama_servers(options: argparse.Namespace) -> dict[str, tuple[list[str], lis
     """Return each one's program, and the flags for the fastest speculation that we have found for it."""
     found = {}
     if options.llama_cpp:
-        drafting = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 12"
+        drafting = "--spec-type ngram-simple --spec-ngram-simple-size-n 2 --spec-ngram-simple-size-m 16"
         found["llama.cpp"] = [str(options.llama_cpp / "build/bin/llama-server"), "--offline"], drafting.split()
     if options.ik_llama_server:
         if not options.llama_cpp:
             sys.exit("Give --llama-cpp too, whose converter makes the GGUF files.")
-        drafting = "--spec-type ngram-simple:n_max=12,ngram_size_n=3,ngram_size_m=12"
+        drafting = "--spec-type suffix:n_min=1,n_max=16,suffix_min_match_len=1"
         found["ik_llama.cpp"] = [str(options.ik_llama_server)], drafting.split()
     return found
 
