@@ -186,6 +186,7 @@ def write_hybrid(folder: Path) -> Path:
     sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_hidden_layers": 12, "vocab_size": 49152}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
     config = QWEN3_5_9B | sizes | heads | {"architectures": ["Qwen3_5ForCausalLM"], "dtype": "bfloat16"}
+    config["eos_token_id"] = 2
     (folder / "config.json").write_text(json.dumps(config))
     shutil.copy(servers.downloaded(SMALL) / "tokenizer.json", folder)
     return folder
