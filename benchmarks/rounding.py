@@ -13,8 +13,8 @@ TOPICS = ("execmodel", "import", "exceptions", "objects")  # of Python's referen
 TOKENS_EACH = 384
 
 
-def ours(model: str, prompts: list[list[int]], dtype: str) -> torch.Tensor:
-    with LLM(model, device="cpu", dtype=dtype, start_method="spawn") as llm:
+def ours(model: str, prompts: list[list[int]], dtype: str, quantization: str | None = None) -> torch.Tensor:
+    with LLM(model, device="cpu", dtype=dtype, quantization=quantization, start_method="spawn") as llm:
         results = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=1))
     places = (zip(prompt, result.prompt_logprobs, strict=True) for prompt, result in zip(prompts, results, strict=True))
     return torch.tensor([place[token] for each in places for token, place in each if place])
@@ -35,6 +35,8 @@ def main() -> None:
     prompts = [tokenizer(" ".join(topics[topic].split())).input_ids[:TOKENS_EACH] for topic in TOPICS]
     rows = {f"transformers, {dtype}": reference(model, prompts, dtype) for dtype in ("float32", "bfloat16")}
     rows |= {f"stallwatch, `--dtype {dtype}`": ours(model, prompts, dtype) for dtype in ("float32", "auto")}
+    for dtype in "float32", "auto":
+        rows[f"The same in int4, `--dtype {dtype}`"] = ours(model, prompts, dtype, "int4")
     print("| | Perplexity | Mean error | Largest error |\n|---|---|---|---|")
     for name, logprobs in rows.items():
         errors = (logprobs - rows["transformers, float32"]).abs()

@@ -50,7 +50,7 @@ def torch_kernels() -> Kernels:
     return Kernels(TorchAttention, torch_sampling.sample, fused, Products())
 
 
-def float32_cpu_kernels() -> tuple[Kernels, str | None]:
+def float32_cpu_kernels(allows_8_bits: bool = False) -> tuple[Kernels, str | None]:
     """Also why they are torch's own, if they are."""
     try:
         library()
@@ -58,7 +58,7 @@ def float32_cpu_kernels() -> tuple[Kernels, str | None]:
         return torch_kernels(), str(error)
     others = cpu_delta_net.delta_net, CpuLowRank, CpuWholeAttention
     return Kernels(
-        CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts(), *others, is_batch_invariant=True
+        CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts(allows_8_bits), *others, is_batch_invariant=True
     ), None
 
 

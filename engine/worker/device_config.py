@@ -161,7 +161,7 @@ def _with_c_kernels(
         on_torch,
         dtype=torch.float32,
         make_linear=functools.partial(PackedLinear, dtype=packed_dtype, rounds_inputs=common.has_bfloat16),
-        kernels=float32_cpu_kernels()[0],
+        kernels=float32_cpu_kernels(allows_8_bits=rounds_head and packed_dtype != torch.float32)[0],
         description=f"{on_torch.description}, float32{weights}{note}" + ", 8-bit LM head" * rounds_head,
         packed_dtype=packed_dtype,
         kv_dtype=torch.bfloat16 if packed_dtype == torch.bfloat16 and may_round_cache else None,

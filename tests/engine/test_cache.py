@@ -161,7 +161,7 @@ def test_an_fp8_cache_on_a_gpu_gives_the_cpus_tokens_in_mixed_graphs(cuda, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("room", "has_room"), [("120K", False), ("1M", True)])
+@pytest.mark.parametrize(("room", "has_room"), [("80K", False), ("1M", True)])
 def test_a_server_caches_recurrent_states_or_says_that_it_has_no_room(serve, tmp_path, room, has_room):
     model = save_tiny_model(tmp_path / "model", "qwen3.5")
     server = serve(model, "--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", room, "-tp", 1 + has_room).wait_ready()

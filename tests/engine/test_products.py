@@ -79,6 +79,17 @@ def test_a_4_bit_product_is_that_of_the_dequantised_matrix(backend, kind, tokens
     assert_near(products.four_bit_linear(matrix, bias.to(device))(x.to(device)), F.linear(x, values, bias))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_inputs_in_8_bits_are_off_by_half_a_step_and_the_same_in_any_batch(kind):
+    torch.manual_seed(0)
+    (matrix, values), x = random_matrix(kind, 21, 96, "cpu"), torch.randn(70, 96)
+    linear = CpuProducts(allows_8_bits=True).four_bit_linear(matrix, None)
+    # Each input's error is uniform within half a step, which bounds the deviation of their weighted sum.
+    deviations = x.abs().amax(1, keepdim=True) / 127 / 12**0.5 * values.norm(dim=1)
+    assert ((linear(x) - F.linear(x, values)).abs() < 5 * deviations).all()
+    assert torch.equal(linear(x), torch.cat([linear(rows) for rows in x.split([1, 3, 66])]))
+
+
 def test_a_4_bit_product_keeps_nan_to_its_token_and_zeros_as_they_are(backend):
     products, device = backend
     (matrix, values), x = random_matrix("zero-points", 16, 128, device), torch.randn(4, 128)

@@ -2,7 +2,7 @@
  *
  * Each group of x is rounded to 16-bit integers, which is off by at most 2^-16 of the group's largest value. Then one
  * instruction multiplies twice as many values as in float32, and the codes need no conversion. A lane has one row of W,
- * so no sum crosses lanes. */
+ * so no sum crosses lanes. With AVX-512's VNNI, x may be rounded to 8 bits instead, which halves the instructions again. */
 
 #include "matmul.h"
 #include "four_bit.h"
@@ -19,6 +19,9 @@
 typedef int16_t shorts __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t int_quad __attribute__((vector_size(16), aligned(4), may_alias));
+typedef int8_t byte_quads __attribute__((vector_size(16), aligned(4), may_alias));
+
+#define EVEN_THEN_ODD ((byte_quads){0, 8, 16, 24, 4, 12, 20, 28}) /* the low bytes of eight 32-bit integers */
 
 /* A group of x becomes pairs of 16-bit integers that are worth `step` each. For each tile of tokens and each group,
  * `rounded` has one of these for each token, and then the pairs as [pairs / 4, tokens, 4]. */
@@ -44,6 +47,29 @@ INLINE ints add_products(ints sums, ints a, ints b) {
 #else
     return sums + ((ints)((words)a << 16) >> 16) * ((ints)((words)b << 16) >> 16) + (a >> 16) * (b >> 16);
 #endif
+}
+
+#if defined __AVX512VNNI__ && LANES == 16
+#define HAS_BYTE_PRODUCTS 1
+#else
+#define HAS_BYTE_PRODUCTS 0
+#endif
+
+enum codes { WHOLE_BY_16_BITS, WHOLE_BY_8_BITS, FP4 }; /* what they are, and what they are multiplied by */
+
+INLINE enum codes codes_of(const struct four_bit_args *a) {
+    if (a->scale_format == SCALES_MXFP4) return FP4;
+    return HAS_BYTE_PRODUCTS && a->allows_8_bits ? WHOLE_BY_8_BITS : WHOLE_BY_16_BITS;
+}
+
+/* Adds, in each lane, the products of four unsigned bytes and four signed ones. */
+INLINE ints add_byte_products(ints sums, ints codes, ints inputs) {
+#if HAS_BYTE_PRODUCTS
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+#else
+    (void)codes, (void)inputs;
+#endif
+    return sums;
 }
 
 /* Twice the value of each FP4 code, which is a whole number. */
@@ -79,7 +105,8 @@ INLINE floats load_scales(const char *scales, int64_t at, enum scale_format form
     }
 }
 
-/* A word's halves hold the codes of columns 0 to 3 and 4 to 7, so column j is paired with j + 4. */
+/* A word's halves hold the codes of columns 0 to 3 and 4 to 7, so column j is paired with j + 4.
+ * Its bytes' low halves hold the even columns, so in 8 bits those fill one pair's place, and the odd ones the next. */
 static void round_group(const struct four_bit_args *a, int64_t token, int64_t group) {
     const int64_t size = a->group, first = group * size;
     const float *row = a->x + token * a->x_width, *x = row + first;
@@ -90,10 +117,11 @@ static void round_group(const struct four_bit_args *a, int64_t token, int64_t gr
     }
     floats peaks = splat(0x1p-100f), sums = splat(0);
     for (int64_t i = 0; i < size; i += LANES) peaks = larger(-negative_abs(load(x + i)), peaks);
-    float peak = largest_lane(peaks)[0];
+    const int in_bytes = codes_of(a) == WHOLE_BY_8_BITS;
+    const float peak = largest_lane(peaks)[0], most = in_bytes ? 127 : 32767;
     int32_t whole[MAX_GROUP];
     for (int64_t i = 0; i < size; i += LANES) {
-        floats shifted = load(x + i) * (32767 / peak) + 12582912.0f; /* the low bits are now the nearest integer */
+        floats shifted = load(x + i) * (most / peak) + 12582912.0f; /* the low bits are now the nearest integer */
         *(ints *)(whole + i) = (ints)shifted;
         sums += shifted - 12582912.0f;
     }
@@ -101,13 +129,17 @@ static void round_group(const struct four_bit_args *a, int64_t token, int64_t gr
     int32_t *tile = a->rounded + ((token - place) * (a->width / size) + group * tokens) * (size / 2 + 2), *pairs = tile + 2 * tokens + 4 * place;
     struct rounded_group *to = (struct rounded_group *)tile + place;
     to->sum = sum_lanes(sums);
-    to->step = peak / 32767 + 0 * to->sum; /* NaN stays NaN */
-    for (int64_t i = 0; i < size; i += 8, pairs += 4 * tokens)
-        *(int_quad *)pairs = (*(int_quad *)(whole + i) & 0xffff) | (*(int_quad *)(whole + i + 4) & 0xffff) << 16;
+    to->step = peak / most + 0 * to->sum; /* NaN stays NaN */
+    for (int64_t i = 0; i < size; i += 8, pairs += 4 * tokens) {
+        int_quad low = *(int_quad *)(whole + i), high = *(int_quad *)(whole + i + 4);
+        if (in_bytes) *(byte_quads *)pairs = __builtin_shuffle((byte_quads)low, (byte_quads)high, EVEN_THEN_ODD);
+        else *(int_quad *)pairs = (low & 0xffff) | (high & 0xffff) << 16;
+    }
 }
 
 /* TILE_PANELS panels by up to TILE_TOKENS tokens. Past the matrix's end, the last panel is done again. */
-INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t first_token, int tokens, int is_fp4) {
+INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t first_token, int tokens, enum codes kind) {
+    const int is_fp4 = kind == FP4, in_bytes = kind == WHOLE_BY_8_BITS;
     const int64_t num_groups = a->width / a->group, group_pairs = a->group / 2;
     const int64_t to_second = TILE_PANELS > 1 && (panel + 1) * PANEL < a->rows; /* in panels */
     const int64_t codes_apart = TILE_PANELS > 1 ? to_second * (a->width / 8) : 1;
@@ -126,16 +158,18 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
         x += 2 * tokens;
         for (const int32_t *last = x + group_pairs * tokens; x < last; x += 4 * tokens, codes += PANEL / LANES) {
             UNROLL for (int i = 0; i < TILE_PANELS; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead);
-            UNROLL for (int pair = 0; pair < 4; pair++) {
+            UNROLL for (int pair = 0; pair < (in_bytes ? 2 : 4); pair++) {
                 ints weights[VECTORS];
                 UNROLL for (int v = 0; v < VECTORS; v++) {
-                    unsigned_shorts own = (unsigned_shorts)codes[v * codes_apart] >> 4 * pair & 15;
+                    unsigned_shorts own = (unsigned_shorts)codes[v * codes_apart] >> 4 * pair;
+                    own = in_bytes ? own & 0x0f0f : own & 15;
                     weights[v] = is_fp4 ? doubled_fp4(own) : (ints)own;
                 }
                 UNROLL for (int token = 0; token < tokens; token++) {
                     ints inputs = x[4 * token + pair] + (ints){0};
                     UNROLL for (int v = 0; v < VECTORS; v++) {
-                        sums[token][v] = add_products(sums[token][v], weights[v], inputs);
+                        if (in_bytes) sums[token][v] = add_byte_products(sums[token][v], weights[v], inputs);
+                        else sums[token][v] = add_products(sums[token][v], weights[v], inputs);
 #ifdef INTRINSIC
                         __asm__("" : "+v"(sums[token][v])); /* GCC would reorder the additions, and spill */
 #endif
@@ -163,8 +197,9 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
 #define TOKENS(count) \
     case count: \
         if (count > TILE_TOKENS) break; \
-        if (a->scale_format == SCALES_MXFP4) multiply_tile(a, panel, token, count, 1); \
-        else multiply_tile(a, panel, token, count, 0); \
+        if (codes_of(a) == FP4) multiply_tile(a, panel, token, count, FP4); \
+        else if (codes_of(a) == WHOLE_BY_8_BITS) multiply_tile(a, panel, token, count, WHOLE_BY_8_BITS); \
+        else multiply_tile(a, panel, token, count, WHOLE_BY_16_BITS); \
         break;
 
 /* `panels` counts whole tiles' worth of them. */

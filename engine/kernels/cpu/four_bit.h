@@ -14,6 +14,7 @@ struct four_bit_args {
     float *y;               /* [tokens, rows] */
     int32_t *rounded;       /* [tokens, width / 2 + 2 * width / group] */
     int64_t tokens, x_width, width, rows, group, scale_format;
+    int64_t allows_8_bits; /* for x, where that is faster */
 };
 
 INLINE int64_t scale_bytes(enum scale_format format) {

@@ -27,12 +27,17 @@ _SCALE_FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.u
 
 
 class CpuProducts(Products):
+    def __init__(self, allows_8_bits: bool = False) -> None:
+        """`allows_8_bits`: the inputs of 4-bit products may be rounded so far, where that is faster."""
+        self._allows_8_bits = allows_8_bits
+
     def four_bit_linear(self, matrix: FourBitMatrix, bias: Tensor | None) -> Linear:
-        return functools.partial(_multiply_4_bits, to_panels([matrix], huge_page_empty), bias)
+        return functools.partial(_multiply_4_bits, to_panels([matrix], huge_page_empty), bias, self._allows_8_bits)
 
     def grouped_linear(self, matrices: Sequence[Matrix], biases: Tensor | None, plain: LinearFactory) -> GroupedLinear:
         if all_are(matrices, FourBitMatrix):
-            return functools.partial(_multiply_grouped_4_bits, to_panels(matrices, huge_page_empty), biases)
+            panels = to_panels(matrices, huge_page_empty)
+            return functools.partial(_multiply_grouped_4_bits, panels, biases, self._allows_8_bits)
         experts = self.experts(matrices, biases, plain)
         if not all_are(experts, PackedLinear) or experts[0].depth % 2:  # its kernel takes two inputs a step
             return one_by_one(experts)
@@ -59,15 +64,17 @@ class CpuProducts(Products):
         return result
 
 
-def _multiply_4_bits(panels: Panels, bias: Tensor | None, x: Tensor) -> Tensor:
+def _multiply_4_bits(panels: Panels, bias: Tensor | None, allows_8_bits: bool, x: Tensor) -> Tensor:
     product = x.new_empty((len(x), panels.num_rows))
-    launch("four_bit_matmul", *_four_bit_args(panels, bias, x.contiguous(), product))
+    launch("four_bit_matmul", *_four_bit_args(panels, bias, x.contiguous(), product), allows_8_bits)
     return product
 
 
-def _multiply_grouped_4_bits(panels: Panels, biases: Tensor | None, x: Tensor, routing: Routing) -> Tensor:
+def _multiply_grouped_4_bits(
+    panels: Panels, biases: Tensor | None, allows_8_bits: bool, x: Tensor, routing: Routing
+) -> Tensor:
     grouping, (sorted_x, sorted_y, product) = _grouping(x, routing, x.shape[1], panels.num_rows)
-    launch("grouped_four_bit_matmul", *grouping, *_four_bit_args(panels, biases, sorted_x, sorted_y))
+    launch("grouped_four_bit_matmul", *grouping, *_four_bit_args(panels, biases, sorted_x, sorted_y), allows_8_bits)
     return product
 
 
