@@ -219,7 +219,10 @@ def kill_a_rank(port: int, num_clients: int, pools: bool) -> dict[str, bool]:
                 while True:
                     connection.request("POST", path, json.dumps(body))
                     response = connection.getresponse()
-                    if b'"error":{' in response.read() or response.status != 200:
+                    reply = response.read()
+                    if response.status == 429:  # a score takes two places in the queue
+                        continue
+                    if b'"error":{' in reply or response.status != 200:
                         return "error event" if response.status == 200 else str(response.status)
                     answered.add(number)
         except (OSError, http.client.HTTPException) as error:

@@ -100,6 +100,8 @@ def test_a_control_call_that_moves_nothing_is_a_stall(sglang):
 )
 def test_a_request_that_waits_on_a_halted_engine_names_the_call_that_it_needs(sglang, halt, resume):
     job = wait_serving(sglang(*QUICKLY, "--act-after", 3, "--on-stall", "exit"))
+    # The sample that finds the rank also holds the end of the start, which would count as activity.
+    job.wait_until(lambda status: any(process["rank"] == 0 for process in status["processes"]))
     job.send(halt).getresponse().read()
     waiting = job.send("/generate")
     report = job.wait_verdict("stalled")
