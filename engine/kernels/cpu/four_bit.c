@@ -139,7 +139,7 @@ static void round_group(const struct four_bit_args *a, int64_t token, int64_t gr
 
 /* TILE_PANELS panels by up to TILE_TOKENS tokens. Past the matrix's end, the last panel is done again. */
 INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t first_token, int tokens, enum codes kind) {
-    const int is_fp4 = kind == FP4, in_bytes = kind == WHOLE_BY_8_BITS;
+    const int is_fp4 = kind == FP4, in_bytes = kind == WHOLE_BY_8_BITS, parts_of_a_word = in_bytes ? 2 : 4;
     const int64_t num_groups = a->width / a->group, group_pairs = a->group / 2;
     const int64_t to_second = TILE_PANELS > 1 && (panel + 1) * PANEL < a->rows; /* in panels */
     const int64_t codes_apart = TILE_PANELS > 1 ? to_second * (a->width / 8) : 1;
@@ -158,7 +158,7 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
         x += 2 * tokens;
         for (const int32_t *last = x + group_pairs * tokens; x < last; x += 4 * tokens, codes += PANEL / LANES) {
             UNROLL for (int i = 0; i < TILE_PANELS; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead);
-            UNROLL for (int pair = 0; pair < (in_bytes ? 2 : 4); pair++) {
+            UNROLL for (int pair = 0; pair < parts_of_a_word; pair++) {
                 ints weights[VECTORS];
                 UNROLL for (int v = 0; v < VECTORS; v++) {
                     unsigned_shorts own = (unsigned_shorts)codes[v * codes_apart] >> 4 * pair;
