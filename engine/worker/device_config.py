@@ -50,6 +50,9 @@ class DeviceConfig:
         """About what a quantised weight takes in memory, with its scales. 0 if none stays quantised."""
         return 4.25 if self.keeps_4_bits else 8 * self.multiplies_fp8
 
+    def cache_dtype(self, config: EngineConfig) -> torch.dtype:
+        return torch.float8_e4m3fn if config.has_fp8_cache else self.kv_dtype or self.dtype
+
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"

@@ -70,7 +70,7 @@ def _batched(
     fuse_norms(model, kernels.fused)
     _release_memory(device_config)
     decoder = TransformersDecoder(probed, backend.rope_switch_len, dtype, device)
-    kv_dtype = torch.float8_e4m3fn if config.has_fp8_cache else device_config.kv_dtype or dtype
+    kv_dtype = device_config.cache_dtype(config)
     runner = ModelRunner(decoder, kernels, device_config.max_num_seqs, backend.max_len, kv_dtype)
     return LoadedModel(
         runner,

@@ -195,8 +195,7 @@ def _load(
             return
         decoder = Decoder(spec, shard, group, weights)
         del weights  # unmaps the files
-        is_fp8 = config.kv_cache_dtype != "auto"
-        kv_dtype = torch.float8_e4m3fn if is_fp8 else device_config.kv_dtype or device_config.dtype
+        kv_dtype = device_config.cache_dtype(config)
         runner = ModelRunner(decoder, device_config.kernels, device_config.max_num_seqs, max_len, kv_dtype)
         all_specs = (cache_specs(spec, shard_for(spec, rank, group.size)) for rank in range(group.size))
         all_costs = (costs_of(specs, max_len, device_config.dtype, kv_dtype) for specs in all_specs)
