@@ -10,6 +10,7 @@ import termios
 import pytest
 
 from stallwatch.watchdog.output import own_words
+from stallwatch.watchdog.supervisor.watch import relay
 from stallwatch.watchdog.supervisor.watch.followed_file import FollowedFile
 from support.server import PATIENCE_S, STALLWATCH, wait_for
 from support.watched import python
@@ -112,4 +113,23 @@ def test_a_program_gets_the_keys_and_modes_that_it_asks_its_output_for(watch):
     wait_for(lambda: not termios.tcgetattr(terminal)[3] & termios.ICANON)
     os.write(screen, b"q")
     assert (job.wait_exit(), (job.folder / "key").read_text()) == (0, "q")
+    os.close(screen), os.close(terminal)
+
+
+def test_modes_that_a_program_sets_before_the_relay_is_up_reach_the_terminal(watch):
+    screen, terminal = os.openpty()
+    streams = {"stdin": subprocess.DEVNULL, "stdout": terminal, "stderr": terminal}
+    code = """
+        import tty
+        open("up", "w").close()
+        while not os.path.exists("go"): time.sleep(0.01)
+        tty.setcbreak(2), open("set", "w").close(), time.sleep(1000)
+    """
+    job = watch(python(code), preexec_fn=lambda: fcntl.ioctl(1, termios.TIOCSCTTY, 0), **streams)
+    job.wait_file("up")
+    (first_relay,) = [process for process in job.descendants() if relay.__file__ in process.cmdline()]
+    first_relay.suspend()
+    job.touch("go"), job.wait_file("set")
+    first_relay.kill()  # its successor is certain to start after the change
+    wait_for(lambda: not termios.tcgetattr(terminal)[3] & termios.ICANON)
     os.close(screen), os.close(terminal)

@@ -2,7 +2,7 @@
 
 It is a process of its own, so that output flows on when the watchdog has crashed. It ends as soon as stdout takes no
 more, so that the job's next write fails as it would without us. It runs as a bare script, and must stay small. Its
-arguments are the socket, another for `Turns`, and the name of the job's terminal if stdin is a pty.
+arguments are the socket and another for `Turns`. If stdin is a pty, those of `Terminal` follow.
 """
 
 from __future__ import annotations
@@ -141,9 +141,10 @@ class Terminal(Source):
 
     poll_ms = _TERMINAL_POLL_MS
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, first_modes: str) -> None:
+        """`first_modes` is their `repr` from before the job's start. The job may have changed them by now."""
         self._name = name
-        self._modes = termios.tcgetattr(0)
+        self._modes = first_modes
 
     def read(self) -> bytes:
         try:
@@ -160,8 +161,8 @@ class Terminal(Source):
     def _pass_on_modes(self) -> None:
         modes = termios.tcgetattr(0)
         modes[_LOCAL_MODES] &= ~_EXTPROC
-        if modes != self._modes:
-            self._modes = list(modes)
+        if repr(modes) != self._modes:
+            self._modes = repr(modes)
             modes[OUTPUT_MODES] |= termios.OPOST  # off in the pty alone, or line ends would be doubled
             if os.tcgetpgrp(1) == os.getpgrp():
                 termios.tcsetattr(1, termios.TCSANOW, modes)
@@ -231,9 +232,9 @@ def _is_readable(fd: int) -> bool:
     return bool(select.select([fd], [], [], 0)[0])
 
 
-def _open_source(terminal_name: str) -> Source:
-    if terminal_name:
-        return Terminal(terminal_name)
+def _open_source(terminal: list[str]) -> Source:
+    if terminal:
+        return Terminal(*terminal)
     with contextlib.suppress(OSError):  # a sandbox may refuse to resize a pipe
         if stat.S_ISFIFO(os.fstat(0).st_mode) and hasattr(os, "splice"):  # Pythons built for an old libc lack it
             return Pipe()
@@ -246,4 +247,4 @@ if __name__ == "__main__":
         contextlib.closing(Turns(int(sys.argv[2]))) as watchdogs_turns,
         contextlib.suppress(EOFError, OSError),
     ):
-        main(_open_source(sys.argv[3]), watchdogs_tap, watchdogs_turns)
+        main(_open_source(sys.argv[3:]), watchdogs_tap, watchdogs_turns)

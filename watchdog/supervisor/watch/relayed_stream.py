@@ -38,7 +38,7 @@ class RelayedStream:
         self._source: int | None
         """Held only to hand it to another relay, if this one is killed."""
         self._source, self.jobs_end = _open_like(destination)
-        self._terminal_name = os.ttyname(self.jobs_end) if os.isatty(destination) else ""
+        self._terminal = _describe_terminal(self.jobs_end)
         self._tap, self._relays_tap = socket.socketpair()
         self._turns, self._relays_turns = socket.socketpair()
         self._turns.setblocking(False)
@@ -113,7 +113,7 @@ class RelayedStream:
         sockets = [self._relays_tap.fileno(), self._relays_turns.fileno()]
         with blocked(*FORWARDED, signal.SIGTTIN, signal.SIGTTOU):  # it must pass on the job's last output
             return children.start(
-                [sys.executable, "-I", "-S", relay.__file__, *map(str, sockets), self._terminal_name],
+                [sys.executable, "-I", "-S", relay.__file__, *map(str, sockets), *self._terminal],
                 stdin=self._source,
                 stdout=self._destination,
                 stderr=subprocess.DEVNULL,
@@ -140,6 +140,13 @@ def _is_readable_by(connection: socket.socket, deadline: float) -> bool:
     poller = select.poll()
     poller.register(connection, select.POLLIN)
     return bool(poller.poll(max(deadline - time.monotonic(), 0) * 1000))
+
+
+def _describe_terminal(jobs_end: int) -> list[str]:
+    """The arguments of `relay.Terminal`, or none for another kind of stream."""
+    if not os.isatty(jobs_end):
+        return []
+    return [os.ttyname(jobs_end), repr(termios.tcgetattr(jobs_end))]
 
 
 def _open_like(destination: int) -> tuple[int, int]:
