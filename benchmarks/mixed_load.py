@@ -27,7 +27,7 @@ import mixed_retrieval
 import psutil
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
-from random_adapter import write_adapter
+from speed.random_adapter import write_adapter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_SHAPE = {"num_hidden_layers": 2, "hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 256}

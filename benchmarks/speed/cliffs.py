@@ -20,12 +20,11 @@ from typing import Any
 
 import servers
 from figures import new_figures, print_table
-from interfaces import Engine, Prompt, in_llm, over_http
+from interfaces import INTERFACES, Engine, Prompt
 from offline import QWEN3_5_9B
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 GRANITE, HYBRID = "ibm-granite/granite-4.0-350m", "a hybrid with random weights"
-INTERFACES = {"HTTP": over_http, "LLM": in_llm}
 COMMON = {"enable_speculative_decoding": False, "max_model_len": 8192, "kv_cache_memory_bytes": 400 << 20}
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_tokens": 32}
 ONE_TOKEN = GREEDY | {"max_tokens": 1}

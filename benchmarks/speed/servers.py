@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -118,6 +118,11 @@ def any_other(spelling: str) -> Recipe:
     return Recipe(name, shlex.split(command))
 
 
+def cpu_s_of(processes: Iterable[psutil.Process]) -> float:
+    """psutil's own figures come in steps of 10 ms."""
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)  # as clock_getcpuclockid does
+
+
 @dataclass(frozen=True)
 class Running:
     url: str
@@ -129,11 +134,11 @@ class Running:
         return sum(each.memory_info().rss for each in (self.process, *self.process.children(recursive=True)))
 
     def cpu_s(self) -> float:
-        return sum(sum(each.cpu_times()[:2]) for each in (self.process, *self.process.children(recursive=True)))
+        return cpu_s_of([self.process, *self.process.children(recursive=True)])
 
     def own_cpu_s(self) -> float:
         """Of the top process alone, which under --watch is the watchdog."""
-        return sum(self.process.cpu_times()[:2])
+        return cpu_s_of([self.process])
 
     def timeline(self, state: Path) -> list[dict]:
         return json.loads(next(state.glob(f"stallwatch/*-{self.process.pid}/report.json")).read_text())["timeline"]
