@@ -236,7 +236,31 @@ def test_a_replay_equals_an_eager_run_on_new_inputs(layers, between):
         assert torch.equal(recorded.replay(), expected)
 
 
-@pytest.mark.parametrize(("every_s", "num_runs"), [(1000, 1), (-1, 25)])
+@pytest.mark.parametrize(
+    ("operators", "is_one_call"),
+    [
+        (lambda x: x * x[:1] + torch.cat((-x[..., 10:], x[..., :10]), -1) * x[:, :1], True),
+        (lambda x: x.transpose(0, 2) * 0.1 + x[0, 0, 0] + 3, True),
+        (lambda x: torch.cat((x[:1, ::2, ::3], 1.7 * x[:, 1::2, 1::3])), True),
+        (lambda x: x[0, 0, 0] * x[1, 1, 1], True),
+        (lambda x: torch.add(x, x[0], alpha=0.3) * 2, False),
+        (lambda x: torch.cat((x, x[:, :0], x.double()), 1) * 2, False),
+        (lambda x: (x > 0) * x + 1, False),
+    ],
+    ids=["rotation", "scalars", "strides", "one value", "alpha", "empty and wider", "mask"],
+)
+@torch.inference_mode()
+def test_plain_operators_replay_as_kernels_with_torchs_bits(any_width, threads, monkeypatch, operators, is_one_call):
+    monkeypatch.setattr(graph, "_PROGRESS_EVERY_S", 1000)
+    inputs = torch.randn(3, 4, 21)
+    recorded = CpuGraph(lambda: operators(inputs))
+    for _ in range(2):
+        expected = operators(inputs.normal_())
+        assert torch.equal(recorded.replay(), expected)
+    assert (len(recorded._recorder.calls) == 1) == is_one_call
+
+
+@pytest.mark.parametrize(("every_s", "num_runs"), [(1000, 1), (-1, 26)])
 @torch.inference_mode()
 def test_kernels_replay_in_one_call_unless_progress_is_due(layers, monkeypatch, every_s, num_runs):
     monkeypatch.setattr(graph, "_PROGRESS_EVERY_S", every_s)

@@ -1,7 +1,7 @@
 """Records a step once and replays it, as a CUDA graph does, so that Python doesn't run between its kernels.
 
-Neighbouring C kernels replay in one call. torch's operators between them replay one by one, into the tensors that they
-first returned, so any model family can be recorded.
+Neighbouring C kernels replay in one call, and torch's plainest operators become such kernels. The others replay one by
+one, into the tensors that they first returned, so any model family can be recorded.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stallwatch.engine.kernels.cpu import launch
+from stallwatch.engine.kernels.cpu import elementwise, launch
 
 _aten = torch.ops.aten
 _ALLOCATIONS = {_aten.empty.memory_format, _aten.new_empty.default, _aten.empty_like.default}
@@ -30,16 +30,6 @@ _SHAPED_BY_VALUES = {
     _aten.tensor_split.tensor_indices_or_sections,
 }
 """torch tags only the operators that these are made of."""
-_WITH_OUT: dict[Any, Callable[..., Tensor]] = {
-    _aten.add.Tensor: torch.add,
-    _aten.sub.Tensor: torch.sub,
-    _aten.mul.Tensor: torch.mul,
-    _aten.div.Tensor: torch.div,
-    _aten.neg.default: torch.neg,
-    _aten.cat.default: torch.cat,
-    _aten.silu.default: _aten.silu.out,
-}
-"""The most common ones. They write straight into their first result, which saves a copy."""
 _PROGRESS_EVERY_S = 0.25
 _recording: ContextVar[_Recorder | None] = ContextVar("recording", default=None)
 
@@ -109,17 +99,17 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func in _ALLOCATIONS:
             return self._allocate_like(result)
+        if not kwargs and elementwise.can_compute(func, args, result):
+            result = self._allocate_like(result)
+            elementwise.compute(func, args, result)
+            return result
         if _depends_on_host(func, args):
             self.can_replay = False
         inputs = {_memory_of(each) for each in _tensors([*args, *kwargs.values()])}
         outputs = [(index, each) for index, each in enumerate(_tensors([result])) if _memory_of(each) not in inputs]
         if outputs or func._schema.is_mutable:  # else it made a view, which stays valid
             self.end_kernel_run()
-            if func in _WITH_OUT:
-                operator, outputs = functools.partial(_WITH_OUT[func], *args, **kwargs, out=result), []
-            else:
-                operator = functools.partial(func, *args, **kwargs)
-            self.calls.append(functools.partial(_run_operator, operator, outputs))
+            self.calls.append(functools.partial(_run_operator, functools.partial(func, *args, **kwargs), outputs))
         return result
 
     def _allocate_like(self, tensor: Tensor) -> Tensor:
