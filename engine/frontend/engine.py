@@ -248,14 +248,11 @@ class Engine:
 
     def _send(self, siblings: list[EngineRequest]) -> None:
         """What they share is sent only once."""
-        previous = None
-        for request in siblings:
-            self._running.add(request.request_id)
-            if previous:
-                self._outbox.put(messages.Sibling.of(request, previous))
-            else:
-                self._outbox.put(self._sent_adapters.without_known_weights(request))
-            previous = request
+        if not siblings:
+            return
+        self._running.update(request.request_id for request in siblings)
+        others = [messages.Sibling.of(request, previous) for previous, request in itertools.pairwise(siblings)]
+        self._outbox.put(messages.Requests(self._sent_adapters.without_known_weights(siblings[0]), others))
 
     def _withdraw(self, generation: Generation) -> None:
         """Forget a request that has ended. If the ranks still run it, that waits until they confirm its abort."""

@@ -294,7 +294,7 @@ class Scheduler:
             _updates(plan, cached).extend((request.row, *entry) for entry in enumerate(cached.pages, cached.first))
         request.num_computed = hit.num_tokens
         if self._prefixes:
-            self._prefixes.take(request, hit, self._state_copies)
+            self._prefixes.take(request, hit, self._waiting.values(), self._state_copies)
         if request.num_cached is None:
             request.num_cached = request.num_computed
         if request.is_long:

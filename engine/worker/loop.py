@@ -9,11 +9,11 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from stallwatch.engine.scheduler.plan import EngineRequest, StepPlan
+from stallwatch.engine.scheduler.plan import StepPlan
 from stallwatch.engine.scheduler.scheduler import Scheduler
 from stallwatch.engine.scheduler.step import Step
 from stallwatch.engine.worker.image_encoder import ImageEncoder
-from stallwatch.engine.worker.messages import Abort, Channel, ForgetAdapter, GrammarMask, Message, Outputs, Sibling
+from stallwatch.engine.worker.messages import Abort, Channel, ForgetAdapter, GrammarMask, Message, Outputs, Requests
 from stallwatch.engine.worker.model_runner import ModelRunner
 from stallwatch.engine.worker.pooling_runner import PoolingRunner
 from stallwatch.engine.worker.results import PendingResult
@@ -52,10 +52,9 @@ def run_driver(
         if is_idle:
             _use_idle_time(runner, frontend)
         for message in chain(frontend.receive_all(wait=is_idle), _late_masks(frontend, scheduler, step, masks_due_at)):
-            if isinstance(message, EngineRequest):
-                scheduler.add(latest := message)
-            elif isinstance(message, Sibling):
-                scheduler.add(latest := message.after(latest))
+            if isinstance(message, Requests):
+                for request in message.unpacked():
+                    scheduler.add(request)
             elif isinstance(message, GrammarMask):
                 scheduler.allow(message.request_id, message.mask, message.draft_masks)
             elif isinstance(message, ForgetAdapter):

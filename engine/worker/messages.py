@@ -108,7 +108,7 @@ class Ready(Struct, tag=True):
     token_budget: int
 
 
-class Sibling(Struct, tag=True):
+class Sibling(Struct):
     """A further request like the one before it, whose `logit_bias`, stop tokens and mask it shares."""
 
     request_id: int
@@ -139,6 +139,19 @@ class Sibling(Struct, tag=True):
             sampling=replace(previous.sampling, seed=self.seed, logits_params=params),
             resumption=self.resumption,
         )
+
+
+class Requests(Struct, tag=True):
+    """Those of one call. They come together, so that the scheduler sees what their prompts share."""
+
+    first: EngineRequest
+    siblings: list[Sibling]
+
+    def unpacked(self) -> list[EngineRequest]:
+        requests = [self.first]
+        for sibling in self.siblings:
+            requests.append(sibling.after(requests[-1]))
+        return requests
 
 
 class Abort(Struct, tag=True):
@@ -173,7 +186,7 @@ class Failed(Struct, tag=True):
 
 _Rendezvous = RankPlacement | Hello | Join | Capabilities | AllCapabilities
 _StartUp = Load | Loaded | Proceed | CacheSize | Ready
-_Orders = EngineRequest | Sibling | GrammarMask | Abort | ForgetAdapter
+_Orders = Requests | GrammarMask | Abort | ForgetAdapter
 Message = _Rendezvous | _StartUp | _Orders | StepPlan | Outputs | Failed
 Expected = TypeVar("Expected")
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)

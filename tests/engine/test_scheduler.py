@@ -268,11 +268,12 @@ def test_choices_of_a_long_prompt_compute_it_once(overlap):
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_prompts_that_are_scored_share_the_logprobs_of_their_common_prefix(overlap):
-    prompts = [[*range(160), 200 + number, 7] for number in range(4)]
+@pytest.mark.parametrize(("num_common", "num_again"), [(160, PAGE_SIZE + 2), (161, 3)])
+def test_prompts_that_are_scored_share_the_logprobs_of_their_common_prefix(overlap, num_common, num_again):
+    prompts = [[*range(num_common), 200 + number, 7] for number in range(4)]
     arrivals = [(0, EngineRequest(number, prompt, 1, num_prompt_logprobs=1)) for number, prompt in enumerate(prompts)]
     outputs, plans = simulate(Scheduler(200, 4, 1000, True), arrivals, overlap=overlap)
-    assert num_computed(plans) == 162 + 3 * (PAGE_SIZE + 2)
+    assert num_computed(plans) == num_common + 2 + 3 * num_again
     for number, prompt in enumerate(prompts):
         assert [each[-1] for output in outputs[number] for each in output.prompt_logprobs or ()] == prompt[1:]
 
@@ -285,6 +286,13 @@ def test_a_recurrent_state_is_cached_near_a_prompts_end_and_where_prompts_branch
     scheduler = Scheduler(200, 4, 1000, True, num_cached_states=4)
     outputs, _ = simulate(scheduler, [*choices, second_turn, *other_questions], is_recurrent=True)
     assert [each[-1].num_cached_tokens for each in outputs.values()] == [0, 192, 192, 192, 0, 96]
+
+
+@pytest.mark.parametrize("endings", [[[]] * 4, [[number] * 60 for number in range(4)]], ids=["choices", "questions"])
+def test_recurrent_prompts_that_come_together_share_as_much_as_others_would(endings):
+    arrivals = [(0, EngineRequest(number, [*range(100), *ending], 2)) for number, ending in enumerate(endings)]
+    outputs, _ = simulate(Scheduler(200, 4, 1000, True, num_cached_states=4), arrivals, is_recurrent=True)
+    assert [each[-1].num_cached_tokens for each in outputs.values()] == [0, 96, 96, 96]
 
 
 def test_a_repeated_prompt_reuses_all_full_pages_but_its_last_token():
