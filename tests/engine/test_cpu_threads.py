@@ -25,11 +25,12 @@ while torch.get_num_threads() == 1:
 """
 
 
-def sizes_over_time(most, free_cores_by_interval, other_waiting=0.0):
+def sizes_over_time(most, free_cores_by_interval, other_waiting=0.0, unusable_cores=0):
     team, sizes = Team(most, most), []
     for free_cores in free_cores_by_interval:
         sizes.append(team.size)
-        team = team.after(0.1, max(team.size - free_cores, 0) + other_waiting)
+        num_idle = max(free_cores - team.size, 0) + unusable_cores
+        team = team.after(0.1, max(team.size - free_cores, 0) + other_waiting, num_idle)
     return sizes
 
 
@@ -39,11 +40,16 @@ def test_a_team_stays_whole_beside_the_api_server_and_its_bursts(most):
     assert set(sizes_over_time(most, [most, most / 2] * 50)) == {most}
 
 
+@pytest.mark.parametrize("unusable_cores", [0, 60], ids=["busy host", "CPU quota"])
 @pytest.mark.parametrize(("most", "free_cores", "size"), [(2, 1.5, 1), (8, 5, 5), (32, 20, 20)])
-def test_a_team_shrinks_to_the_free_cores_and_grows_back(most, free_cores, size):
-    sizes = sizes_over_time(most, [free_cores] * 300 + [most] * 100)
+def test_a_team_shrinks_to_the_free_cores_and_grows_back(most, free_cores, size, unusable_cores):
+    sizes = sizes_over_time(most, [free_cores] * 300 + [most] * 100, unusable_cores=unusable_cores)
     assert sizes[:300].count(size) > 280
     assert set(sizes[335:]) == {most}
+
+
+def test_a_team_is_slow_to_try_again_while_no_core_is_idle():
+    assert sizes_over_time(2, [1] * 30) == [2, *[1] * 29]
 
 
 @pytest.mark.slow
