@@ -13,6 +13,7 @@ import torch
 from stallwatch.engine.kernels import delta_net, fused, torch_sampling
 from stallwatch.engine.kernels.cpu import delta_net as cpu_delta_net
 from stallwatch.engine.kernels.cpu import fused as cpu_fused
+from stallwatch.engine.kernels.cpu import sampling as cpu_sampling
 from stallwatch.engine.kernels.cpu.attention import CpuAttention
 from stallwatch.engine.kernels.cpu.build import CannotBuild, library
 from stallwatch.engine.kernels.cpu.encoder import CpuWholeAttention
@@ -58,7 +59,7 @@ def float32_cpu_kernels(allows_8_bits: bool = False) -> tuple[Kernels, str | Non
         return torch_kernels(), str(error)
     others = cpu_delta_net.delta_net, CpuLowRank, CpuWholeAttention
     return Kernels(
-        CpuAttention, torch_sampling.sample, cpu_fused, CpuProducts(allows_8_bits), *others, is_batch_invariant=True
+        CpuAttention, cpu_sampling.sample, cpu_fused, CpuProducts(allows_8_bits), *others, is_batch_invariant=True
     ), None
 
 

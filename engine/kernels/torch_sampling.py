@@ -15,7 +15,7 @@ _BLOCK = 256
 
 
 def sample(logits: Tensor, state: SamplingState, rows: Tensor, positions: Tensor) -> Tensor:
-    tokens = _argmax(logits)
+    tokens = logits.argmax(-1)
     for index, values in enumerate(state.settings[rows].tolist()):
         settings = Settings(*values)
         if settings.temperature == 0 and not settings.has_penalties:
@@ -29,12 +29,6 @@ def sample(logits: Tensor, state: SamplingState, rows: Tensor, positions: Tensor
             state.occurrences[row, token] += 2
     state.last_tokens.index_copy_(0, rows, tokens)
     return tokens
-
-
-def _argmax(logits: Tensor) -> Tensor:
-    if logits.is_cpu and logits.dtype == torch.float32:  # numpy's is vectorised, and ten times as fast
-        return torch.from_numpy(logits.numpy().argmax(-1))
-    return logits.argmax(-1)
 
 
 def _penalise(logits: Tensor, occurrences: Tensor, settings: Settings) -> Tensor:

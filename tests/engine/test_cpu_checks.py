@@ -125,7 +125,7 @@ def test_the_sanitisers_catch_a_fault(run_sanitised, code, finding):
 
 @pytest.mark.slow
 def test_the_kernels_tests_pass_under_the_sanitisers(run_sanitised):
-    files = [f"engine/test_{name}.py" for name in ("cpu_kernels", "products", "delta_net", "low_rank")]
+    files = [f"engine/test_{name}.py" for name in ("cpu_kernels", "products", "delta_net", "low_rank", "sampling")]
     # pytest would lose a sanitiser's report if it captured file descriptors.
     options = ["-p", "support.sanitised", "-x", "--capture=sys", "-m", "not gpu", "-k", "not has_its_instructions"]
     child = run_sanitised("-m", "pytest", *options, *files)

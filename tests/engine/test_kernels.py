@@ -10,10 +10,8 @@ from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels
 from stallwatch.engine.kernels.cpu.build import CannotBuild, library
 from stallwatch.engine.kernels.layout import BatchLayout
 from stallwatch.engine.kernels.linear import plain_linear, widening_linear
-from stallwatch.engine.kernels.sampling_state import SamplingState, Settings
 from stallwatch.engine.loading.pinned_copy import PinnedCopier
 from support.batches import random_batch
-from support.marks import slow
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TRITON = pytest.param("triton", marks=pytest.mark.gpu)
@@ -160,71 +158,6 @@ def test_attention_matches_the_reference_at_llama_size(cuda, dtype, window):
         pytest.skip("this GPU has no bfloat16")
     sequences = [(17 * place, 1) for place in range(200)] + [(8000, 1), (0, 2048), (3000, 777)]
     assert_attention_matches(cuda, "cuda", sequences, (32, 8, 128), window, dtype)
-
-
-def draw(backend, logits, settings, seeds, positions, prompt=(), generated=()):
-    kernels, device = backend
-    state, rows = SamplingState.allocate(len(seeds), len(logits), device), torch.arange(len(seeds), device=device)
-    before = torch.tensor([2 * generated.count(token) + (token in prompt) for token in range(len(logits))]).to(device)
-    state.settings[:], state.occurrences[:] = torch.tensor(settings), before
-    state.seeds[rows.flip(0)] = torch.tensor(seeds, device=device)
-    logits = logits.to(device).expand(len(seeds), -1)
-    tokens = kernels.sample(logits, state, rows.flip(0), torch.tensor(positions, device=device))
-    assert torch.equal(state.last_tokens.flip(0), tokens)
-    counted = 2 * settings.has_penalties * torch.nn.functional.one_hot(tokens, logits.shape[1])
-    assert torch.equal(state.occurrences.flip(0), before + counted)
-    return tokens.cpu()
-
-
-def test_temperature_0_takes_the_first_of_the_best(backend):
-    logits = torch.randn(5000)
-    logits[[4100, 4200, 4999]] = 9
-    assert draw(backend, logits, Settings(0, 0.5), [1, 2], [0, 0]).tolist() == [4100, 4100]
-    assert draw(backend, logits, Settings(repetition_penalty=1.1), [1], [0], prompt=[4100]).tolist() == [4200]
-    assert draw(backend, logits, Settings(presence_penalty=1), [1], [0], [4200], [4100]).tolist() == [4200]
-
-
-@pytest.mark.parametrize(
-    ("settings", "count"),
-    [
-        slow(Settings(1), 240),
-        slow(Settings(2, 0.7), 240),
-        (Settings(0.5, 1e-6), 20),
-        slow(Settings(2, min_p=0.5), 240),
-        slow(Settings(2, 0.8, 5, 0.1, 1.5, 0.4, 0.3), 240),
-    ],
-)
-def test_samples_follow_the_reference_distribution(backend, settings, count):
-    logits, history = torch.tensor([0.3, 2.0, -1.0, 1.2, 1.0, -0.2, -torch.inf, 0.1, 0.6]), ([3, 5], [1, 1, 1, 8])
-    tokens = draw(backend, logits, settings, [n % 20 for n in range(count)], [n // 20 for n in range(count)], *history)
-    expected = reference.sampling_probabilities(logits, settings, *history)
-    observed = tokens.bincount(minlength=len(logits)) / count
-    assert ((observed - expected).abs() <= 3.5 * (expected * (1 - expected) / count).sqrt()).all()
-
-
-@pytest.mark.parametrize(
-    ("best", "top_k"), [slow([5, 6, 7], 3), ([5, 2053, 4101, 6, 2054], 4), slow(list(range(0, 4400, 2)), 2100)]
-)
-def test_top_k_cuts_exactly_wherever_the_best_lie(backend, best, top_k):
-    """The nucleus is a share of what top-k leaves, so with one token more or less it would end elsewhere."""
-    logits = torch.full((4500,), -3.0) - torch.rand(4500) / 1000
-    logits[best] = -2 - torch.arange(len(best)) / 10_000
-    share = float(logits[best[:top_k]].double().softmax(0)[0])
-    for top_p, expected in ((0.9999 * share, best[:1]), (1.0001 * share, best[:2])):
-        tokens = draw(backend, logits, Settings(1, top_p, top_k), list(range(8)), [0] * 8)
-        assert set(tokens.tolist()) == set(expected)
-
-
-def test_a_sample_depends_on_seed_and_position_but_not_on_the_batch(backend):
-    logits, settings = torch.zeros(3000), Settings(1, 0.9)
-    first = draw(backend, logits, settings, [7, 7, 8, 2**63 - 1], [0, 1, 0, 5]).tolist()
-    assert len(set(first)) == 4
-    assert draw(backend, logits, settings, [8, 7], [0, 1]).tolist() == [first[2], first[1]]
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_nan_logits_yield_some_valid_token(backend):
-    assert 0 <= draw(backend, torch.full((10,), torch.nan), Settings(1, 0.5, 3, 0.1), [0], [0]).item() < 10
 
 
 def test_weights_arrive_whole_in_pieces(cuda):

@@ -25,8 +25,9 @@ REQUESTS = {
 # A seed means other noise to the CPU's sampler, so the CPU draws with the GPU's, in Triton's interpreter.
 WITH_THE_GPUS_SAMPLER = """
     os.environ["TRITON_INTERPRET"] = "1"
-    from stallwatch.engine.kernels import torch_sampling, triton_sampling
-    torch_sampling.sample = triton_sampling.sample
+    from stallwatch.engine.kernels import triton_sampling
+    from stallwatch.engine.kernels.cpu import sampling
+    sampling.sample = triton_sampling.sample
 """
 
 

@@ -1,0 +1,23 @@
+"""Calls `sampling.c`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from stallwatch.engine.kernels.cpu.launch import launch
+from stallwatch.engine.kernels.cpu.threads import threads
+from stallwatch.engine.kernels.sampling_state import SamplingState
+
+_BLOCK = 256  # `launch` checks that the kernel has the same
+
+
+def sample(logits: Tensor, state: SamplingState, rows: Tensor, positions: Tensor) -> Tensor:
+    count, vocab_size = logits.shape
+    num_threads = min(threads.most, count)
+    tokens = torch.empty(count, dtype=torch.int64)
+    scratch = torch.empty(num_threads, 2, vocab_size + -vocab_size % _BLOCK)
+    tables = state.settings, state.seeds, state.last_tokens, state.occurrences
+    sizes = count, vocab_size, len(state.seeds), num_threads
+    launch("sample", logits.float().contiguous(), rows, positions, tokens, *tables, scratch, *sizes)
+    return tokens
