@@ -72,10 +72,16 @@ def recipes_for(options: argparse.Namespace) -> list[servers.Recipe]:
         servers.ours(PLAIN, "cpu", *flags, servers.NO_SPECULATION),
         servers.ours(DRAFTED, "cpu", *flags, "--speculative-config", draft),
     ]
-    for peer, (program, drafting) in servers.llama_servers(options).items():
-        for precision in options.precisions:
-            plain = servers.llama_cpp(peer, program, options, precision, num_slots=1, context=CONTEXT)
-            recipes += [plain, replace(plain, name=plain.name + SPECULATES, command=[*plain.command, *drafting])]
+    peers = [
+        (servers.llama_cpp(peer, program, options, precision, num_slots=1, context=CONTEXT), drafting)
+        for peer, (program, drafting) in servers.llama_servers(options).items()
+        for precision in options.precisions
+    ]
+    if options.vllm:
+        vllm = servers.vllm_on_cpu(options.vllm, "bfloat16", compiles=True)
+        peers.append((replace(vllm, command=[*vllm.command, f"--max-model-len={CONTEXT}"]), servers.VLLM_DRAFTING))
+    for plain, drafting in peers:
+        recipes += [plain, replace(plain, name=plain.name + SPECULATES, command=[*plain.command, *drafting])]
     return [*recipes, *map(servers.any_other, options.server)]
 
 

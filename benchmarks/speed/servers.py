@@ -21,6 +21,10 @@ from load import ask_at_once
 
 CPU_CACHE_GIB = 1
 NO_SPECULATION = "--no-enable-speculative-decoding"
+VLLM_DRAFTING = [
+    "--speculative-config",
+    json.dumps({"method": "ngram", "num_speculative_tokens": 16, "prompt_lookup_min": 2, "prompt_lookup_max": 4}),
+]
 # By default the peers send usage statistics, look for updates, and look up an outside address.
 _QUIET = {
     "HF_HUB_OFFLINE": "1",

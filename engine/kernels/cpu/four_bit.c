@@ -14,7 +14,6 @@
 #define BLOCK_TOKENS 64 /* their part of x stays in the L2 cache */
 #define MAX_GROUP 128
 #define AHEAD (HOST_HAS_AVX512 ? 4096 : 2048) /* bytes */
-#define TASK_WORK (1 << 21) /* multiplications, about */
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t unsigned_shorts __attribute__((vector_size(4 * LANES), may_alias));
@@ -202,13 +201,11 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
         else multiply_tile(a, panel, token, count, WHOLE_BY_16_BITS); \
         break;
 
-/* `panels` counts whole tiles' worth of them. */
-static void multiply_block(const struct four_bit_args *a, struct range tokens, struct range panels) {
-    for (int64_t panel = panels.first * TILE_PANELS; panel < panels.end * TILE_PANELS; panel += TILE_PANELS)
-        for (int64_t token = tokens.first; token < tokens.end; token += TILE_TOKENS)
-            switch (min(tokens.end - token, TILE_TOKENS)) {
-                TOKENS(1) TOKENS(2) TOKENS(3) TOKENS(4) TOKENS(5) TOKENS(6) TOKENS(7) TOKENS(8)
-            }
+static void multiply_block(const struct four_bit_args *a, struct range tokens, int64_t panel) {
+    for (int64_t token = tokens.first; token < tokens.end; token += TILE_TOKENS)
+        switch (min(tokens.end - token, TILE_TOKENS)) {
+            TOKENS(1) TOKENS(2) TOKENS(3) TOKENS(4) TOKENS(5) TOKENS(6) TOKENS(7) TOKENS(8)
+        }
 }
 
 void four_bit_matmul(const struct four_bit_args *a, struct worker *w) {
@@ -216,13 +213,10 @@ void four_bit_matmul(const struct four_bit_args *a, struct worker *w) {
     struct range own = share(w, a->tokens * num_groups);
     for (int64_t i = own.first; i < own.end; i++) round_group(a, i / num_groups, i % num_groups);
     barrier(w);
-    int64_t num_panels = ceil_div(a->rows, TILE_PANELS * PANEL), num_blocks = ceil_div(a->tokens, BLOCK_TOKENS);
-    /* Several tasks for each thread, so that others take over from one that has lost its core for a while. */
-    int64_t work = a->rows * a->width * min(a->tokens, BLOCK_TOKENS);
-    int64_t num_parts = min(num_panels, w->count * min(ceil_div(work, w->count * TASK_WORK), 16));
-    for (int64_t task; (task = next_task(w)) < num_blocks * num_parts;) {
-        int64_t first = task / num_parts * BLOCK_TOKENS;
-        struct range tokens = {first, min(first + BLOCK_TOKENS, a->tokens)};
-        multiply_block(a, tokens, even_part(num_panels, task % num_parts, num_parts));
+    /* With several blocks, a thread's own share has the tokens that it has just rounded. */
+    int64_t num_tiles = ceil_div(a->rows, TILE_PANELS * PANEL), num_blocks = ceil_div(a->tokens, BLOCK_TOKENS);
+    for (int64_t item; (item = next_item(w, num_blocks * num_tiles)) >= 0;) {
+        int64_t first = item / num_tiles * BLOCK_TOKENS;
+        multiply_block(a, (struct range){first, min(first + BLOCK_TOKENS, a->tokens)}, item % num_tiles * TILE_PANELS);
     }
 }
