@@ -22,10 +22,17 @@ typedef int8_t byte_quads __attribute__((vector_size(16), aligned(4), may_alias)
 
 #define EVEN_THEN_ODD ((byte_quads){0, 8, 16, 24, 4, 12, 20, 28}) /* the low bytes of eight 32-bit integers */
 
-/* A group of x becomes pairs of 16-bit integers that are worth `step` each. For each tile of tokens and each group,
- * `rounded` has one of these for each token, and then the pairs as [pairs / 4, tokens, 4]. */
+/* In 8 bits, the codes are shifted so that all rows have this zero. It then costs no instruction for each token. */
+#define COMMON_ZERO 16
+
+/* A group of x becomes integers that are worth `step` each. For each tile of tokens and each group, `rounded` has one of
+ * these for each token, and then the integers as [words of codes, tokens, `parts_of_a_word`]. */
 struct __attribute__((may_alias)) rounded_group {
-    float step, sum;
+    float step;
+    union {
+        float sum;         /* in 16 bits */
+        int32_t first_sum; /* in 8 bits: what takes COMMON_ZERO off again */
+    };
 };
 
 #if defined __AVX512BW__ && LANES == 16
@@ -61,6 +68,9 @@ INLINE enum codes codes_of(const struct four_bit_args *a) {
     return HAS_BYTE_PRODUCTS && a->allows_8_bits ? WHOLE_BY_8_BITS : WHOLE_BY_16_BITS;
 }
 
+/* The 32-bit parts of x that one word of codes is multiplied by. */
+INLINE int parts_of_a_word(enum codes kind) { return kind == WHOLE_BY_8_BITS ? 2 : 4; }
+
 /* Adds, in each lane, the products of four unsigned bytes and four signed ones. */
 INLINE ints add_byte_products(ints sums, ints codes, ints inputs) {
 #if HAS_BYTE_PRODUCTS
@@ -95,6 +105,11 @@ INLINE words load_bytes(const void *from) {
 #endif
 }
 
+INLINE words load_zeros(const struct four_bit_args *a, int64_t at) {
+    if (a->zeros) return load_bytes(a->zeros + at);
+    return 8 + (words){0};
+}
+
 INLINE floats load_scales(const char *scales, int64_t at, enum scale_format format) {
     switch (format) {
     case SCALES_BFLOAT16: return widen_bfloat16(scales + 2 * at);
@@ -105,7 +120,7 @@ INLINE floats load_scales(const char *scales, int64_t at, enum scale_format form
 }
 
 /* A word's halves hold the codes of columns 0 to 3 and 4 to 7, so column j is paired with j + 4.
- * Its bytes' low halves hold the even columns, so in 8 bits those fill one pair's place, and the odd ones the next. */
+ * Its bytes' low halves hold the even columns, so in 8 bits those are the first part, and the odd ones the second. */
 static void round_group(const struct four_bit_args *a, int64_t token, int64_t group) {
     const int64_t size = a->group, first = group * size;
     const float *row = a->x + token * a->x_width, *x = row + first;
@@ -116,7 +131,7 @@ static void round_group(const struct four_bit_args *a, int64_t token, int64_t gr
     }
     floats peaks = splat(0x1p-100f), sums = splat(0);
     for (int64_t i = 0; i < size; i += LANES) peaks = larger(-negative_abs(load(x + i)), peaks);
-    const int in_bytes = codes_of(a) == WHOLE_BY_8_BITS;
+    const int in_bytes = codes_of(a) == WHOLE_BY_8_BITS, parts = parts_of_a_word(codes_of(a));
     const float peak = largest_lane(peaks)[0], most = in_bytes ? 127 : 32767;
     int32_t whole[MAX_GROUP];
     for (int64_t i = 0; i < size; i += LANES) {
@@ -125,27 +140,30 @@ static void round_group(const struct four_bit_args *a, int64_t token, int64_t gr
         sums += shifted - 12582912.0f;
     }
     int64_t place = token % TILE_TOKENS, tokens = min(a->tokens - (token - place), TILE_TOKENS);
-    int32_t *tile = a->rounded + ((token - place) * (a->width / size) + group * tokens) * (size / 2 + 2), *pairs = tile + 2 * tokens + 4 * place;
+    int32_t *tile = a->rounded + ((token - place) * (a->width / size) + group * tokens) * (size / 8 * parts + 2), *own = tile + 2 * tokens + parts * place;
     struct rounded_group *to = (struct rounded_group *)tile + place;
-    to->sum = sum_lanes(sums);
-    to->step = peak / most + 0 * to->sum; /* NaN stays NaN */
-    for (int64_t i = 0; i < size; i += 8, pairs += 4 * tokens) {
+    const float sum = sum_lanes(sums);
+    to->step = peak / most + 0 * sum; /* NaN stays NaN */
+    if (in_bytes) to->first_sum = isnan(sum) ? 0 : -COMMON_ZERO * sum;
+    else to->sum = sum;
+    for (int64_t i = 0; i < size; i += 8, own += parts * tokens) {
         int_quad low = *(int_quad *)(whole + i), high = *(int_quad *)(whole + i + 4);
-        if (in_bytes) *(byte_quads *)pairs = __builtin_shuffle((byte_quads)low, (byte_quads)high, EVEN_THEN_ODD);
-        else *(int_quad *)pairs = (low & 0xffff) | (high & 0xffff) << 16;
+        byte_quads bytes = __builtin_shuffle((byte_quads)low, (byte_quads)high, EVEN_THEN_ODD);
+        if (in_bytes) memcpy(own, &bytes, 8);
+        else *(int_quad *)own = (low & 0xffff) | (high & 0xffff) << 16;
     }
 }
 
 /* TILE_PANELS panels by up to TILE_TOKENS tokens. Past the matrix's end, the last panel is done again. */
 INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t first_token, int tokens, enum codes kind) {
-    const int is_fp4 = kind == FP4, in_bytes = kind == WHOLE_BY_8_BITS, parts_of_a_word = in_bytes ? 2 : 4;
-    const int64_t num_groups = a->width / a->group, group_pairs = a->group / 2;
+    const int is_fp4 = kind == FP4, in_bytes = kind == WHOLE_BY_8_BITS, parts = parts_of_a_word(kind);
+    const int64_t num_groups = a->width / a->group, group_parts = a->group / 8 * parts;
     const int64_t to_second = TILE_PANELS > 1 && (panel + 1) * PANEL < a->rows; /* in panels */
     const int64_t codes_apart = TILE_PANELS > 1 ? to_second * (a->width / 8) : 1;
     const int64_t scales_apart = TILE_PANELS > 1 ? to_second * num_groups * PANEL : LANES;
     const words *codes = (const words *)(a->codes + panel * (a->width / 8) * PANEL);
     const char *ahead = (const char *)codes + (TILE_PANELS > 1 ? TILE_PANELS * (a->width / 8) * CACHE_LINE : AHEAD);
-    const int32_t *x = a->rounded + first_token * num_groups * (group_pairs + 2);
+    const int32_t *x = a->rounded + first_token * num_groups * (group_parts + 2);
     floats totals[TILE_TOKENS][VECTORS];
     UNROLL for (int token = 0; token < tokens; token++) UNROLL for (int v = 0; v < VECTORS; v++) totals[token][v] = splat(0);
     for (int64_t at = panel * num_groups * PANEL, end = at + num_groups * PANEL; at < end; at += PANEL) {
@@ -153,19 +171,22 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
         UNROLL for (int i = 0; i < TILE_PANELS; i++)
             __builtin_prefetch(a->scales + (at + i * scales_apart + 32 * PANEL) * scale_bytes(a->scale_format));
         ints sums[TILE_TOKENS][VECTORS];
-        UNROLL for (int token = 0; token < tokens; token++) UNROLL for (int v = 0; v < VECTORS; v++) sums[token][v] = (ints){0};
+        UNROLL for (int token = 0; token < tokens; token++)
+            UNROLL for (int v = 0; v < VECTORS; v++) sums[token][v] = (in_bytes ? groups[token].first_sum : 0) + (ints){0};
+        words shifts[VECTORS];
+        UNROLL for (int v = 0; v < VECTORS; v++) shifts[v] = (COMMON_ZERO - load_zeros(a, at + v * scales_apart)) * 0x01010101;
         x += 2 * tokens;
-        for (const int32_t *last = x + group_pairs * tokens; x < last; x += 4 * tokens, codes += PANEL / LANES) {
+        for (const int32_t *last = x + group_parts * tokens; x < last; x += parts * tokens, codes += PANEL / LANES) {
             UNROLL for (int i = 0; i < TILE_PANELS; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead);
-            UNROLL for (int pair = 0; pair < parts_of_a_word; pair++) {
+            UNROLL for (int part = 0; part < parts; part++) {
                 ints weights[VECTORS];
                 UNROLL for (int v = 0; v < VECTORS; v++) {
-                    unsigned_shorts own = (unsigned_shorts)codes[v * codes_apart] >> 4 * pair;
-                    own = in_bytes ? own & 0x0f0f : own & 15;
+                    unsigned_shorts own = (unsigned_shorts)codes[v * codes_apart] >> 4 * part;
+                    own = in_bytes ? (own & 0x0f0f) + (unsigned_shorts)shifts[v] : own & 15;
                     weights[v] = is_fp4 ? doubled_fp4(own) : (ints)own;
                 }
                 UNROLL for (int token = 0; token < tokens; token++) {
-                    ints inputs = x[4 * token + pair] + (ints){0};
+                    ints inputs = x[parts * token + part] + (ints){0};
                     UNROLL for (int v = 0; v < VECTORS; v++) {
                         if (in_bytes) sums[token][v] = add_byte_products(sums[token][v], weights[v], inputs);
                         else sums[token][v] = add_products(sums[token][v], weights[v], inputs);
@@ -178,10 +199,12 @@ INLINE void multiply_tile(const struct four_bit_args *a, int64_t panel, int64_t 
         }
         UNROLL for (int v = 0; v < VECTORS; v++) {
             floats scales = load_scales(a->scales, at + v * scales_apart, is_fp4 ? SCALES_MXFP4 : a->scale_format);
-            floats zeros = splat(is_fp4 ? 0 : 8);
-            if (!is_fp4 && a->zeros) zeros = __builtin_convertvector((ints)load_bytes(a->zeros + at + v * scales_apart), floats);
-            UNROLL for (int token = 0; token < tokens; token++)
-                totals[token][v] += (__builtin_convertvector(sums[token][v], floats) - zeros * groups[token].sum) * (scales * groups[token].step);
+            floats zeros = __builtin_convertvector((ints)load_zeros(a, at + v * scales_apart), floats);
+            UNROLL for (int token = 0; token < tokens; token++) {
+                floats sum = __builtin_convertvector(sums[token][v], floats);
+                if (kind == WHOLE_BY_16_BITS) sum -= zeros * groups[token].sum;
+                totals[token][v] += sum * (scales * groups[token].step);
+            }
         }
     }
     _Pragma("GCC unroll 1") for (int token = 0; token < tokens; token++)
