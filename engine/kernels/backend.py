@@ -23,7 +23,7 @@ from stallwatch.engine.kernels.delta_net import DeltaNetKernel
 from stallwatch.engine.kernels.layout import BatchLayout, PagedAttention
 from stallwatch.engine.kernels.low_rank import LowRank, LowRankSizes, TorchLowRank
 from stallwatch.engine.kernels.products import Products
-from stallwatch.engine.kernels.sampling_state import Sample
+from stallwatch.engine.kernels.sampling_state import Sample, Score
 from stallwatch.engine.kernels.torch_attention import TorchAttention
 from stallwatch.engine.kernels.whole_attention import TorchWholeAttention, WholeAttention
 from stallwatch.probes.compiler import triton_build_fault
@@ -39,6 +39,7 @@ class Kernels:
     low_rank: Callable[[LowRankSizes, torch.dtype, torch.device], LowRank] = TorchLowRank
     whole_attention: Callable[[Sequence[int], torch.device], WholeAttention] = TorchWholeAttention
     """Takes the lengths of a step's sequences."""
+    score: Score = torch_sampling.score
     can_be_recorded: bool = False
     """In a CUDA graph, which no work that the host must read can be part of."""
     records_chunks: bool = False
@@ -57,7 +58,7 @@ def float32_cpu_kernels(allows_8_bits: bool = False) -> tuple[Kernels, str | Non
         library()
     except CannotBuild as error:
         return torch_kernels(), str(error)
-    others = cpu_delta_net.delta_net, CpuLowRank, CpuWholeAttention
+    others = cpu_delta_net.delta_net, CpuLowRank, CpuWholeAttention, cpu_sampling.score
     return Kernels(
         CpuAttention, cpu_sampling.sample, cpu_fused, CpuProducts(allows_8_bits), *others, is_batch_invariant=True
     ), None

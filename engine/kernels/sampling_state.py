@@ -49,3 +49,17 @@ Sample = Callable[[Tensor, SamplingState, Tensor, Tensor], Tensor]
 
 Chance depends on the seed and position alone, so ranks agree, and batching and preemption don't matter.
 """
+
+
+class Scored(NamedTuple):
+    chosen: Tensor
+    """[rows]: the logprobs of the given tokens."""
+    top_ids: Tensor
+    """[rows, num_top], the likeliest first."""
+    top: Tensor
+    ranks: Tensor
+    """[rows]: of the given tokens. The likeliest has 1."""
+
+
+Score = Callable[[Tensor, Tensor, int], Scored]
+"""Takes logits [rows, vocabulary], tokens [rows] and `num_top`."""

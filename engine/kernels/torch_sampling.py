@@ -1,4 +1,4 @@
-"""Sampling on the host, without sorting the vocabulary."""
+"""Sampling on the host, and logprobs on any device, without sorting the vocabulary."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stallwatch.engine.kernels.sampling_state import SamplingState, Settings
+from stallwatch.engine.kernels.sampling_state import SamplingState, Scored, Settings
 
 _BLOCK = 256
 
@@ -29,6 +29,23 @@ def sample(logits: Tensor, state: SamplingState, rows: Tensor, positions: Tensor
             state.occurrences[row, token] += 2
     state.last_tokens.index_copy_(0, rows, tokens)
     return tokens
+
+
+def score(logits: Tensor, tokens: Tensor, num_top: int) -> Scored:
+    logprobs = logits.float().log_softmax(-1)
+    top, top_ids = _largest(logprobs, num_top)
+    chosen = logprobs.gather(1, tokens[:, None])
+    ranks = logprobs.gt_(chosen).sum(1).long() + 1  # in place and in floats, which is several times as fast
+    return Scored(chosen[:, 0], top_ids, top, ranks)
+
+
+def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """As `topk`, which is slow on a whole vocabulary. They all lie in the blocks that have the largest maxima."""
+    size = math.gcd(values.shape[1], _BLOCK)
+    blocks = values.view(len(values), -1, size)
+    best = blocks.amax(-1).topk(min(count, blocks.shape[1])).indices
+    top = blocks.take_along_dim(best[..., None], 1).flatten(1).topk(count)
+    return top.values, best.gather(1, top.indices // size) * size + top.indices % size
 
 
 def _penalise(logits: Tensor, occurrences: Tensor, settings: Settings) -> Tensor:

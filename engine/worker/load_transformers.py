@@ -113,7 +113,7 @@ def _one_at_a_time(
     memory = replace(memory, weight_bytes=backend.num_parameters * dtype.itemsize)
     runner = TransformersRunner(
         backend.load(dtype, device_config.device, on_progress),
-        device_config.kernels.sample,
+        device_config.kernels,
         device_config.max_num_seqs,
         on_progress,
         backend.rope_switch_len,

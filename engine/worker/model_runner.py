@@ -40,7 +40,7 @@ class ModelRunner:
         num_rows, device = max_num_seqs + 1, model.device
         self.cache = Cache(model.cache_specs, num_rows, max_len, model.dtype, kv_dtype or model.dtype, device)
         self._kernels = kernels
-        self._sampler = Sampler(kernels.sample, num_rows, model.spec.vocab_size, device)
+        self._sampler = Sampler(kernels, num_rows, model.spec.vocab_size, device)
         self._is_long = torch.zeros(num_rows, dtype=torch.bool, device=device) if model.spec.rope_switch_len else None
         self._adapters = AdapterRows(model.lora, num_rows, device) if model.lora else None
         axes = model.spec.vision.rope_axes if model.spec.vision else ()
@@ -147,7 +147,9 @@ class ModelRunner:
         draft_states = DraftStates(plan, self.model.device) if plan.drafts and self.cache.states else None
         chunks = self._chunks_of(plan)
         hidden = self._forward_mixed(inputs, shape.num_decodes, max(plan.counts), chunks, on_layer, plan, draft_states)
-        prompt_scores = score_prompts(plan.scorings, lambda span: self.model.logits(hidden[span]), on_layer)
+        prompt_scores = score_prompts(
+            self._kernels.score, plan.scorings, lambda span: self.model.logits(hidden[span]), on_layer
+        )
         if not plan.sampled:
             return PendingResult(last_tokens, None, prompt_scores, self._kept(plan, hidden))
         logits = self.model.logits(hidden[last_tokens])

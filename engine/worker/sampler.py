@@ -12,7 +12,8 @@ import itertools
 import torch
 from torch import Tensor
 
-from stallwatch.engine.kernels.sampling_state import Sample, SamplingState, Settings
+from stallwatch.engine.kernels.backend import Kernels
+from stallwatch.engine.kernels.sampling_state import SamplingState, Settings
 from stallwatch.engine.scheduler.plan import History, LogitsParams, Sampling, StepPlan
 from stallwatch.engine.worker.logits_processor import LogitsProcessor
 from stallwatch.engine.worker.results import SampledScores, Scores
@@ -22,8 +23,8 @@ from stallwatch.engine.worker.transfer import upload
 class Sampler:
     """The last row is for padding."""
 
-    def __init__(self, sample: Sample, num_rows: int, vocab_size: int, device: torch.device) -> None:
-        self._sample = sample
+    def __init__(self, kernels: Kernels, num_rows: int, vocab_size: int, device: torch.device) -> None:
+        self._kernels = kernels
         self._device = device
         self._padding_row = num_rows - 1
         self._state = SamplingState.allocate(num_rows, vocab_size, device)
@@ -58,7 +59,7 @@ class Sampler:
 
     def sample(self, logits: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """logits: [sampled, vocabulary]; rows, positions: [sampled]. A CUDA graph can record this."""
-        return self._sample(logits, self._state, rows, positions)
+        return self._kernels.sample(logits, self._state, rows, positions)
 
     def finish(self, plan: StepPlan, logits: Tensor, tokens: Tensor) -> tuple[Tensor, SampledScores | None]:
         """Takes what `sample` got and gave."""
@@ -82,7 +83,8 @@ class Sampler:
         if not counts:
             return tokens, None
         (indices,) = upload([list(counts)], torch.int64, self._device)
-        return tokens, (list(counts), Scores(logits[indices], tokens[indices], list(counts.values())))
+        scores = Scores(self._kernels.score, logits[indices], tokens[indices], list(counts.values()))
+        return tokens, (list(counts), scores)
 
     def choose(self, plan: StepPlan, logits: Tensor) -> tuple[Tensor, SampledScores | None]:
         """`sample` and `finish` in one."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stallwatch.engine.errors import SetupError
-from stallwatch.engine.kernels.sampling_state import Sample
+from stallwatch.engine.kernels.backend import Kernels
 from stallwatch.engine.models.transformers_backend import CACHE_NAMES, PROBE_TOKEN_IDS, cache_name_of, logits_agree
 from stallwatch.engine.models.transformers_longrope import LongRopeSwitch
 from stallwatch.engine.scheduler.plan import StepPlan
@@ -36,7 +36,7 @@ class TransformersRunner:
     def __init__(
         self,
         model: Any,
-        sample: Sample,
+        kernels: Kernels,
         max_num_seqs: int,
         on_progress: Callable[[], None],
         rope_switch_len: int | None = None,
@@ -56,7 +56,8 @@ class TransformersRunner:
         self._long_rows: set[int] = set()
         self._sequences: dict[int, _Sequence] = {}
         self._cache_mode, self.vocab_size = self._find_cache_mode()
-        self._sampler = Sampler(sample, max_num_seqs + 1, self.vocab_size, model.device)
+        self._score = kernels.score
+        self._sampler = Sampler(kernels, max_num_seqs + 1, self.vocab_size, model.device)
 
     def launch(self, plan: StepPlan, on_layer: Callable[[], None] = lambda: None) -> PendingResult:
         self._on_layer = on_layer
@@ -71,7 +72,7 @@ class TransformersRunner:
             scorings = [each for each in plan.scorings if offset <= each.offset < offset + count]
             token_ids = plan.token_ids[offset : offset + count]
             logits = self._extend(self._sequences[row], token_ids, self._cache_mode, count if scorings else 1)
-            prompt_scores += score_prompts(scorings, _spans_of(logits, offset), on_layer)
+            prompt_scores += score_prompts(self._score, scorings, _spans_of(logits, offset), on_layer)
             last_logits.append(logits[-1].clone())
             offset += count
         if not plan.sampled:

@@ -126,7 +126,7 @@ def test_longrope_is_also_right_one_sequence_at_a_time(tmp_path):
     backend = TransformersModel(choose_spec(read_json(tmp_path / "config.json"), tmp_path, config), config)
     with torch.inference_mode():
         model = backend.load(torch.float32, torch.device("cpu"), lambda: None)
-        runner = TransformersRunner(model, torch_kernels().sample, 8, lambda: None, backend.rope_switch_len)
+        runner = TransformersRunner(model, torch_kernels(), 8, lambda: None, backend.rope_switch_len)
         scheduler = Scheduler(CROWD.num_pages, 8, TOKEN_BUDGET, False, None, backend.rope_switch_len)
         assert_matches(reference_model(tmp_path), run_crowded(runner, CROWD, scheduler))
 

@@ -1,14 +1,12 @@
 """Padded decode steps, and the sizes of graphs and dummy steps."""
 
 import pytest
-import torch
 
 from stallwatch.engine.kernels.backend import torch_kernels
 from stallwatch.engine.kernels.cpu.graph import CpuGraph
 from stallwatch.engine.scheduler.plan import EngineRequest, LogitsParams, Sampling
 from stallwatch.engine.worker.cuda_graphs import decode_shapes, mixed_shapes
 from stallwatch.engine.worker.dummy_steps import largest_step
-from stallwatch.engine.worker.results import Scores
 from support.ranks import PROMPT, build_runner, load_as_a_rank, run_requests
 
 GREEDY = [EngineRequest(number, PROMPT[number : 9 * number + 1], 3 + 2 * number) for number in range(5)]
@@ -41,16 +39,6 @@ def test_recorded_steps_on_the_cpu_give_the_same_tokens(tiny_model, monkeypatch,
     assert not replayed
     assert run_requests(load_as_a_rank(tiny_model, **options), GREEDY + SAMPLED + SHAPED) == expected
     assert len(set(replayed)) > 1
-
-
-@pytest.mark.parametrize("vocab_size", [259, 384, 4096])
-@pytest.mark.parametrize("count", [0, 1, 20])
-def test_scores_have_the_likeliest_tokens_and_the_rank(vocab_size, count):
-    logits, tokens = torch.randn(5, vocab_size, generator=torch.Generator().manual_seed(0)), torch.arange(5)
-    logprobs, ids = logits.log_softmax(-1).sort(descending=True)
-    for row, scores in enumerate(Scores(logits, tokens, [count] * 5).read()):
-        assert (scores.top_ids, scores.top) == (ids[row, :count].tolist(), logprobs[row, :count].tolist())
-        assert (ids[row, scores.rank - 1], logprobs[row, scores.rank - 1]) == (row, scores.chosen)
 
 
 def test_graph_sizes_end_at_the_largest_batch():

@@ -6,6 +6,7 @@ import torch
 from stallwatch.engine.kernels import reference
 from stallwatch.engine.kernels.backend import float32_cpu_kernels, torch_kernels, triton_kernels
 from stallwatch.engine.kernels.sampling_state import SamplingState, Settings
+from stallwatch.engine.worker.results import Scores, has_finite_logits
 from support.marks import slow
 
 
@@ -105,3 +106,27 @@ def test_a_mask_that_leaves_one_token_gives_that_token(backend, settings):
     logits = torch.full((600,), -torch.inf)
     logits[599] = -1e4
     assert draw(backend, logits, settings, [0, 1], [0, 0]).tolist() == [599, 599]
+
+
+@pytest.mark.parametrize("vocab_size", [259, 384, 4096])
+@pytest.mark.parametrize("count", [0, 1, 20])
+def test_scores_have_the_likeliest_tokens_and_the_rank(backend, vocab_size, count):
+    kernels, device = backend
+    logits, tokens = 4 * torch.randn(5, vocab_size, generator=torch.Generator().manual_seed(0)), torch.arange(5)
+    logprobs, ids = logits.double().log_softmax(-1).sort(descending=True)
+    for row, scores in enumerate(Scores(kernels.score, logits.to(device), tokens.to(device), [count] * 5).read()):
+        assert (scores.top_ids, ids[row, scores.rank - 1]) == (ids[row, :count].tolist(), row)
+        expected = [*logprobs[row, :count].tolist(), float(logprobs[row, scores.rank - 1])]
+        assert [*scores.top, scores.chosen] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("odd_one", [-torch.inf, torch.inf, torch.nan])
+def test_scores_of_logits_that_are_not_finite(backend, odd_one):
+    kernels, device = backend
+    logits = torch.full((1, 300), -torch.inf, device=device)
+    logits[0, 1], logits[0, 270] = odd_one, 3
+    (scores,) = Scores(kernels.score, logits, torch.tensor([5], device=device), [4]).read()
+    assert has_finite_logits(scores) == (odd_one < 0) and max(scores.top_ids) < 300
+    if odd_one < 0:
+        assert (scores.top, scores.chosen, scores.rank) == ([0, -9999, -9999, -9999], -9999, 2)
+        assert scores.top_ids[0] == 270 and len(set(scores.top_ids)) == 4

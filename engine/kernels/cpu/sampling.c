@@ -1,9 +1,6 @@
 /* ../torch_sampling.py's method, with noise of its own. Each row of logits is a task. */
 
-#include "kernel.h"
-
-#define SAMPLING_BLOCK 256
-#define BLOCK SAMPLING_BLOCK /* tokens */
+#include "vocabulary.h"
 
 struct sample_args {
     const float *logits;             /* [count, vocab] */
@@ -13,7 +10,7 @@ struct sample_args {
     const int64_t *seeds;            /* [num_rows] */
     int64_t *last_tokens;            /* [num_rows] */
     int32_t *occurrences;            /* [num_rows, vocab] */
-    float *scratch;                  /* [num_threads, 2, ceil_div(vocab, SAMPLING_BLOCK) * SAMPLING_BLOCK] */
+    float *scratch;                  /* [num_threads, 2, ceil_div(vocab, VOCABULARY_BLOCK) * VOCABULARY_BLOCK] */
     int64_t count, vocab, num_rows, num_threads;
 };
 
@@ -31,21 +28,6 @@ static void penalise(float *restrict scores, const int32_t *restrict occurrences
         penalised -= s.frequency_penalty * (occurrences[i] >> 1) + (occurrences[i] > 1 ? s.presence_penalty : 0);
         scores[i] = occurrences[i] ? penalised : scores[i];
     }
-}
-
-/* NaN is passed over. */
-INLINE float peak_of_block(const float *scores) {
-    floats peaks = splat(-INFINITY);
-    UNROLL for (int i = 0; i < BLOCK; i += LANES) peaks = larger(load(scores + i), peaks);
-    return largest_lane(peaks)[0];
-}
-
-/* The first of the best, or 0 if there is none. */
-static int64_t argmax(const float *values, int64_t count) {
-    int64_t best = 0;
-    for (int64_t i = 1; i < count; i++)
-        if (values[i] > values[best]) best = i;
-    return best;
 }
 
 /* `heap` has room for k values, and keeps the least of the k largest so far at its root. */
@@ -128,9 +110,9 @@ static int64_t choose(float *scores, float *heap, int64_t vocab, struct settings
     const int64_t num_blocks = ceil_div(vocab, BLOCK);
     float peaks[num_blocks], sums[num_blocks];
     for (int64_t block = 0; block < num_blocks; block++) peaks[block] = peak_of_block(scores + block * BLOCK);
-    const int64_t best_block = argmax(peaks, num_blocks);
-    const float peak = peaks[best_block];
-    if (s.temperature == 0 || isinf(peak)) return best_block * BLOCK + argmax(scores + best_block * BLOCK, BLOCK);
+    const int64_t best = likeliest(scores, peaks, num_blocks);
+    const float peak = scores[best];
+    if (s.temperature == 0 || !isfinite(peak)) return best;
     float least = s.min_p > 0 ? peak + s.temperature * logf(s.min_p) : -FLT_MAX;
     if (s.top_k >= 1 && s.top_k < vocab) least = fmaxf(least, kth_largest(scores, peaks, num_blocks, heap, s.top_k));
     for (int64_t block = 0; block < num_blocks; block++)
@@ -140,14 +122,13 @@ static int64_t choose(float *scores, float *heap, int64_t vocab, struct settings
 
 void sample(const struct sample_args *a, struct worker *w) {
     if (w->index >= a->num_threads) return;
-    const int64_t vocab = a->vocab, padded = ceil_div(vocab, BLOCK) * BLOCK;
+    const int64_t vocab = a->vocab, padded = padded_vocab(vocab);
     float *scores = a->scratch + w->index * 2 * padded;
     for (int64_t index; (index = next_task(w)) < a->count;) {
         const int64_t row = a->rows[index];
         const struct settings s = ((const struct settings *)a->settings)[row];
         int32_t *occurrences = a->occurrences + row * vocab;
-        memcpy(scores, a->logits + index * vocab, vocab * sizeof(float));
-        for (int64_t i = vocab; i < padded; i++) scores[i] = -INFINITY;
+        copy_logits(scores, a->logits + index * vocab, vocab);
         if (has_penalties(s)) penalise(scores, occurrences, vocab, s);
         int64_t token = choose(scores, scores + padded, vocab, s, derive_key(scramble(a->seeds[row]), a->positions[index]));
         a->tokens[index] = a->last_tokens[row] = token;

@@ -1,4 +1,4 @@
-"""Calls `sampling.c`."""
+"""Calls `sampling.c` and `logprobs.c`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from torch import Tensor
 
 from stallwatch.engine.kernels.cpu.launch import launch
 from stallwatch.engine.kernels.cpu.threads import threads
-from stallwatch.engine.kernels.sampling_state import SamplingState
+from stallwatch.engine.kernels.sampling_state import SamplingState, Scored
 
-_BLOCK = 256  # `launch` checks that the kernel has the same
+_BLOCK = 256  # `launch` checks that vocabulary.h has the same
 
 
 def sample(logits: Tensor, state: SamplingState, rows: Tensor, positions: Tensor) -> Tensor:
@@ -21,3 +21,13 @@ def sample(logits: Tensor, state: SamplingState, rows: Tensor, positions: Tensor
     sizes = count, vocab_size, len(state.seeds), num_threads
     launch("sample", logits.float().contiguous(), rows, positions, tokens, *tables, scratch, *sizes)
     return tokens
+
+
+def score(logits: Tensor, tokens: Tensor, num_top: int) -> Scored:
+    count, vocab_size = logits.shape
+    num_threads = min(threads.most, count)
+    top_ids, ranks = tokens.new_empty((count, num_top)), tokens.new_empty(count)
+    scored = Scored(torch.empty(count), top_ids, torch.empty(count, num_top), ranks)
+    scratch = torch.empty(num_threads, vocab_size + -vocab_size % _BLOCK)
+    launch("score", logits.float().contiguous(), tokens, *scored, scratch, count, vocab_size, num_top, num_threads)
+    return scored
