@@ -99,10 +99,12 @@ INLINE void multiply_step(floats sums[][2], enum format format, int rows, const 
         __asm__("" : "+r"(step)); /* load the weights again: no register is free to keep them */
         floats left = load_weights(format, step, input, 0), right = load_weights(format, step, input, 1);
         if (widens) store(widened + input * PANEL, left), store(widened + input * PANEL + LANES, right);
+        const float *column = (const float *)x + input;
+        __asm__ volatile("" : "+r"(column)); /* or GCC keeps offsets and values of x for later, and spills */
         UNROLL for (int row = 0; row < rows; row++) {
-            float value = ((const float *)x)[row * stride + input];
-            sums[row][0] += left * value;
-            sums[row][1] += right * value;
+            floats value = splat(column[row * stride]);
+            sums[row][0] = add_product(sums[row][0], left, value);
+            sums[row][1] = add_product(sums[row][1], right, value);
         }
     }
 }
