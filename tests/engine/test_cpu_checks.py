@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -36,6 +37,20 @@ def test_the_kernels_compile_without_warnings(monkeypatch, processor):
         pytest.skip("needs a compiler for x86")
     monkeypatch.setenv("CC", f"gcc -march={processor} {WARNINGS}")
     assert build._compile()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
+@pytest.mark.parametrize("processor", ["haswell", "znver2", "cooperlake"])
+def test_no_loop_of_products_spills_a_sum(processor):
+    """One spilled sum slows a prefill by an eighth."""
+    source = Path(build.__file__).with_name("matmul.c")
+    flags = *build._FLAGS, f"-march={processor}", f"-DHOST_HAS_AVX512={int(processor == 'cooperlake')}"
+    code = subprocess.check_output(["gcc", *flags, "-S", "-o-", source], text=True)
+    loops = re.findall(r"(?m)^(?=(\.L\d+):\n((?:(?!\tj|\tret).*\n)*)\tj\w+\t\1$)", code)
+    products = [body for _, body in loops if len(re.findall("vfmadd|vdpbf16ps", body)) >= 16]
+    assert len(products) > 10
+    assert not [body for body in products if re.search(r"mm\d+, -?\d*\(%r[sb]p\)", body)]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,11 @@
 #include "kernel.h"
 
 #if defined __AVX512BF16__ && LANES == 16 && !defined DOT_BFLOAT16
-#define DOT_BFLOAT16(sums, a, b) (floats) _mm512_dpbf16_ps((__m512)(sums), (__m512bh)(a), (__m512bh)(b))
+#define DOT_BFLOAT16 dot_bfloat16
+INLINE floats dot_bfloat16(floats sums, words a, words b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b)); /* with the intrinsic, GCC spills some of 24 sums */
+    return sums;
+}
 #endif
 
 typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));

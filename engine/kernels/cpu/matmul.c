@@ -88,6 +88,7 @@ INLINE void multiply_step(floats sums[][2], enum format format, int rows, const 
 #ifdef DOT_BFLOAT16
     if (is_dot(format)) {
         words left = load_pairs(format, step, 0), right = load_pairs(format, step, 1);
+        if (rows > TILE_ROWS) __asm__ volatile("" : "+r"(x)); /* or GCC spills the rows' addresses */
         UNROLL for (int row = 0; row < rows; row++) {
             words pair = ((const uint32_t *)x)[row * stride] + (words){0};
             sums[row][0] = DOT_BFLOAT16(sums[row][0], left, pair), sums[row][1] = DOT_BFLOAT16(sums[row][1], right, pair);
