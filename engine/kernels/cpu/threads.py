@@ -61,19 +61,22 @@ class _Threads:
     def use_up_to(self, count: int) -> None:
         torch.set_num_threads(count)
         self._team = Team(count, count) if count > 1 else None
-        self._checked_at, self._waits, self._idle_s = time.monotonic(), _seconds_waited(), _seconds_idle()
+        self._checked_at, self._waits = time.monotonic(), _seconds_waited()
 
     def adapt(self) -> None:
         """Call this between kernels, on the thread that runs them."""
         if not self._team or (elapsed_s := time.monotonic() - self._checked_at) < _INTERVAL_S:
             return
-        waits, idle_s = _seconds_waited(), _seconds_idle()
+        waits = _seconds_waited()
         waited_s = sum(total - self._waits.get(thread, 0) for thread, total in waits.items())
         size = self._team.size
+        # Only a shrunken team needs the idle time, and reading it costs more with each core.
+        idle_s = _seconds_idle() if size < self._team.most else self._idle_s
         self._team = self._team.after(elapsed_s, waited_s / elapsed_s, (idle_s - self._idle_s) / elapsed_s)
         self._checked_at, self._waits, self._idle_s = time.monotonic(), waits, idle_s
         if self._team.size != size:
             torch.set_num_threads(self._team.size)
+            self._idle_s = _seconds_idle()
 
 
 def _seconds_waited() -> dict[str, float]:
