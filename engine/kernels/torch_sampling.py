@@ -15,7 +15,7 @@ _BLOCK = 256
 
 
 def sample(logits: Tensor, state: SamplingState, rows: Tensor, positions: Tensor) -> Tensor:
-    tokens = logits.argmax(-1)
+    tokens = _argmax(logits)
     for index, values in enumerate(state.settings[rows].tolist()):
         settings = Settings(*values)
         if settings.temperature == 0 and not settings.has_penalties:
@@ -46,6 +46,12 @@ def _largest(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     best = blocks.amax(-1).topk(min(count, blocks.shape[1])).indices
     top = blocks.take_along_dim(best[..., None], 1).flatten(1).topk(count)
     return top.values, best.gather(1, top.indices // size) * size + top.indices % size
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    if logits.is_cpu and logits.dtype == torch.float32:  # numpy's is vectorised, and ten times as fast
+        return torch.from_numpy(logits.numpy().argmax(-1))
+    return logits.argmax(-1)
 
 
 def _penalise(logits: Tensor, occurrences: Tensor, settings: Settings) -> Tensor:
