@@ -114,16 +114,6 @@ INLINE floats in_register(floats value) {
     return value;
 }
 
-/* For a loop whose sums take nearly all registers. GCC would move them from one to another, and spill some. */
-INLINE floats add_product(floats sums, floats a, floats b) {
-#if defined __FMA__ && LANES == 8
-    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
-    return sums;
-#else
-    return sums + a * b;
-#endif
-}
-
 /* For the end of a row: `count` may be less than a vector. */
 INLINE floats load_some(const float *from, int64_t count) {
     if (__builtin_expect(count >= LANES, 1)) return load(from);

@@ -9,7 +9,7 @@ struct score_args {
     int64_t *top_ids;      /* [count, num_top] */
     float *top;            /* [count, num_top] */
     int64_t *ranks;        /* [count] */
-    float *scratch;        /* [num_threads, ceil_div(vocab, VOCABULARY_BLOCK) * VOCABULARY_BLOCK] */
+    float *scratch;        /* [num_threads, 1, ceil_div(vocab, VOCABULARY_BLOCK) * VOCABULARY_BLOCK] */
     int64_t count, vocab, num_top, num_threads;
 };
 

@@ -82,6 +82,16 @@ INLINE words load_pairs(enum format format, const char *step, int half) {
     return (words)__builtin_shuffle((half_pairs)widen_int8(step), (half_pairs)widen_int8(step + LANES), upper_halves);
 }
 
+/* For a loop whose sums take nearly all registers. GCC would move them from one to another, and spill some. */
+INLINE floats fma_in_place(floats sums, floats a, floats b) {
+#if defined __FMA__ && LANES == 8
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+#else
+    return sums + a * b;
+#endif
+}
+
 /* Adds one step of one panel. `x` is at that step. */
 INLINE void multiply_step(floats sums[][2], enum format format, int rows, const char *step, const void *x, int64_t stride,
                           int widens, float *widened) {
@@ -104,8 +114,8 @@ INLINE void multiply_step(floats sums[][2], enum format format, int rows, const 
         __asm__ volatile("" : "+r"(column)); /* or GCC keeps offsets and values of x for later, and spills */
         UNROLL for (int row = 0; row < rows; row++) {
             floats value = splat(column[row * stride]);
-            sums[row][0] = add_product(sums[row][0], left, value);
-            sums[row][1] = add_product(sums[row][1], right, value);
+            sums[row][0] = fma_in_place(sums[row][0], left, value);
+            sums[row][1] = fma_in_place(sums[row][1], right, value);
         }
     }
 }
