@@ -142,7 +142,7 @@ class Sibling(Struct):
 
 
 class Requests(Struct, tag=True):
-    """Those of one call. They come together, so that the scheduler sees what their prompts share."""
+    """The requests of one API call. They arrive in one message, so that the scheduler sees what their prompts share."""
 
     first: EngineRequest
     siblings: list[Sibling]

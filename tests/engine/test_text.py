@@ -17,7 +17,7 @@ from stallwatch.engine.scheduler.plan import EngineRequest, Output
 from stallwatch.engine.structured_output.grammar import choice_grammar
 from stallwatch.engine.structured_output.matcher import GrammarCompiler
 from stallwatch.engine.tokenizer import IncrementalDetokenizer, Tokenizer
-from stallwatch.engine.worker.messages import Sibling
+from stallwatch.engine.worker.messages import Requests, Sibling
 
 
 @pytest.fixture(scope="module")
@@ -156,8 +156,7 @@ def test_the_prompts_of_a_request_share_its_bias_here_and_on_the_ranks(bytewise)
     inputs = InputProcessor(bytewise, frozenset({2}), 259, 512, EngineConfig("m"))
     params = SamplingParams(n=2, min_tokens=1, logit_bias={5: 1.0}, stop_token_ids=[7])
     requests = [generation.request for generation in inputs.prepare([[3], [4, 4]], params)]
-    received = requests[:1]
-    for previous, request in itertools.pairwise(requests):
-        received.append(Sibling.of(request, previous).after(received[-1]))
+    siblings = [Sibling.of(request, previous) for previous, request in itertools.pairwise(requests)]
+    received = Requests(requests[0], siblings).unpacked()
     assert received == requests
     assert len({id(request.sampling.logits_params.logit_bias) for request in requests + received}) == 1
